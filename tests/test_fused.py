@@ -1,0 +1,161 @@
+"""Each fused kernel against torch: on the GPU if there is one, else in Triton's interpreter."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import CUDA, DEVICE, GREEDY, ROOT, engine, needs_gpu, random_prompts, tiny_model, with_logits
+from torch.nn import functional as F
+
+from model import LayerNorm, Linear
+
+fused = pytest.importorskip("fused")
+HALVES = [torch.float16, torch.bfloat16] if CUDA else [torch.float16]  # the interpreter has no bfloat16
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def assert_close(got, expected, dtype):
+    error = (got.float() - expected).abs().max() / expected.abs().max()
+    assert error < 3 * max(torch.finfo(dtype).eps, 1e-5)
+
+
+def randomised(module, dtype):
+    for p in module.parameters():
+        p.normal_(0, p.size(1) ** -0.5 if p.dim() == 2 else 1)
+    return module.to(DEVICE, dtype)
+
+
+def linear(x, layer, gelu=""):
+    y = F.linear(x.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
+    return F.gelu(y, approximate="tanh" if gelu == "tanh" else "none") if gelu else y
+
+
+def normed(x, norm):
+    shift = None if norm.bias is None else norm.bias.float()
+    return F.layer_norm(x, x.shape[1:], norm.weight.float(), shift, norm.eps)
+
+
+def test_embed():
+    model, idx = tiny_model(n_embd=100, dtype=torch.float16), torch.randint(65, (3, 5), device=DEVICE)
+    wte, wpe = model.transformer.wte.weight.float(), model.transformer.wpe.weight.float()
+    assert torch.equal(fused.embed(model, idx, None)[0], (wte[idx] + wpe[:5]).flatten(0, 1))
+    pos = torch.tensor([23, 0, 7], device=DEVICE)
+    x, arrived = fused.embed(model, idx[:, :1], pos)
+    assert torch.equal(x, wte[idx[:, 0]] + wpe[pos]) and not arrived.any()
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize(
+    ("rows", "K", "bias", "gelu"), [(1, 768, True, "tanh"), (2, 100, False, "exact"), (1, 2600, True, "")]
+)
+def test_matvec(dtype, rows, K, bias, gelu):
+    layer, norm = randomised(Linear(K, 37, bias), dtype), randomised(LayerNorm(K, bias, 0.1), dtype)
+    x = torch.randn(rows, K, device=DEVICE) + 2
+    y = fused.matvec(x, layer, layer, norm=norm, gelu=gelu, valid=35)
+    assert_close(y[:, :35], linear(normed(x, norm), layer, gelu)[:, :35], dtype)
+    assert y[:, 35:].isneginf().all()
+    residual = torch.randn(rows, 37, device=DEVICE)
+    expected = residual + linear(x.to(dtype), layer)
+    fused.matvec(x.to(dtype), layer, layer, add_to=residual)
+    assert_close(residual, expected, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("M", "N", "K", "bias", "gelu"),
+    [(3, 65, 1100, True, "tanh"), (40, 200, 100, False, "exact"), (100, 64, 768, True, ""),
+     (1100, 600, 64, True, "tanh"), (1100, 600, 64, False, "exact")] + [(128, 1600, 6400, True, "")] * CUDA,
+)
+def test_matmul(dtype, M, N, K, bias, gelu):
+    layer, x = randomised(Linear(K, N, bias), dtype), torch.randn(M, K, device=DEVICE).to(dtype)
+    y = fused.matmul(x, layer, layer, gelu=gelu, valid=None if gelu else N - 2)
+    assert_close(y[:, :-2], linear(x, layer, gelu)[:, :-2], dtype)
+    assert y[:, -2:].isneginf().all() == (not gelu)
+    parts = fused.matmul(x, layer, layer, split=True)
+    assert (len(parts) > 1) == (K > 512)
+    assert_close(parts.float().sum(0), x.float() @ layer.weight.float().T, dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("n_parts", "bias"), [(0, False), (3, True)])
+def test_add_norm(dtype, n_parts, bias):
+    norm, x = randomised(LayerNorm(100, bias, 0.1), dtype), torch.randn(3, 100, device=DEVICE) + 2
+    parts, shift = torch.randn(n_parts, 3, 100, device=DEVICE).to(dtype), norm.weight if bias else None
+    total = x + parts.float().sum(0) + (shift if bias else 0)
+    y = fused.add_norm(x, parts if n_parts else None, shift, norm)
+    assert_close(x, total, torch.float32)
+    assert_close(y, normed(total, norm), dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("H", "D", "positions"),
+    [(2, 64, [1023]), (1, 128, [0, 129]), (3, 48, [128, 1, 300]), (4, 32, [70, 0, 33] * 3),
+     (12, 64, [17, 0, 9] * (60 if CUDA else 6))],
+    ids=lambda value: len(value) if isinstance(value, list) else None,
+)
+def test_attend(dtype, H, D, positions):
+    B, pos = len(positions), torch.tensor(positions, device=DEVICE)
+    qkv = (2 * torch.randn(B, 3, H, D, device=DEVICE)).to(dtype)
+    cache = torch.randn(2, B, H, max(positions) + 1, D, device=DEVICE).to(dtype)
+    for row, p in enumerate(positions):
+        cache[:, row, :, p:] = torch.nan  # it must read the live slots only
+    expected = cache.clone()
+    arrived = torch.zeros(B, H, dtype=torch.int32, device=DEVICE)
+    y = fused.attend(qkv.flatten(1), cache, pos, arrived)
+    for row, p in enumerate(positions):
+        expected[:, row, :, p] = qkv[row, 1:]
+        k, v = expected[:, row, :, : p + 1].float()
+        assert_close(y[row], ((qkv[row, 0, :, None].float() @ k.mT / D**0.5).softmax(2) @ v).flatten(), dtype)
+    torch.testing.assert_close(cache, expected, atol=0, rtol=0, equal_nan=True)
+    assert not arrived.any()
+
+
+SHAPES = [(1, 32, False, 65, 1), (1, 128, True, 100, 17)]
+if CUDA:  # the other three GPT-2 widths, and odd ones
+    SHAPES += [(16, 1024, True, 512, 2), (20, 1280, True, 512, 40), (25, 1600, True, 512, 1),
+               (25, 1600, True, 512, 130), (5, 250, False, 65, 10), (1, 256, True, 50257, 3)]
+
+
+@pytest.mark.parametrize(("heads", "width", "bias", "vocab", "rows"), SHAPES)
+def test_whole_runs_in_float16(heads, width, bias, vocab, rows):
+    config = {"n_head": heads, "n_embd": width, "bias": bias, "vocab_size": vocab}
+    model, reference = tiny_model(dtype=torch.float16, **config), tiny_model(**config)
+    prompts = random_prompts([3, 1, 5] * rows)[:rows]
+    tokens, logits = with_logits(model, engine("fused", model), prompts, 4, GREEDY, rows)
+    for prompt, new, got in zip(prompts, tokens, logits, strict=True):
+        text = torch.tensor([prompt + new[:-1]], device=DEVICE)
+        expected = reference(text, text)[0][0, -4:]
+        assert (got - expected).norm() / expected.norm() < 0.02
+
+
+def run_script(name, *arguments, wrapper=(), **env):
+    env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | env
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), env.get("PYTHONPATH", "")])
+    command = [*wrapper, sys.executable, ROOT / "tests" / name, *arguments]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("architecture", ["80", "89", "90"])
+def test_the_kernels_compile(architecture):
+    kernels = run_script("compile_offline.py", architecture).split()
+    assert set(kernels) == {"_embed", "_matvec", "_matmul", "_add_norm", "_attend", "_sample"}
+
+
+@needs_gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_memcheck_is_clean():
+    wrapper = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
+    out = run_script("small_runs.py", wrapper=wrapper, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "finished" in out and "ERROR SUMMARY: 0 errors" in out
