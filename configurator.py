@@ -1,0 +1,114 @@
+"""Settings from config files and `--key=value` flags, later ones overriding earlier ones.
+
+Our commands describe their settings with a dataclass and call `parse`. nanoGPT's scripts run this
+file through `exec`, to override their globals; the last lines serve them.
+"""
+
+import dataclasses
+import difflib
+import sys
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+_EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
+
+
+def setting(default: Any, meaning: str) -> Any:
+    """A dataclass field with its line for --help."""
+    return dataclasses.field(default=default, metadata={"meaning": meaning})
+
+
+def parse(settings: type, argv: list[str]) -> dict[str, Any]:
+    """The values that the arguments give to fields of the dataclass `settings`."""
+    types = {k: typing.get_args(t) or (t,) for k, t in typing.get_type_hints(settings).items()}
+    defaults, given = dataclasses.asdict(settings()), {}
+    for key, value in _arguments(argv, types):
+        if key is not None:
+            given[key] = value
+            continue
+        if value in ("--help", "-h"):
+            _print_help(settings)
+            raise SystemExit(0)
+        found: dict[str, Any] = {}  # receives what the file assigns; it can read the other settings
+        _run_file(value, defaults | given, found)
+        for name in found.keys() & types.keys():
+            kinds = (*types[name], int) if float in types[name] else types[name]
+            if type(found[name]) not in kinds:
+                raise ValueError(f"{value}: {name} must be {_EXPECTED[kinds[0]]}")
+            given[name] = found[name]
+        if unused := [k for k, v in found.items() if k not in types and type(v) in _EXPECTED]:
+            print(f"{value}: not settings, so ignored: {', '.join(unused)}", file=sys.stderr)
+    return given
+
+
+def _print_help(settings: type) -> None:
+    print(f"{settings.__doc__}\n\nArguments are config files (Python) and these flags:\n")
+    for field in dataclasses.fields(settings):
+        print(f"  {f'--{field.name}={field.default!r}':<26} {field.metadata['meaning']}")
+
+
+def _arguments(argv: list[str], types: dict[str, tuple]) -> Iterator[tuple[str | None, Any]]:
+    """(key, value) for each flag, and (None, argument) for a config file or --help."""
+    rest = list(argv)
+    while rest:
+        argument = rest.pop(0)
+        if argument == "--help" or not argument.startswith("--"):
+            yield None, argument
+            continue
+        flag, equals, text = argument.partition("=")
+        key = flag[2:].replace("-", "_")
+        if key not in types:
+            close = difflib.get_close_matches(key, types, n=1)
+            hint = f"did you mean --{close[0]}?" if close else "the settings are " + ", ".join(k for k in types if k[0] != "_")
+            raise ValueError(f"unknown setting {flag}: {hint}")
+        if not equals:
+            if bool in types[key] and not (rest and rest[0].lower() in ("true", "false", "1", "0")):
+                text = "True"
+            elif rest and not rest[0].startswith("--"):
+                text = rest.pop(0)
+            else:
+                raise ValueError(f"{flag} needs a value, as in {flag}=VALUE")
+        yield key, _convert(key, text, types[key])
+
+
+def _convert(key: str, text: str, kinds: tuple) -> Any:
+    """The setting's type decides how text is read, so --start=123 stays a string."""
+    if str in kinds:
+        return text
+    if type(None) in kinds and text.lower() == "none":
+        return None
+    try:
+        if bool in kinds:
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        return kinds[0](text)
+    except (KeyError, ValueError):
+        raise ValueError(f"--{key} must be {_EXPECTED[kinds[0]]}, not {text!r}") from None
+
+
+def _run_file(path: str, visible: dict[str, Any], assigned: dict[str, Any]) -> None:
+    if not Path(path).is_file():
+        raise ValueError(f"there is no config file {path!r}; flags look like --key=value")
+    try:
+        exec(Path(path).read_bytes(), visible, assigned)
+    except Exception as error:
+        raise ValueError(f"config file {path} failed: {type(error).__name__}: {error}") from error
+
+
+def _override(scope: dict[str, Any], argv: list[str]) -> None:
+    """nanoGPT's way: every plain global is a setting, typed by its current value."""
+    types = {k: (type(v), type(None)) for k, v in scope.items() if type(v) in _EXPECTED}
+    try:
+        for key, value in _arguments(argv, types):
+            if key is None:
+                _run_file(value, scope, scope)
+            else:
+                scope[key] = value
+    except ValueError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+
+
+if __name__ != "configurator":
+    _override(globals(), sys.argv[1:])

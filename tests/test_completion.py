@@ -1,0 +1,112 @@
+"""Stopping, streaming and batching, on scripted and on real models."""
+
+import pytest
+import torch
+from helpers import DEVICE, ENGINES, GREEDY, decoder, plain_greedy, tiny_model
+
+import completion
+from completion import Job, Request
+from model import Decoder, Engine
+from output import SEPARATOR, Output
+from tokenizer import Tokenizer
+
+# Single bytes, two longer tokens, and end-of-text.
+BYTES = Tokenizer(lambda text: list(text.encode()),
+                  [bytes([b]) for b in range(256)] + [b"one E", b"ND two", b"<eot>"], eot=258)
+
+
+def scripted(*scripts):
+    """A decoder whose row i says scripts[i] and then full stops, and the list of its steps."""
+    steps = []
+
+    def sampler(logits, sampling, batch):
+        said = [[*script, *b"." * 99][len(steps)] for script in scripts]
+        steps.append(said)
+        batch.append(torch.tensor(said, device=DEVICE), logits)
+
+    return Decoder(tiny_model(vocab_size=259), Engine(cache=True, sampler=sampler)), steps
+
+
+def outcomes(scripts, **request):
+    d, steps = scripted(*scripts)
+    job = Job(d, BYTES, ["p"], Request(num_samples=len(scripts), **request))
+    return [(s.text, s.tokens, s.finish_reason) for s in job], len(steps)
+
+
+def test_one_row_ends_early_and_the_other_goes_on():
+    results, _ = outcomes([[97, 258, 98], b"wxyz"], max_new_tokens=4)
+    assert results == [("a", [97], "stop"), ("wxyz", list(b"wxyz"), "length")]
+
+
+def test_a_batch_ends_when_all_its_rows_have():
+    assert outcomes([[258], [97, 97, 258]], max_new_tokens=50) == ([("", [], "stop"), ("aa", [97, 97], "stop")], 3)
+
+
+def test_going_on_past_end_of_text():
+    assert outcomes([[97, 258, 98]], max_new_tokens=3, stop_at_eot=False)[0] == [("a<eot>b", [97, 258, 98], "length")]
+
+
+@pytest.mark.parametrize(
+    ("script", "stop", "text", "tokens"),
+    [([256, 257], "END", "one ", [256]), (b"aEENDb", "END", "aE", list(b"aE")), (b"END", "END", "", []),
+     ("a你好".encode(), "好", "a你", list("a你".encode())), (b"1234567!", "!", "1234567", list(b"1234567"))],
+)
+def test_stop_strings(script, stop, text, tokens):
+    assert outcomes([script], max_new_tokens=8, stop=stop)[0] == [(text, tokens, "stop")]
+
+
+def test_no_new_tokens():
+    assert outcomes([b"a"], max_new_tokens=0) == ([("", [], "length")], 0)
+
+
+@pytest.mark.parametrize(
+    ("script", "stop", "text"),
+    [("🙂你好".encode(), "", "🙂你好"), (b"aENaENDb", "END", "aENa"), (b"aEN", "END", "aEN"),
+     (b"\xff" + "好".encode()[:2], "", "\ufffd\ufffd")],
+)
+def test_streaming_shows_text_as_soon_as_it_is_certain(script, stop, text, capsys):
+    job = Job(scripted(script)[0], BYTES, ["> "], Request(max_new_tokens=len(script), stop=stop))
+    output, shown = Output(job, "text", "test"), []
+
+    def watch(batch):
+        output.watch(batch)
+        shown.append(capsys.readouterr().out)
+
+    samples = job.run(0, watch)
+    output.write(samples)
+    assert "".join(shown) == "> " + text == "> " + samples[0].text
+    assert capsys.readouterr().out == SEPARATOR
+    assert sum(map(bool, shown)) > 1
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_many_prompts_in_order_with_stops(name):
+    model, prompts = tiny_model(vocab_size=32, n_layer=1, n_embd=8), ["\1", "\2\3\4\5", "\6\7", "\x08"]
+    letters = Tokenizer(BYTES.encode, BYTES.pieces[:32])
+    texts = [letters.decode(plain_greedy(model, letters.encode(prompt), 5)) for prompt in prompts]
+    stop, d = texts[1][-1], decoder(name, model)
+    samples = list(Job(d, letters, prompts, Request(2, 5, GREEDY, stop, batch_size=3)))
+    assert [(s.prompt_index, s.sample_index, s.prompt, s.text) for s in samples] == [
+        (i, j, prompts[i], texts[i].split(stop)[0]) for i in range(4) for j in range(2)]
+    assert len(d.graphs) <= 3  # not one set for each batch
+
+
+def test_the_batch_size_follows_memory(monkeypatch):
+    d = decoder("kv_cache", tiny_model(vocab_size=259))
+    monkeypatch.setattr(completion, "free_memory", lambda device: 3e6)
+    size = Job(d, BYTES, ["a"] * 500, Request(num_samples=4)).batch_size
+    assert 4 <= size < 64 and size % 4 == 0
+    with pytest.raises(ValueError, match="lower --batch_size"):
+        Job(d, BYTES, ["a"] * 500, Request(batch_size=500))
+    with pytest.raises(ValueError, match="lower --max_new_tokens"):
+        Job(d, BYTES, ["a"], Request(max_new_tokens=10**6))
+
+
+def test_prompts_at_the_limits():
+    d = decoder("kv_cache", tiny_model(vocab_size=259))
+    assert Job(d, BYTES, [""], Request()).ids == [[258]]
+    with pytest.warns(UserWarning, match="prompt 1 and 1 more: over 24 tokens"):
+        assert Job(d, BYTES, ["a", "x" + "y" * 24, "z" * 30], Request()).ids[1] == list(b"y" * 24)
+    for prompts in (["a" * 1_000_001], ["\ud800"], [], "a string"):
+        with pytest.raises(ValueError, match="prompt"):
+            Job(d, BYTES, prompts, Request())

@@ -1,0 +1,176 @@
+"""The generation loop, in every engine that can run here."""
+
+import random
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import (
+    CUDA,
+    ENGINES,
+    GREEDY,
+    collect,
+    decoder,
+    engine,
+    needs_gpu,
+    plain_greedy,
+    random_prompts,
+    tiny_model,
+)
+
+import bench
+import engines
+import model as model_py
+from model import GPT, Decoder, Engine, Sampling
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("seed", range(8))
+def test_every_engine_gives_the_baselines_greedy_tokens(name, seed):
+    pick = random.Random(seed)
+    heads, block, vocab = pick.randint(1, 3), pick.randint(2, 14), pick.choice([11, 40, 65])
+    model = tiny_model(seed, block_size=block, vocab_size=vocab, n_layer=pick.randint(1, 2), n_head=heads,
+                       n_embd=heads * pick.choice([8, 20, 32] if CUDA else [4, 6]), bias=pick.random() < 0.5,
+                       gelu=pick.choice(["exact", "tanh"]))
+    prompts = random_prompts([pick.randint(1, block // 2 + seed) for _ in range(1 + seed % 3)], vocab, seed)
+    prompts = [prompt for prompt in prompts for _ in range(1 + (seed % 4 == 1))]
+    stride, n = 1 if seed % 2 else pick.randint(2, block), block + 3
+    expected = [plain_greedy(model, prompt, n, stride) for prompt in prompts]
+    assert collect(decoder("baseline", model), prompts, n, stride=stride) == expected
+    assert collect(decoder(name, model), prompts, n, stride=stride) == expected
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_reused_decoder_acts_like_a_fresh_one(name):
+    if name == "fused" and not CUDA:
+        pytest.skip("too slow in the interpreter")
+    model = tiny_model(block_size=128)
+    reused = decoder(name, model)
+    for rows, n in [(3, 8), (12, 8), (100, 8), (2, 8), (2, 200), (2, 8)]:
+        prompts = random_prompts([2, 9] * rows, seed=rows + n)[:rows]
+        tokens = collect(reused, prompts, n)
+        assert tokens == collect(decoder(name, model), prompts, n)
+        assert tokens[:2] == [plain_greedy(model, prompt, n) for prompt in prompts[:2]]
+
+
+def spied(model):
+    """A cached decoder, and the shapes that it prefills."""
+    shapes = []
+
+    def prefill(model, idx, pos, cache):
+        shapes.append(tuple(idx.shape))
+        return GPT.prefill(model, idx, pos, cache)
+
+    return Decoder(model, Engine(cache=True, prefill=prefill)), shapes
+
+
+def test_a_repeated_prompt_is_prefilled_once():
+    d, shapes = spied(tiny_model())
+    prompts = [[1, 2, 3]] * 4 + [[4]] * 4
+    assert collect(d, prompts, 5) == [plain_greedy(d.model, prompt, 5) for prompt in prompts]
+    assert shapes == [(2, 3)]
+
+
+def test_a_large_prefill_runs_in_parts(monkeypatch):
+    monkeypatch.setattr(model_py, "PREFILL_TOKENS", 12)
+    d, shapes = spied(tiny_model())
+    prompts = [prompt for prompt in random_prompts([6, 2, 5]) for _ in range(2)]
+    assert collect(d, prompts, 5) == [plain_greedy(d.model, prompt, 5) for prompt in prompts]
+    assert shapes == [(2, 6), (1, 6)]
+
+
+def test_a_stride_lets_cached_decoding_go_on():
+    d, shapes = spied(tiny_model(block_size=16))
+    collect(d, [[1] * 16], 17, stride=8)
+    assert shapes == [(1, 16), (1, 9), (1, 9)]
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_padding_ids_are_never_drawn(name):
+    model = tiny_model(vocab_size=20, n_tokens=5, n_layer=1, n_embd=8)
+    tokens = collect(decoder(name, model), [[1]] * 4, 10, Sampling(100.0))
+    assert {token for row in tokens for token in row} == set(range(5))
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(1, 5, 0.9)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_overflow_is_an_error_and_leaves_no_trace(name, sampling):
+    model = tiny_model(dtype=torch.float16, vocab_size=9, n_layer=1, n_embd=8)
+    d, wpe = decoder(name, model), model.transformer.wpe.weight.data
+    clean = collect(d, [[1, 2]], 6)
+    kept = wpe.clone()
+    wpe[4] = torch.inf
+    with pytest.raises(FloatingPointError, match=r"torch\.float16.*bfloat16"):
+        collect(d, [[1, 2]], 6, sampling)
+    wpe.copy_(kept)
+    assert collect(d, [[1, 2]], 6) == clean
+
+
+@pytest.mark.parametrize(
+    ("prompts", "n", "stride"),
+    [([], 1, 1), ([[]], 1, 1), ([[65]], 1, 1), ([[-1]], 1, 1), ([[1]], -1, 1), ([[1]], 1, 0), ([[1]], 1, 25)],
+)
+def test_bad_arguments(prompts, n, stride):
+    with pytest.raises(ValueError, match=r"needs|must"):
+        collect(decoder("kv_cache", tiny_model()), prompts, n, stride=stride)
+
+
+def test_the_compiled_step_is_one_graph_and_right():
+    model, prompts = tiny_model(), random_prompts([2, 9])
+    step = torch.compile(GPT.decode, backend="aot_eager", fullgraph=True)
+    d = Decoder(model, Engine(cache=True, whole_cache=True, decode=step))
+    assert collect(d, prompts, 6) == [plain_greedy(model, prompt, 6) for prompt in prompts]
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+def test_graphs_are_reused_and_bounded(name):
+    model = tiny_model(block_size=200)
+    d = decoder(name, model)
+    d.reserve(2, 300)
+    for length in range(1, 200, 3):
+        collect(d, random_prompts([length, 1]), 20)
+    assert len(d.graphs) <= 8
+    for k in range(1, 30):
+        collect(d, [[1], [2]], 3, Sampling(1, k))
+    assert len(d.graphs) == model_py.MAX_GRAPHS
+    assert collect(d, [[1], [2]], 9)[0] == plain_greedy(model, [1], 9)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+def test_sliding_is_replayed_too(name):
+    model, calls = tiny_model(), []
+    e = engine(name, model)
+    collect(Decoder(model, replace(e, prefill=lambda *a: calls.append(1) or e.prefill(*a))), [[1] * 24], 50)
+    assert len(calls) == 2
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+@pytest.mark.parametrize(("rows", "length"), [(1, 32), (512, 32), (24, 900)])
+def test_peak_memory(name, rows, length):
+    before = torch.cuda.memory_allocated()
+    model = bench.load_model(bench.Settings(random_weights=True))
+    torch.cuda.reset_peak_memory_stats()
+    collect(decoder(name, model), random_prompts([length] * rows), 100, Sampling(1, 200, 0.9))
+    needed = 2 * (124_439_808 + rows * (length + 100) * 2 * 12 * 768)
+    assert torch.cuda.max_memory_allocated() - before <= 1.15 * needed + 0.3e9
+
+
+@needs_gpu
+def test_the_default_engine_steps_down(monkeypatch):
+    assert engines.choose("auto", tiny_model())[0] == "fused"
+    wide = tiny_model(n_head=1, n_embd=320)
+    engine("cuda_graphs", wide)
+    with pytest.warns(UserWarning, match="cuda_graphs: fused serves heads up to 256"):
+        assert engines.choose("auto", wide)[0] == "cuda_graphs"
+    monkeypatch.setitem(sys.modules, "flashinfer.sampling", None)
+    with pytest.warns(UserWarning, match="needs FlashInfer") as notices:
+        name, last_resort = engines.choose("auto", wide)
+    assert (name, len(notices)) == ("kv_cache+graphs", 1)
+    assert collect(Decoder(wide, last_resort), [[1]], 5) == [plain_greedy(wide, [1], 5)]
+    with pytest.raises(engines.Unavailable, match="FlashInfer"):
+        engines.choose("sampling", wide)

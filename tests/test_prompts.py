@@ -1,0 +1,59 @@
+import pytest
+
+import prompts
+from prompts import read_prompts, read_text
+
+CLEAN = ["Café 你好", "  two\u2028parts\x0c, one line ", '{curly} "quoted"']
+PLAIN = "\n".join(CLEAN) + "\n"
+JSONL = '{"prompt": "Café 你好"}\n{"id": 2, "prompt": "a\\nb"}\n{"prompt": ""}\n'
+SAVED_AS = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+}
+UNTIDY = {
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n")).encode(),
+    "no last newline": lambda text: text[:-1].encode(),
+    "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
+    "other key case": lambda text: text.replace('"prompt"', '"Prompt"').encode(),
+}
+
+
+def saved(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    return str(tmp_path / name)
+
+
+@pytest.mark.parametrize("how", SAVED_AS | UNTIDY)
+def test_files_as_people_save_them(tmp_path, how):
+    save = (SAVED_AS | UNTIDY)[how]
+    assert list(read_prompts(saved(tmp_path, "p.txt", save(PLAIN))).values()) == CLEAN
+    for name in ("p.jsonl", "p.txt", "p"):
+        assert list(read_prompts(saved(tmp_path, name, save(JSONL))).values()) == ["Café 你好", "a\nb", ""]
+    if how in SAVED_AS:
+        assert read_text(saved(tmp_path, "start.txt", save(PLAIN))) == PLAIN
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("p.txt", "one\r\ncafé".encode("cp1252"), "line 2 is not utf-8"),
+        ("p.txt", "one".encode("utf-16-le"), "UTF-16 without a mark"),
+        ("p.txt", b"\n \n", "has no prompts"),
+        ("p.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"', "line 3: expected one JSON object"),
+        ("p", b'{"text": "a"}', 'line 1: expected exactly one "prompt"'),
+        ("p.jsonl", b'{"prompt": 7}', "holding a string"),
+        ("p.jsonl", b'{"prompt": "a", "PROMPT": "b"}', "exactly one"),
+        ("p.jsonl", b'"a"', "line 1: expected one JSON object"),
+        ("p", b'[\n  {"prompt": "a"}\n]', "line 1: expected one JSON object"),
+        ("p.txt", b"x" * 101, "split it"),
+    ],
+)
+def test_bad_files_name_the_cause(tmp_path, monkeypatch, name, data, message):
+    monkeypatch.setattr(prompts, "MAX_FILE_BYTES", 100)
+    with pytest.raises(ValueError, match=message):
+        read_prompts(saved(tmp_path, name, data))

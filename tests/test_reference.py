@@ -1,0 +1,82 @@
+"""The real GPT-2, step by step, against transformers in float32."""
+
+import pytest
+import torch
+from helpers import CUDA, DEVICE, GPT2, ROOT, collect, decoder, engine, needs_gpu, with_logits
+from transformers import AutoTokenizer, GPT2LMHeadModel
+
+import checkpoint
+import tokenizer
+from model import Sampling
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).to(DEVICE).eval()
+
+
+@torch.no_grad()
+def log_probabilities(reference, name, dtype, lengths, n):
+    """Ours and the reference's, (steps, V), along the sampled text of the first four rows."""
+    model, tokens = checkpoint.load(GPT2, dtype=dtype, device=DEVICE)
+    text = tokens.encode((ROOT / "LICENSE").read_text() + (ROOT / "model.py").read_text())
+    prompts = [text[3 * i : 3 * i + length] for i, length in enumerate(lengths)]
+    torch.manual_seed(0)
+    made, logits = with_logits(model, engine(name, model), prompts, n, Sampling(1, 200), min(4, len(prompts)))
+    theirs = [
+        reference(torch.tensor([prompt + new[:-1]], device=DEVICE)).logits[0, -n:]
+        for prompt, new in zip(prompts[:4], made, strict=False)
+    ]
+    return logits.flatten(0, 1)[:, :50257].float().log_softmax(1), torch.cat(theirs).log_softmax(1)
+
+
+@pytest.mark.parametrize("name", ["baseline", "kv_cache"] + ["sampling", "cuda_graphs", "fused"] * CUDA)
+@pytest.mark.parametrize("lengths", [[7], [2, 9, 30]], ids=["one", "mixed"])
+def test_float32_log_probabilities(reference, name, lengths):
+    ours, theirs = log_probabilities(reference, name, "float32", lengths, 100 if CUDA else 12)
+    assert (ours - theirs).abs().max() < 1e-3
+
+
+def test_float32_to_the_last_position(reference):
+    ours, theirs = log_probabilities(reference, "kv_cache", "float32", [1021], 4)
+    assert (ours - theirs).abs().max() < 1e-3
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+@pytest.mark.parametrize(("dtype", "limit"), [("float16", 1e-4), ("bfloat16", 2e-3)])
+@pytest.mark.parametrize(
+    "lengths",  # 825 + 200 tokens reach position 1,023; the batch sizes reach every kernel
+    [[9], [825], [825, 2, 130, 9, 500], [825, 2] + [40] * 98, [300, 2] + [40] * 298],
+    ids=lambda lengths: f"{len(lengths)}x{lengths[0]}",
+)
+def test_half_precision_divergence(reference, name, dtype, limit, lengths, record_property):
+    ours, theirs = log_probabilities(reference, name, dtype, lengths, 200)
+    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
+    record_property("mean_kl", divergence)
+    assert divergence <= limit
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("name", "lengths", "runs"),
+    [("fused", [900], 100), ("fused", [700, 3], 100), ("fused", [300, 2, 40, 9, 9], 100),
+     ("fused", [20] * 100, 100), ("fused", [20] * 300, 100), ("cuda_graphs", [20] * 32, 10),
+     ("cuda_graphs", [20] * 100, 10)],
+    ids=lambda value: len(value) if isinstance(value, list) else None,
+)
+def test_the_same_seed_gives_the_same_tokens(name, lengths, runs):
+    d = decoder(name, checkpoint.load(GPT2)[0])
+    prompts, results = [list(range(100, 100 + n)) for n in lengths], set()
+    for _ in range(runs):
+        torch.manual_seed(1)
+        results.add(str(collect(d, prompts, 40, Sampling(1, 200, 0.9))))
+    assert len(results) == 1
+
+
+def test_tokenizer_matches_transformers():
+    ours, theirs = tokenizer.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
+    text = "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   " + (ROOT / "fused.py").read_text()
+    assert ours.encode(text) == theirs.encode(text)
+    assert ours.decode(ours.encode(text)) == text
+    assert (ours.eot, len(ours.pieces)) == (50256, 50257)

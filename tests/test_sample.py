@@ -1,0 +1,155 @@
+"""The command, as its users meet it."""
+
+import dataclasses
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import CUDA, GPT2, ROOT, assert_refused
+
+import sample
+from output import SEPARATOR
+
+SAMPLE = [sys.executable, str(ROOT / "sample.py")]
+SHORT = ["--device=cpu", "--max_new_tokens=20"]
+
+
+def records(out):
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def test_real_gpt2_from_another_folder(tmp_path):
+    arguments = ["--start=The capital of France is", "--temperature=0", "--num_samples=2", "--max_new_tokens=8"]
+    arguments += [f"--init_from={GPT2}"] * (GPT2 != "gpt2")
+    for offline in ("0", "1"):  # the first run fills the cache
+        env = os.environ | {"HF_HUB_OFFLINE": offline}
+        done = subprocess.run(SAMPLE + arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.stdout == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
+    *notices, last = done.stderr.splitlines()
+    assert len(notices) == (0 if CUDA else 1)
+    assert last.startswith(f"engine {'fused' if CUDA else 'kv_cache'}: 16 tokens") and "first token" in last
+
+
+def test_help_lists_every_setting(cli):
+    status, out, _ = cli(sample, "--help")
+    assert status == 0
+    for field in dataclasses.fields(sample.Settings):
+        assert f"--{field.name}={field.default!r}" in out and field.metadata["meaning"] in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--temprature=1", "--temperature?"), ("--temperature=-1", "temperature"),
+        ("--temperature=nan", "temperature"), ("--temperature=hot", "a number"), ("--top_p=1.5", "top_p"),
+        ("--top_p=0", "top_p"), ("--top_k=-1", "top_k"), ("--top_k", "needs a value"),
+        ("--num_samples=0", "num_samples"), ("--max_new_tokens=1000001", "max_new_tokens"),
+        ("--batch_size=0", "batch_size"), ("--stride=17", "block_size"), ("--seed=" + "9" * 30, "seed"),
+        ("--device=cuda:99", "no cuda:99"), ("--device=tpu", "--device"), ("--dtype=int8", "--dtype"),
+        ("--engine=fast", "--engine"), ("--engine=fused", "CUDA GPU"), ("--engine=sampling", "CUDA GPU"),
+        ("--format=xml", "--format"), ("--compile=maybe", "True or False"), ("hello", "config file"),
+        ("--start=", "end-of-text"), ("--start=aQ", "'Q'"), ("--start=FILE:nowhere", "nowhere"),
+        ("--prompts=nowhere", "nowhere"), ("--prompts=", "needs a file"), ("--start=a --prompts=-", "only one"),
+        ("--init_from=./no/such/folder", "no folder"), ("--stop=\udcff", "--stop"),
+    ],
+)
+def test_bad_settings(cli, out_dir, arguments, words):
+    assert_refused(cli(sample, f"--out_dir={out_dir}", "--device=cpu", *arguments.split()), words)
+
+
+def test_the_checkpoint_in_out_is_the_default(cli, out_dir, monkeypatch):
+    monkeypatch.chdir(out_dir.parent)
+    status, out, _ = cli(sample, "--max_new_tokens=5")
+    assert status == 0 and [len(text) for text in out.split(SEPARATOR)] == [6] * 10 + [0]
+
+
+def test_500_greedy_tokens_match_the_baseline_despite_dropout(cli, out_dir):
+    arguments = [f"--out_dir={out_dir}", "--temperature=0", "--num_samples=1", "--dtype=float32"]
+    best, baseline = cli(sample, *arguments)[1], cli(sample, *arguments, "--engine=baseline", "--seed=2")[1]
+    assert best == baseline and len(best) == 501 + len(SEPARATOR)
+
+
+def test_seeds(cli, out_dir):
+    first, again, other = (cli(sample, f"--out_dir={out_dir}", *SHORT, f"--seed={s}")[1] for s in (1, 1, 2))
+    assert first == again != other
+
+
+def test_jsonl_and_stop(cli, out_dir, tmp_path):
+    (tmp_path / "p.txt").write_text("ab\n\n你好\n", encoding="utf-8")
+    arguments = [f"--prompts={tmp_path / 'p.txt'}", "--format=jsonl", "--stop=a", "--temperature=9"]
+    _, out, err = cli(sample, f"--out_dir={out_dir}", *SHORT, *arguments, "--batch_size=3")
+    found = records(out)
+    assert list(found[0]) == ["prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason"]
+    assert [(r["prompt_index"], r["sample_index"], r["prompt"]) for r in found] == [
+        (i, j, prompt) for i, prompt in enumerate(["ab", "你好"]) for j in range(10)]
+    assert {(r["finish_reason"], len(r["tokens"]) == 20) for r in found} == {("stop", False), ("length", True)}
+    assert not any("a" in r["text"] for r in found)
+    assert f": {sum(len(r['tokens']) for r in found)} tokens" in err[-1]
+
+
+def test_a_bad_line_stops_the_run_before_any_output(cli, out_dir, tmp_path):
+    (tmp_path / "p.txt").write_text("ab\n\naQ\n")
+    result = cli(sample, f"--out_dir={out_dir}", *SHORT, f"--prompts={tmp_path / 'p.txt'}", "--batch_size=1")
+    assert_refused(result, "line 3", "'Q'")
+
+
+def test_overflow_names_the_dtype(cli, out_dir):
+    saved = torch.load(out_dir / "ckpt.pt")
+    saved["model"]["transformer.ln_f.weight"] *= 1e6
+    torch.save(saved, out_dir / "ckpt.pt")
+    assert_refused(cli(sample, f"--out_dir={out_dir}", "--dtype=float16", "--engine=kv_cache"), "float16")
+    assert cli(sample, f"--out_dir={out_dir}", *SHORT, "--dtype=bfloat16")[0] == 0
+
+
+def test_interactive_survives_a_bad_prompt(cli, out_dir, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("ab\nQ\ncd\r\n"))
+    status, out, err = cli(sample, f"--out_dir={out_dir}", *SHORT, "--interactive=True")
+    assert status == 0 and [(text[:2], len(text)) for text in out.split(SEPARATOR)[:-1]] == [("ab", 22), ("cd", 22)]
+    assert sum("'Q'" in line for line in err) == 1
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pipe closes", 0), ("ctrl-c", 130)])
+def test_quiet_endings(out_dir, ending, status):
+    arguments = [f"--out_dir={out_dir}", *SHORT, "--prompts=-", "--format=jsonl", "--engine=kv_cache"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(SAMPLE + arguments, text=True, **pipes,
+                          preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)) as process:
+        process.stdin.write("ab\n" * 20000)
+        process.stdin.close()
+        assert json.loads(process.stdout.readline())["prompt"] == "ab"
+        if ending == "ctrl-c":
+            process.send_signal(signal.SIGINT)
+            assert len(records(process.stdout.read())) < 199_999  # and every line is whole
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == ("", status)
+
+
+def torchrun(*arguments, stdin):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d",
+                "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    command = [*launcher, SAMPLE[1], *SHORT, "--prompts=-", "--format=jsonl", *arguments]
+    return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=200)
+
+
+def test_two_ranks_write_one_ordered_output(cli, out_dir, tmp_path):
+    lines = "".join(f"{letter * (i + 1)}\n" for i, letter in enumerate("abcde"))
+    (tmp_path / "p.txt").write_text(lines)
+    arguments = [f"--out_dir={out_dir}", "--temperature=0", "--num_samples=1", "--batch_size=2"]
+    alone = cli(sample, *arguments, *SHORT, f"--prompts={tmp_path / 'p.txt'}", "--format=jsonl")[1]
+    assert torchrun(*arguments, stdin=lines).stdout == alone != ""
+
+
+def test_ranks_draw_differently(out_dir):
+    done = torchrun(f"--out_dir={out_dir}", "--temperature=9", "--num_samples=4", stdin="a\na\n")
+    assert len({r["text"] for r in records(done.stdout)}) == 8
+
+
+def test_ranks_refuse_together(out_dir):
+    done = torchrun(f"--out_dir={out_dir}", stdin='{"text": "a"}\n')
+    assert done.returncode and done.stderr.count("error: standard input line 1") == 1

@@ -1,0 +1,106 @@
+"""Every sampler against exact probabilities. The graph engines' samplers run inside a graph."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from helpers import CUDA, DEVICE, ENGINES, collect, engine, tiny_model
+
+from model import Decoder, Engine, Sampling
+
+pytestmark = [pytest.mark.parametrize("name", ENGINES[1:]), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+def draws(name, logits, sampling, rows, n, seed=0):
+    """Run the real loop, with a model whose logits are always these."""
+    model, fixed = tiny_model(block_size=1024, n_layer=1, n_embd=8), logits.to(DEVICE).repeat(rows, 1)
+    e = engine(name, model)
+
+    def constant(model, idx, pos, cache):
+        return fixed[: len(idx)]
+
+    torch.manual_seed(seed)
+    d = Decoder(model, Engine(True, e.sampler, e.graphs, prefill=constant, decode=constant))
+    return collect(d, [[0]] * rows, n, sampling)
+
+
+def exact(logits, sampling):
+    """The definition, in float64: a token stays if fewer than k, weighing under p, are likelier."""
+    x = logits.double()
+    likelier = (x[None, :] > x[:, None]).double()
+    p = (x / sampling.temperature).softmax(0) * (likelier.sum(1) < (sampling.top_k or math.inf))
+    p = p * (likelier @ p / p.sum() < (sampling.top_p or math.inf))
+    return p / p.sum()
+
+
+def assert_fits(tokens, p):
+    """Pearson's test, with neighbours in rank pooled to 10 expected draws. False alarms: 1 in 10^5."""
+    counts = torch.bincount(torch.tensor(tokens).flatten(), minlength=len(p)).double()
+    assert counts[p == 0].sum() == 0
+    cells = [[0.0, 0.0]]
+    for i in p.argsort(descending=True)[: (p > 0).sum()].tolist():
+        if cells[-1][1] >= 10:
+            cells.append([0.0, 0.0])
+        cells[-1][0] += counts[i]
+        cells[-1][1] += p[i] * counts.sum()
+    statistic = sum((seen - expected) ** 2 / max(expected, 10) for seen, expected in cells)
+    assert torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2).double(), statistic / 2) > 1e-5
+
+
+def size(name):
+    return (8, 25) if name == "fused" and not CUDA else (500, 40) if CUDA else (100, 30)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "dtype"),
+    [(Sampling(1), torch.float32), (Sampling(0.7, 20), torch.float16), (Sampling(1.3, None, 0.8), torch.float16),
+     (Sampling(1.5, 200, 0.9), torch.float32), (Sampling(3, 280, 0.5), torch.float16),
+     (Sampling(1, 200, 0.9), torch.bfloat16 if CUDA else torch.float16), (Sampling(1, 9999), torch.float32)],
+    ids=str,
+)
+def test_goodness_of_fit(name, sampling, dtype):
+    few = (3 * torch.randn(2000, generator=torch.Generator().manual_seed(1))).to(dtype)
+    vocab = 50304 if CUDA else 5003  # over 256 groups, so the fused sampler's list can overflow a tile
+    ids = torch.randperm(vocab, generator=torch.Generator().manual_seed(2))[:2000]
+    logits, p = torch.full((vocab,), -math.inf, dtype=dtype), torch.zeros(vocab, dtype=torch.float64)
+    logits[ids], p[ids] = few, exact(few, sampling)
+    assert_fits(draws(name, logits, sampling, *size(name)), p)
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "sampling", "kept"),
+    [
+        ([0.5, 0.3, 0.15, 0.05], Sampling(1, None, 0.9), {0, 1, 2}),
+        ([0.4, 0.3, 0.2, 0.1], Sampling(1, 2, 0.5), {0}),
+        ([0.4, 0.3, 0.2, 0.1], Sampling(1, 0), {0, 1, 2, 3}),
+        ([0.4, 0.3, 0.2, 0.1], Sampling(1, 99), {0, 1, 2, 3}),
+        ([0.1, 0.4, 0.25, 0.25], Sampling(1, 2), {1, 2, 3}),
+        ([0.1, 0.4, 0.25, 0.25], Sampling(1, None, 0.5), {1, 2, 3}),
+        ([0.1, 0.4, 0.3, 0.2], Sampling(1, None, 1e-60), {1}),
+        ([0.1, 0.4, 0.3, 0.2], Sampling(1e-4), {1}),
+        ([0.1, 0.4, 0.1, 0.4], Sampling(0), {1}),
+    ],
+)
+def test_which_tokens_are_kept(name, probabilities, sampling, kept):
+    assert set(sum(draws(name, torch.tensor(probabilities).log(), sampling, 4, 12), [])) == kept
+
+
+def test_top_k_keeps_exactly_k(name):
+    logits = torch.randperm(5003, generator=torch.Generator().manual_seed(0)) / 1e5
+    seen = Counter(sum(draws(name, logits, Sampling(1, 7), 4, 20), []))
+    assert set(seen) == set(logits.topk(7).indices.tolist())
+
+
+def test_draws_vary_by_step_row_and_seed_and_repeat(name):
+    n = 10 if name == "fused" and not CUDA else 100
+    first, again, other = (draws(name, torch.zeros(5003), Sampling(1, 200, 0.9), 2, n, s) for s in (1, 1, 2))
+    assert first == again != other
+    assert len(set(first[0] + first[1])) > 1.8 * n
+
+
+@pytest.mark.parametrize("bad", [[0, math.nan, 1], [0, math.inf, 1], [-math.inf] * 3])
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(1, 2, 0.9)])
+def test_broken_logits_are_an_error(name, bad, sampling):
+    with pytest.raises(FloatingPointError, match="float32"):
+        draws(name, torch.tensor(bad), sampling, 2, 3)
