@@ -1,0 +1,52 @@
+"""The floor: how fast this device could take a decode step, from ceilings measured on it."""
+
+import platform
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model import GPT, Linear
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return f"{names[0] if names else platform.machine()} {device.type}, {torch.get_num_threads()} threads"
+
+
+@torch.no_grad()
+def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """Bytes read plus written by a copy far larger than any cache, and a large product's FLOPs."""
+    n, calls = (8192, 10) if device.type == "cuda" else (1536, 1)
+
+    def fastest(work: Callable[[], Tensor]) -> float:
+        seconds = []
+        for _ in range(4):
+            began = time.perf_counter()
+            for _ in range(calls):
+                result = work()
+            result[0, 0].item()  # waits for the device
+            seconds.append((time.perf_counter() - began) / calls)
+        return min(seconds)
+
+    source = torch.randn(2**27 // n, n, device=device)
+    target = torch.empty_like(source)
+    bytes_per_s = 2 * source.nbytes / fastest(lambda: target.copy_(source))
+    layer, square = Linear(n, n, False, device, dtype), source[:n].to(dtype)
+    return {"bytes_per_s": bytes_per_s, "flops_per_s": 2 * n**3 / fastest(lambda: layer(square))}
+
+
+def step_us(model: GPT, batch_size: int, setup: dict[str, Any]) -> float:
+    """Every step reads each weight and the live cache, and does two FLOPs a weight and row."""
+    c, work, limits = model.config, setup["workload"], setup["ceilings"]
+    weights = model.get_num_params()
+    live = batch_size * (work["prompt_length"] + work["max_new_tokens"] / 2)  # tokens, on average
+    moved = (weights + live * 2 * c.n_layer * c.n_embd) * model.lm_head.weight.element_size()
+    return 1e6 * max(moved / limits["bytes_per_s"], 2 * weights * batch_size / limits["flops_per_s"])

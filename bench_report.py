@@ -1,0 +1,88 @@
+"""The benchmark's table and plot."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+COLUMNS = {  # key: heading, format
+    "decode_tokens_per_s": ("tokens/s", ",.1f"),
+    "step_us": ("step us", ",.0f"),
+    "spread": ("spread", ".1%"),
+    "floor_us": ("floor us", ",.0f"),
+    "ttft_ms": ("first ms", ",.2f"),
+    "peak_memory_gb": ("peak GB", ".2f"),
+    "startup_s": ("start-up s", ".1f"),
+}
+NO_FIGURES: dict[str, Any] = dict.fromkeys(COLUMNS)
+PANELS = {
+    "decode_tokens_per_s": "Decode throughput (tokens/s)",
+    "ttft_ms": "Time to first token (ms)",
+    "peak_memory_gb": "Peak memory (GB)",
+}
+COLOURS = {
+    "baseline": "#999999",
+    "kv_cache": "#56b4e9",
+    "sampling": "#009e73",
+    "cuda_graphs": "#0044aa",
+    "fused": "#d62728",
+    "compiled": "#9467bd",
+    "transformers": "#e69f00",
+    "transformers_static": "#8c564b",
+}
+
+
+def title(setup: dict[str, Any]) -> str:
+    work, weights = setup["workload"], " (random weights)" if setup.get("random_weights") else ""
+    return (
+        f"{setup['model']}{weights}, {setup['dtype']}, {setup['device_name']}: "
+        f"{work['prompt_length']}-token prompts, {work['max_new_tokens']} new tokens"
+    )
+
+
+def header(setup: dict[str, Any]) -> str:
+    headings = "".join(f"{heading:>12}" for heading, _ in COLUMNS.values())
+    return f"{title(setup)}\n{'engine':<20}{'batch':>6}{headings}"
+
+
+def line(row: dict[str, Any]) -> str:
+    text = f"{row['engine']:<20}{row['batch_size']:>6}"
+    if row["status"] != "ok":
+        return f"{text}    {row['status']}"
+    for key, (_, spec) in COLUMNS.items():
+        text += f"{'-' if row[key] is None else format(row[key], spec):>12}"
+    for part in row.get("profile", []):
+        text += f"\n{part['us']:>14.1f} us {part['calls']:>7.2f} x  {part['kernel']}"
+    return text
+
+
+def plot(results: Path) -> None:
+    """Draw bench.png beside a results file."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    try:
+        saved = json.loads(results.read_text())
+        heading, rows = title(saved["setup"]), sorted(saved["rows"], key=lambda r: r["batch_size"])
+        floor = {r["batch_size"]: r["batch_size"] / r["floor_us"] * 1e6 for r in rows}
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"expected bench.py's results.json in {results}: {error!r}") from error
+
+    figure = Figure(figsize=(13, 4.8), layout="constrained")
+    figure.suptitle(heading)
+    panels = figure.subplots(1, len(PANELS))
+    panels[0].plot(list(floor), list(floor.values()), "k:_", label="floor (hardware limit)")
+    for axes, (key, name) in zip(panels, PANELS.items(), strict=True):
+        for engine, colour in COLOURS.items():
+            if points := [(r["batch_size"], r[key]) for r in rows if r["engine"] == engine and r[key]]:
+                style = "s--" if engine.startswith(("compiled", "transformers")) else "o-"
+                axes.plot(*zip(*points, strict=True), style, color=colour, label=engine, ms=4)
+        axes.set(title=name, xlabel="Batch size", xscale="log", yscale="log")
+        axes.set_xticks(list(floor), [str(size) for size in floor])
+        axes.set_xticks([], minor=True)
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.7g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+    figure.legend(handles=list(panels[0].lines), loc="outside lower center", ncols=9, frameon=False)
+    figure.savefig(results.with_name("bench.png"), dpi=110)

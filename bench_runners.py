@@ -1,0 +1,88 @@
+"""Our engines and their peers behind one interface, for the benchmark."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import sdpa_kernel
+
+import engines
+from model import ATTENTION, GPT, Decoder, Sampling
+
+# (prompts (B, T), n, sampling, a function to call once the first token is made) -> tokens (B, n)
+Runner = Callable[[Tensor, int, Sampling, Callable[[], Any]], Tensor]
+PEERS = ("compiled", "transformers", "transformers_static")
+
+
+def make_runner(name: str, model: GPT, rows: int, length: int) -> Runner:
+    if name in PEERS:
+        torch.compiler.reset()  # so that each row compiles for its own shape, as a user's run does
+    if name.startswith("transformers"):
+        return _transformers(model, length if name == "transformers_static" else None)
+    compiled = name == "compiled"
+    decoder = Decoder(model, engines.choose("cuda_graphs" if compiled else name, model, compiled)[1])
+    decoder.reserve(rows, length)
+
+    def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> Tensor:
+        chunks = decoder.stream(prompts.tolist(), n, sampling)
+        first = next(chunks)
+        first_token()
+        return torch.cat([first, *chunks], dim=1)
+
+    return run
+
+
+def as_transformers(model: GPT) -> Any:
+    """A GPT2LMHeadModel with a copy of this model's weights, less the vocabulary's padding."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    c, w = model.config, model.lm_head.weight
+    config = GPT2Config(
+        vocab_size=c.n_tokens or c.vocab_size, n_positions=c.block_size, n_embd=c.n_embd,
+        n_layer=c.n_layer, n_head=c.n_head, n_inner=c.n_inner, layer_norm_epsilon=c.eps,
+        activation_function="gelu_new" if c.gelu == "tanh" else "gelu",
+        bos_token_id=None, eos_token_id=None,
+    )
+    with torch.device("meta"):
+        peer = GPT2LMHeadModel(config)
+    ours, weights = model.state_dict(), {}
+    for name, wanted in peer.named_parameters():
+        found = ours[name] if name in ours else w.new_zeros(wanted.shape)  # a model without biases
+        found = found.T if ".c_" in name and found.dim() == 2 else found[: len(wanted)]
+        weights[name] = found.clone(memory_format=torch.contiguous_format)
+    peer.load_state_dict(weights, strict=False, assign=True)
+    peer.lm_head.weight = peer.transformer.wte.weight
+    return peer.eval()
+
+
+def _transformers(model: GPT, static_length: int | None) -> Runner:
+    """Its own `generate`. Given a static cache on a GPU, that compiles the step and uses graphs."""
+    from transformers import StaticCache
+
+    device = model.lm_head.weight.device
+    if static_length and device.type != "cuda":
+        raise engines.Unavailable("transformers_static needs a CUDA GPU")
+    peer = as_transformers(model)
+    cache = StaticCache(peer.config, max_cache_len=static_length) if static_length else None
+
+    def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> Tensor:
+        def after_token(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            if ids.size(1) == prompts.size(1) + 1:
+                ids[:, -1].cpu()
+                first_token()
+            return never
+
+        never = torch.zeros(len(prompts), dtype=torch.bool, device=device)
+        options: dict[str, Any] = {"do_sample": not sampling.greedy, "stopping_criteria": [after_token]}
+        if not sampling.greedy:
+            options |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1.0}
+        if cache is not None:
+            cache.reset()
+            options["past_key_values"] = cache
+        ids = prompts.to(device)
+        with sdpa_kernel(ATTENTION):  # spare it cuDNN's planning at every length, as we do ourselves
+            out = peer.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=n, **options)
+        return out[:, prompts.size(1) :].cpu()
+
+    return run

@@ -1,0 +1,92 @@
+"""What the benchmark reports. How fast anything is, no test says."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import CUDA, assert_refused
+
+import bench
+import bench_floor
+import engines
+from model import GPT, GPTConfig
+
+FIGURES = ["decode_tokens_per_s", "step_us", "floor_us", "ttft_ms", "peak_memory_gb", "spread", "startup_s"]
+
+
+@pytest.fixture
+def sweep(cli, out_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench_floor, "ceilings", lambda *_: {"bytes_per_s": 1e12, "flops_per_s": 1e15})
+
+    def run(*arguments):
+        status, out, _ = cli(bench, "--init_from=resume", f"--out_dir={out_dir}", f"--results_dir={tmp_path}",
+                             "--prompt_length=4", "--max_new_tokens=12", "--repeats=2", *arguments)
+        assert status == 0
+        return out, json.loads((tmp_path / "results.json").read_text())
+
+    return run
+
+
+def test_results_table_and_plot(sweep, cli, tmp_path):
+    out, results = sweep("--engines=baseline,kv_cache,fused,transformers", "--batch_sizes=1,3")
+    assert {"device_name", "model", "dtype", "versions", "workload"} <= results["setup"].keys()
+    assert len(results["rows"]) == len(out.splitlines()) - 2 == 8
+    for row in results["rows"]:
+        if row["engine"] == "fused" and not CUDA:
+            assert row["status"].startswith("skipped") and row["step_us"] is None
+        else:
+            assert row["status"] == "ok" and row["repeats"] == 2 and all(row[key] > 0 for key in FIGURES)
+            assert row["decode_tokens_per_s"] == pytest.approx(row["batch_size"] / row["step_us"] * 1e6)
+    drawn = (tmp_path / "bench.png").read_bytes()
+    (tmp_path / "bench.png").unlink()
+    assert cli(bench, f"--plot={tmp_path / 'results.json'}")[0] == 0
+    assert (tmp_path / "bench.png").read_bytes() == drawn and drawn.startswith(b"\x89PNG")
+
+
+def broken(monkeypatch, decode):
+    engine = replace(engines.ENGINES["kv_cache"](), decode=decode)
+    monkeypatch.setitem(engines.ENGINES, "kv_cache", lambda: engine)
+
+
+def test_a_wrong_engine_gets_no_speed(sweep, monkeypatch):
+    broken(monkeypatch, lambda model, idx, pos, cache: GPT.decode(model, idx, pos * 0 + 4, cache))  # frozen
+    (row,) = sweep("--engines=kv_cache", "--batch_sizes=2")[1]["rows"]
+    assert (row["status"], row["decode_tokens_per_s"]) == ("wrong tokens", None)
+
+
+def test_out_of_memory_marks_a_row_and_the_sweep_goes_on(sweep, monkeypatch, tmp_path):
+    def decode(model, idx, pos, cache):
+        if len(idx) == 2:
+            torch.empty(2**50, device=idx.device)
+        assert json.loads((tmp_path / "results.json").read_text())["rows"]  # saved as they finish
+        return GPT.decode(model, idx, pos, cache)
+
+    broken(monkeypatch, decode)
+    rows = sweep("--engines=kv_cache", "--batch_sizes=2,1")[1]["rows"]
+    assert [row["status"] for row in rows] == ["out of memory", "ok"]
+
+
+def test_profile(sweep):
+    (row,) = sweep(f"--engines={'fused' if CUDA else 'kv_cache'}", "--batch_sizes=1", "--profile=True")[1]["rows"]
+    attention = [part for part in row["profile"] if "_attend" in part["kernel"] or "attention" in part["kernel"]]
+    assert [part["calls"] for part in attention] == [2] and attention[0]["us"] > 0
+
+
+def test_the_floor():
+    with torch.device("meta"):
+        model = GPT(GPTConfig(vocab_size=50257)).half()
+    setup = {"workload": {"prompt_length": 32, "max_new_tokens": 100},
+             "ceilings": {"bytes_per_s": 4.22e12, "flops_per_s": 790e12}}
+    assert [round(bench_floor.step_us(model, rows, setup)) for rows in (1, 512)] == [59, 425]
+    setup["ceilings"]["flops_per_s"] = 1e12
+    assert round(bench_floor.step_us(model, 1, setup)) == 247
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [("--engines=fast", "fast"), ("--batch_sizes=1,0", "batch_sizes"), ("--max_new_tokens=1", "at least"),
+     ("--init_from=tiny", "gpt2-xl"), ("--plot=nowhere.json", "nowhere")],
+)
+def test_bad_settings(cli, tmp_path, argument, words):
+    assert_refused(cli(bench, "--random_weights=True", f"--results_dir={tmp_path}", argument), words)
