@@ -192,7 +192,7 @@ def sweep(s: Settings) -> None:
         try:
             row |= measure(name, model, size, s)
         except engines.Unavailable as error:
-            row["status"] = f"skipped: {str(error).split(': leave')[0]}"
+            row["status"] = f"skipped: {error}"
         except RuntimeError as error:  # torch has an error class for this on the GPU only
             if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
                 raise

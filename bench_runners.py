@@ -1,6 +1,7 @@
 """Our engines and their peers behind one interface, for the benchmark."""
 
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import torch
@@ -65,6 +66,7 @@ def _transformers(model: GPT, static_length: int | None) -> Runner:
         raise engines.Unavailable("transformers_static needs a CUDA GPU")
     peer = as_transformers(model)
     cache = StaticCache(peer.config, max_cache_len=static_length) if static_length else None
+    cache_keyword = "cache" if "cache" in signature(peer.forward).parameters else "past_key_values"
 
     def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> Tensor:
         def after_token(ids: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -79,7 +81,7 @@ def _transformers(model: GPT, static_length: int | None) -> Runner:
             options |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1.0}
         if cache is not None:
             cache.reset()
-            options["past_key_values"] = cache
+            options[cache_keyword] = cache
         ids = prompts.to(device)
         with sdpa_kernel(ATTENTION):  # spare it cuDNN's planning at every length, as we do ourselves
             out = peer.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=n, **options)

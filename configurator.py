@@ -61,7 +61,8 @@ def _arguments(argv: list[str], types: dict[str, tuple]) -> Iterator[tuple[str |
         key = flag[2:].replace("-", "_")
         if key not in types:
             close = difflib.get_close_matches(key, types, n=1)
-            hint = f"did you mean --{close[0]}?" if close else "the settings are " + ", ".join(k for k in types if k[0] != "_")
+            known = ", ".join(name for name in types if not name.startswith("_"))
+            hint = f"did you mean --{close[0]}?" if close else f"the settings are {known}"
             raise ValueError(f"unknown setting {flag}: {hint}")
         if not equals:
             if bool in types[key] and not (rest and rest[0].lower() in ("true", "false", "1", "0")):

@@ -54,7 +54,7 @@ def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
     elif name not in ENGINES:
         raise ValueError(f"unknown engine {name!r}: choose from {', '.join(ENGINES)}")
     elif why := _obstacle(name, model, compile):
-        raise Unavailable(f"engine {name} {why}: leave --engine out to use the best there is")
+        raise Unavailable(f"engine {name} {why}; choose another")
     else:
         engine = ENGINES[name]()
     return name, _compiled(engine) if compile else engine

@@ -12,8 +12,8 @@ written in this step. No sum depends on the order in which programs run, so resu
 The residual stream `x` is float32; everything else is in the model's dtype.
 """
 
+from collections.abc import Iterator
 from functools import cache as memoize
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +26,11 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from model import GPT, Cache, LayerNorm
+from model import GPT, Block, Cache, LayerNorm
+
+# Up to this n_embd a step waits on the chain of kernels; above it, on memory. Like the tile sizes
+# below, it comes from sweeps on H100 and H200 cards, so that nothing is tuned at run time.
+NARROW = 1024
 
 
 class Hardware(NamedTuple):
@@ -87,10 +91,11 @@ def _prefetch(NEXT: Value, BYTES: constexpr) -> None:
             )
 
 
-def _ahead(then: nn.Linear) -> tuple[Tensor, int]:
-    """Arguments for `_prefetch`. A large matrix would push out what is still needed."""
-    worth_it = hardware(then.weight.device).pdl and then.weight.nbytes < 9e6
-    return then.weight, then.weight.nbytes // 128 * 128 if worth_it else 0
+def _ahead(then: nn.Linear | None) -> tuple[Tensor | None, int]:
+    """Arguments for `_prefetch`. It pays only while memory has time to spare, so for small matrices."""
+    if then is None or min(then.weight.shape) > NARROW or then.weight.nbytes > 9e6:
+        return None, 0
+    return then.weight, then.weight.nbytes // 128 * 128 if hardware(then.weight.device).pdl else 0
 
 
 @triton.jit
@@ -130,8 +135,8 @@ def embed(model: GPT, idx: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def _matvec(X: Value, W: Value, BIAS: Value, GAIN: Value, SHIFT: Value, Y: Value, NEXT: Value,
-            N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, EPS: constexpr, ADD: constexpr,
-            GELU: constexpr, VALID: constexpr, NEXT_BYTES: constexpr, PDL: constexpr,
+            NEXT_BYTES: constexpr, N: constexpr, K: constexpr, BN: constexpr, BK: constexpr,
+            EPS: constexpr, ADD: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr,
             EARLY: constexpr) -> None:
     """y = activate(W @ norm(x) + bias), or y += W @ x + bias, for BN outputs of one row.
 
@@ -181,28 +186,25 @@ def _normalise(x: Value, total: Value, total_of_squares: Value, C: constexpr, EP
     return (x - mean) * tl.rsqrt(tl.maximum(total_of_squares / C - mean * mean, 0.0) + EPS)
 
 
-def _matvec_tile(N: int, K: int, normed: bool) -> tuple[int, int, int, bool]:
-    warps = min(16, next_power_of_2(cdiv(K, 1024)))
-    return 4 if K <= 2048 else 2, 256 * warps, warps, normed or min(N, K) > 1024
-
-
-def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear, norm: LayerNorm | None = None,
+def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, norm: LayerNorm | None = None,
            add_to: Tensor | None = None, gelu: str = "", valid: int | None = None) -> Tensor:
+    """The layer's output for a few rows. `then` is the layer that will run next."""
     (N, K), pdl = layer.weight.shape, hardware(x.device).pdl
     y = layer.weight.new_empty(len(x), N) if add_to is None else add_to
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
-    BN, BK, warps, early = _matvec_tile(N, K, norm is not None)
-    ahead, ahead_bytes = _ahead(then)
+    warps = min(16, next_power_of_2(cdiv(K, 1024)))  # one warp alone needs no barriers
+    BN, BK = 4 if K <= NARROW or N >= 4 * K else 2, 256 * warps  # 16 bytes a thread in each piece
+    early = norm is not None or min(N, K) > NARROW
     _matvec[(len(x), cdiv(N, BN))](
-        x, layer.weight, layer.bias, gain, shift, y, ahead, N, K, BN, BK, eps, add_to is not None,
-        gelu, valid, ahead_bytes, pdl, early, num_warps=warps, launch_pdl=pdl)
+        x, layer.weight, layer.bias, gain, shift, y, *_ahead(then), N, K, BN, BK, eps,
+        add_to is not None, gelu, valid, pdl, early, num_warps=warps, launch_pdl=pdl)
     return y
 
 
 @triton.jit(do_not_specialize=["M"])
-def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, M: Value, N: constexpr,
-            K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, STEPS: constexpr,
-            GELU: constexpr, VALID: constexpr, NEXT_BYTES: constexpr, PDL: constexpr) -> None:
+def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, NEXT_BYTES: constexpr, M: Value,
+            N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, STEPS: constexpr,
+            GELU: constexpr, VALID: constexpr, PDL: constexpr) -> None:
     """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K.
 
     It computes the transpose, W @ x.T: Hopper's tensor cores want 64 rows on the left and take few
@@ -225,7 +227,7 @@ def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, M: Value, N:
     tl.store(Y + (part * M + m[:, None]) * N + n[None, :], y, (m[:, None] < M) & (n[None, :] < N))
 
 
-def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear, split: bool = False, gelu: str = "",
+def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bool = False, gelu: str = "",
            valid: int | None = None) -> Tensor:
     """The layer's output (M, N). With `split`: parts (some, M, N) for `add_norm`, without the bias.
 
@@ -247,9 +249,8 @@ def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear, split: bool = False, ge
     stages = 4 if tiles > gpu.sms else 7 if BM == 16 else 5  # tiles of K on their way from memory
     stages = min(stages, gpu.shared_bytes // ((BM + BN) * BK * 2))
     y = x.new_empty(parts, M, N)
-    ahead, ahead_bytes = _ahead(then)
-    _matmul[(tiles, parts)](x, layer.weight, bias, y, ahead, M, N, K, BM, BN, BK, steps, gelu,
-                            valid, ahead_bytes, gpu.pdl, num_stages=stages, launch_pdl=gpu.pdl)
+    _matmul[(tiles, parts)](x, layer.weight, bias, y, *_ahead(then), M, N, K, BM, BN, BK, steps,
+                            gelu, valid, gpu.pdl, num_stages=stages, launch_pdl=gpu.pdl)
     return y if split else y[0]
 
 
@@ -302,7 +303,7 @@ def _past(KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: co
 @triton.jit
 def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED: Value, ARRIVED: Value,
             head_stride: Value, H: constexpr, D: constexpr, BD: constexpr, BS: constexpr,
-            SPLITS: constexpr, PDL: constexpr, EARLY: constexpr, STAGES: constexpr) -> None:
+            SPLITS: constexpr, PDL: constexpr, EARLY: constexpr) -> None:
     """Attention for one head of one new token, which it also writes to the cache.
 
     It reads the live slots only, BS at a time. Each of the BS lanes keeps a running softmax of its
@@ -317,8 +318,7 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     KEYS += head.to(tl.int64) * head_stride
     VALUES += head.to(tl.int64) * head_stride
     lane, d = tl.arange(0, BS), tl.arange(0, BD)[None, :]
-    if STAGES == 0:
-        k, v = _past(KEYS, VALUES, split * BS + lane, pos, D, BD)
+    k, v = _past(KEYS, VALUES, split * BS + lane, pos, D, BD)
     _wait(PDL, EARLY)
 
     each_lane = d + tl.zeros((BS, BD), tl.int32)
@@ -331,24 +331,19 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     top = tl.where(first, tl.sum(q * new_k, 1), -1e30)
     total = tl.where(first, 1.0, 0.0)
     values = total[:, None] * new_v
-    for start in tl.range(split * BS, pos, SPLITS * BS, num_stages=STAGES if STAGES else None):
-        if STAGES == 0:
-            next_k, next_v = _past(KEYS, VALUES, start + SPLITS * BS + lane, pos, D, BD)
-        else:
-            k, v = _past(KEYS, VALUES, start + lane, pos, D, BD)
+    for start in range(split * BS, pos, SPLITS * BS):
+        next_k, next_v = _past(KEYS, VALUES, start + SPLITS * BS + lane, pos, D, BD)  # one turn ahead
         score = tl.where(start + lane < pos, tl.sum(q * k, 1), float("-inf"))
         new_top = tl.maximum(top, score)
         fade, weight = tl.exp(top - new_top), tl.exp(score - new_top)
         values = values * fade[:, None] + weight[:, None] * v
-        top, total = new_top, total * fade + weight
-        if STAGES == 0:
-            k, v = next_k, next_v
+        top, total, k, v = new_top, total * fade + weight, next_k, next_v
     best = tl.max(top, 0)
     fade = tl.exp(top - best)
     mass = tl.sum(total * fade, 0)
     y = tl.sum(values * fade[:, None], 0, keep_dims=True) / mass
 
-    if SPLITS > 1:
+    if SPLITS > 1:  # known when compiling; the next condition, only when running
         if busy > 1:
             SHARED += head * SPLITS * 2 * BD  # for each split: its y, then the log of its mass
             tl.store(SHARED + split * 2 * BD + d, y)
@@ -365,42 +360,32 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     tl.store(Y + head * D + d, y, d < D)
 
 
-def _attend_tile(heads: int, C: int, sms: int) -> tuple[int, int, bool, int]:
-    crowd = heads / sms
-    tiles = ((1, 128, 8), (2, 64, 4), (6.5, 32, 2), (12, 16, 2))
-    BS, warps = next(((s, w) for most, s, w in tiles if crowd <= most), (8, 1))
-    return BS, warps, C > 1024, 0
-
-
 def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor) -> Tensor:
     (_, B, H, _, D), gpu = cache.shape, hardware(qkv.device)
     BD = next_power_of_2(D)
-    BS, warps, early, stages = _attend_tile(B * H, H * D, gpu.sms)
+    # Few heads get large programs, which finish in one turn. Many get small ones, which pack well.
+    sizes = ((1, 128, 8), (2, 64, 4), (6.5, 32, 2), (12, 16, 2))  # heads a multiprocessor, BS, warps
+    BS, warps = next(((s, w) for crowd, s, w in sizes if B * H <= crowd * gpu.sms), (8, 1))
     splits = next((s for s in (8, 4, 2) if s * B * H <= gpu.sms), 1)
     y = qkv.new_empty(B, H * D)
     shared = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
     _attend[(B * H, splits)](qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2), H,
-                             D, BD, BS * 64 // max(BD, 64), splits, gpu.pdl, early, stages,
+                             D, BD, BS * 64 // max(BD, 64), splits, gpu.pdl, H * D > NARROW,
                              num_warps=warps, launch_pdl=gpu.pdl)
     return y
 
 
-def _with_next(model: GPT) -> list:
-    """Each block, with the linear layer that follows it."""
-    blocks = model.transformer.h
-    return [*((a, b.attn.c_attn) for a, b in pairwise(blocks)), (blocks[-1], model.lm_head)]
-
-
-def _head(model: GPT) -> dict:
-    first = model.transformer.h[0].attn.c_attn
-    return {"layer": model.lm_head, "then": first, "valid": model.config.n_tokens}
+def _layers(model: GPT) -> Iterator[tuple[Block, nn.Linear | None]]:
+    """Each block, with the first linear layer of the block after it."""
+    blocks = list(model.transformer.h)
+    return zip(blocks, [block.attn.c_attn for block in blocks[1:]] + [None], strict=True)
 
 
 def _blocks(model: GPT, idx: Tensor, pos: Tensor | None, cache: Cache | None) -> Tensor:
     """Seven kernels a layer, for any number of tokens. With `pos` it decodes, else it prefills."""
     x, arrived = embed(model, idx, pos)
     parts = bias = None
-    for i, (block, following) in enumerate(_with_next(model)):
+    for i, (block, following) in enumerate(_layers(model)):
         attn, mlp = block.attn, block.mlp
         qkv = matmul(add_norm(x, parts, bias, block.ln_1), attn.c_attn, attn.c_proj)
         if pos is not None and cache:
@@ -417,19 +402,20 @@ def _blocks(model: GPT, idx: Tensor, pos: Tensor | None, cache: Cache | None) ->
 def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
     """As `GPT.prefill`."""
     y = _blocks(model, idx, None, cache).view(*idx.shape, -1)
-    return matmul(y[torch.arange(len(idx), device=idx.device), pos], **_head(model))
+    last = y[torch.arange(len(idx), device=idx.device), pos]
+    return matmul(last, model.lm_head, valid=model.config.n_tokens)
 
 
 def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
     """As `GPT.decode`. One row, or very few narrow ones, take five kernels a layer."""
     if len(idx) > max(1, 2048 // model.config.n_embd):
-        return matmul(_blocks(model, idx, pos, cache), **_head(model))
+        return matmul(_blocks(model, idx, pos, cache), model.lm_head, valid=model.config.n_tokens)
     x, arrived = embed(model, idx, pos)
-    for (block, following), kv in zip(_with_next(model), cache, strict=True):
+    for (block, following), kv in zip(_layers(model), cache, strict=True):
         attn, mlp = block.attn, block.mlp
         qkv = matvec(x, attn.c_attn, attn.c_proj, norm=block.ln_1)
         y = attend(qkv, kv, pos, arrived)
         matvec(y, attn.c_proj, mlp.c_fc, add_to=x)
         y = matvec(x, mlp.c_fc, mlp.c_proj, norm=block.ln_2, gelu=model.config.gelu)
         matvec(y, mlp.c_proj, following, add_to=x)
-    return matvec(x, norm=model.transformer.ln_f, **_head(model))
+    return matvec(x, model.lm_head, norm=model.transformer.ln_f, valid=model.config.n_tokens)

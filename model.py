@@ -276,11 +276,10 @@ class GPT(nn.Module):
         """Move and cast the weights in place, keeping the distribution as exact as dtype allows."""
         wte, wpe = self.transformer.wte.weight, self.transformer.wpe.weight
         n_tokens = self.config.n_tokens or self.config.vocab_size
-        if dtype != torch.float32:
-            # GPT-2's logits lie near -100, where 16 bits are coarse. Moving the mean embedding from
-            # wte to wpe leaves wte + wpe alone and shifts all logits alike, to lie around zero.
-            mean = wte[:n_tokens].mean(0)
-            wte.data, wpe.data = wte - mean, wpe + mean
+        # GPT-2's logits lie near -100, where floats are coarse. Moving the mean embedding from wte
+        # to wpe leaves wte + wpe alone, and shifts all of a position's logits alike, to around zero.
+        mean = wte[:n_tokens].mean(0)
+        wte.data, wpe.data = wte - mean, wpe + mean
         if torch.device(device).type == "cuda":  # fast kernels want aligned rows of logits
             wte.data = F.pad(wte, (0, 0, 0, -len(wte) % 64))
             self.config.vocab_size, self.config.n_tokens = len(wte), n_tokens
@@ -448,7 +447,7 @@ def sample_by_sorting(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
             x = x.masked_fill(x < cut, -math.inf)
     # Each token waits a random time, at a rate of its probability, and the first to finish wins.
     # That is torch.multinomial without the checks that would make the host wait for the GPU.
-    wait = torch.empty_like(x).exponential_().clamp_(min=1e-30)
+    wait = -torch.rand_like(x).clamp_(min=1e-30).log_()
     batch.append((x.softmax(1) / wait).argmax(1), logits)
 
 

@@ -32,13 +32,29 @@ def out_dir(tmp_path):
     """A folder as nanoGPT's train.py leaves it, for a character model with block_size 16."""
     folder = tmp_path / "out"
     folder.mkdir()
-    args = {"n_layer": 2, "n_head": 2, "n_embd": 32, "block_size": 16, "bias": False,
-            "vocab_size": len(ALPHABET), "dropout": 0.2}
-    saved = {"model": tiny_model(device="cpu", **args).state_dict(), "model_args": args, "optimizer": {},
-             "config": {"dataset": "letters"}, "iter_num": 1, "best_val_loss": torch.tensor(1.0)}
+    args = {
+        "n_layer": 2,
+        "n_head": 2,
+        "n_embd": 32,
+        "block_size": 16,
+        "bias": False,
+        "vocab_size": len(ALPHABET),
+        "dropout": 0.2,
+    }
+    saved = {
+        "model": tiny_model(device="cpu", **args).state_dict(),
+        "model_args": args,
+        "optimizer": {},
+        "config": {"dataset": "letters"},
+        "iter_num": 1,
+        "best_val_loss": torch.tensor(1.0),
+    }
     torch.save(saved, folder / "ckpt.pt")
-    meta = {"vocab_size": len(ALPHABET), "itos": dict(enumerate(ALPHABET)),
-            "stoi": {character: i for i, character in enumerate(ALPHABET)}}
+    meta = {
+        "vocab_size": len(ALPHABET),
+        "itos": dict(enumerate(ALPHABET)),
+        "stoi": {character: i for i, character in enumerate(ALPHABET)},
+    }
     (folder / "meta.pkl").write_bytes(pickle.dumps(meta))
     return folder
 

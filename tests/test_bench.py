@@ -20,8 +20,16 @@ def sweep(cli, out_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(bench_floor, "ceilings", lambda *_: {"bytes_per_s": 1e12, "flops_per_s": 1e15})
 
     def run(*arguments):
-        status, out, _ = cli(bench, "--init_from=resume", f"--out_dir={out_dir}", f"--results_dir={tmp_path}",
-                             "--prompt_length=4", "--max_new_tokens=12", "--repeats=2", *arguments)
+        status, out, _ = cli(
+            bench,
+            "--init_from=resume",
+            f"--out_dir={out_dir}",
+            f"--results_dir={tmp_path}",
+            "--prompt_length=4",
+            "--max_new_tokens=12",
+            "--repeats=2",
+            *arguments,
+        )
         assert status == 0
         return out, json.loads((tmp_path / "results.json").read_text())
 
@@ -68,16 +76,22 @@ def test_out_of_memory_marks_a_row_and_the_sweep_goes_on(sweep, monkeypatch, tmp
 
 
 def test_profile(sweep):
-    (row,) = sweep(f"--engines={'fused' if CUDA else 'kv_cache'}", "--batch_sizes=1", "--profile=True")[1]["rows"]
-    attention = [part for part in row["profile"] if "_attend" in part["kernel"] or "attention" in part["kernel"]]
+    (row,) = sweep(f"--engines={'fused' if CUDA else 'kv_cache'}", "--batch_sizes=1", "--profile=True")[1][
+        "rows"
+    ]
+    attention = [
+        part for part in row["profile"] if "_attend" in part["kernel"] or "attention" in part["kernel"]
+    ]
     assert [part["calls"] for part in attention] == [2] and attention[0]["us"] > 0
 
 
 def test_the_floor():
     with torch.device("meta"):
         model = GPT(GPTConfig(vocab_size=50257)).half()
-    setup = {"workload": {"prompt_length": 32, "max_new_tokens": 100},
-             "ceilings": {"bytes_per_s": 4.22e12, "flops_per_s": 790e12}}
+    setup = {
+        "workload": {"prompt_length": 32, "max_new_tokens": 100},
+        "ceilings": {"bytes_per_s": 4.22e12, "flops_per_s": 790e12},
+    }
     assert [round(bench_floor.step_us(model, rows, setup)) for rows in (1, 512)] == [59, 425]
     setup["ceilings"]["flops_per_s"] = 1e12
     assert round(bench_floor.step_us(model, 1, setup)) == 247
@@ -85,8 +99,13 @@ def test_the_floor():
 
 @pytest.mark.parametrize(
     ("argument", "words"),
-    [("--engines=fast", "fast"), ("--batch_sizes=1,0", "batch_sizes"), ("--max_new_tokens=1", "at least"),
-     ("--init_from=tiny", "gpt2-xl"), ("--plot=nowhere.json", "nowhere")],
+    [
+        ("--engines=fast", "fast"),
+        ("--batch_sizes=1,0", "batch_sizes"),
+        ("--max_new_tokens=1", "at least"),
+        ("--init_from=tiny", "gpt2-xl"),
+        ("--plot=nowhere.json", "nowhere"),
+    ],
 )
 def test_bad_settings(cli, tmp_path, argument, words):
     assert_refused(cli(bench, "--random_weights=True", f"--results_dir={tmp_path}", argument), words)

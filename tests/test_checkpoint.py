@@ -34,8 +34,15 @@ def copy_gpt2_vocabulary(folder):
 
 def test_compiled_keys_and_old_masks(out_dir):
     expected = resume(out_dir)[0].state_dict()
-    rewrite(out_dir, lambda saved: saved.update(model={
-        f"_orig_mod.{k}": v for k, v in (saved["model"] | {"transformer.h.0.attn.bias": torch.ones(4)}).items()}))
+    rewrite(
+        out_dir,
+        lambda saved: saved.update(
+            model={
+                f"_orig_mod.{k}": v
+                for k, v in (saved["model"] | {"transformer.h.0.attn.bias": torch.ones(4)}).items()
+            }
+        ),
+    )
     model, tokens = resume(out_dir)
     torch.testing.assert_close(model.state_dict(), expected, atol=0, rtol=0)
     assert not model.training and model.config.gelu == "exact"
@@ -43,8 +50,12 @@ def test_compiled_keys_and_old_masks(out_dir):
 
 
 def test_the_gelu_of_a_fine_tuned_gpt2(out_dir):
-    rewrite(out_dir, lambda saved: saved.update(
-        model=tiny_model(device="cpu", gelu="tanh", **saved["model_args"]).state_dict()))
+    rewrite(
+        out_dir,
+        lambda saved: saved.update(
+            model=tiny_model(device="cpu", gelu="tanh", **saved["model_args"]).state_dict()
+        ),
+    )
     assert resume(out_dir)[0].config.gelu == "tanh"
 
 
@@ -72,7 +83,10 @@ def test_a_padded_vocabulary_with_gpt2s_tokenizer(out_dir):
     if GPT2 != "gpt2":
         copy_gpt2_vocabulary(out_dir)
     args = {"vocab_size": 50304, "n_embd": 8, "n_layer": 1, "n_head": 1, "block_size": 8}
-    rewrite(out_dir, lambda saved: saved.update(model_args=args, model=tiny_model(device="cpu", **args).state_dict()))
+    rewrite(
+        out_dir,
+        lambda saved: saved.update(model_args=args, model=tiny_model(device="cpu", **args).state_dict()),
+    )
     model, tokens = resume(out_dir)
     assert tokens.encode("Hello") == [15496]
     logits = model.prefill(torch.tensor([[1]]), torch.tensor([0]), None)[0]
@@ -95,16 +109,25 @@ DAMAGE = {
     "no checkpoint": (lambda d: (d / "ckpt.pt").unlink(), "there is no"),
     "truncated": (lambda d: os.truncate(d / "ckpt.pt", 5000), "cut short"),
     "bare state dict": (lambda d: rewrite(d, lambda saved: saved["model"]), "model_args"),
-    "other arguments": (lambda d: rewrite(d, lambda saved: saved["model_args"].update(rope=1)), "another model"),
+    "other arguments": (
+        lambda d: rewrite(d, lambda saved: saved["model_args"].update(rope=1)),
+        "another model",
+    ),
     "other shape": (lambda d: rewrite(d, lambda saved: saved["model_args"].update(n_embd=64)), "shape"),
     "extra layer": (lambda d: rewrite(d, lambda saved: saved["model_args"].update(n_layer=1)), "h.1"),
     "missing weight": (lambda d: rewrite(d, drop("transformer.wpe.weight")), "wpe"),
-    "untied head": (lambda d: rewrite(d, lambda s: s["model"].update({"lm_head.weight": torch.ones(1)})), "tied"),
+    "untied head": (
+        lambda d: rewrite(d, lambda s: s["model"].update({"lm_head.weight": torch.ones(1)})),
+        "tied",
+    ),
     "code in ckpt": (lambda d: rewrite(d, lambda saved: saved.update(x=Trap(d / "ran"))), "run code"),
     "code in meta": (lambda d: (d / "meta.pkl").write_bytes(pickle.dumps(Trap(d / "ran"))), "would run"),
     "no meta": (lambda d: (d / "meta.pkl").unlink(), "needs its meta.pkl"),
     "empty meta": (lambda d: (d / "meta.pkl").write_bytes(b""), "stoi"),
-    "small meta": (lambda d: (d / "meta.pkl").write_bytes(pickle.dumps({"stoi": {}, "itos": ["a"]})), "has 1 tokens"),
+    "small meta": (
+        lambda d: (d / "meta.pkl").write_bytes(pickle.dumps({"stoi": {}, "itos": ["a"]})),
+        "has 1 tokens",
+    ),
 }
 
 
@@ -119,9 +142,17 @@ def test_damaged_checkpoints_are_refused(cli, out_dir, kind):
 @pytest.mark.parametrize("layout", ["single", "sharded", "pickled"])
 def test_any_gpt2_folder(tmp_path, layout):
     torch.manual_seed(0)
-    config = GPT2Config(vocab_size=99, n_positions=12, n_embd=24, n_layer=2, n_head=3, n_inner=40,
-                        layer_norm_epsilon=0.01, initializer_range=0.4,
-                        activation_function="gelu" if layout == "sharded" else "gelu_new")
+    config = GPT2Config(
+        vocab_size=99,
+        n_positions=12,
+        n_embd=24,
+        n_layer=2,
+        n_head=3,
+        n_inner=40,
+        layer_norm_epsilon=0.01,
+        initializer_range=0.4,
+        activation_function="gelu" if layout == "sharded" else "gelu_new",
+    )
     theirs = GPT2LMHeadModel(config).eval()
     theirs.save_pretrained(tmp_path, max_shard_size="10KB" if layout == "sharded" else "1GB")
     if layout == "pickled":
@@ -134,9 +165,13 @@ def test_any_gpt2_folder(tmp_path, layout):
 
 @pytest.mark.parametrize(
     ("config", "weights", "words"),
-    [({"model_type": "llama"}, None, "llama"), ({"scale_attn_weights": False}, None, "scale_attn"),
-     ({"model_type": "gpt2"}, None, "model.safetensors"), ({"model_type": "gpt2"}, b"cut", "cannot be read"),
-     ([], None, "config.json")],
+    [
+        ({"model_type": "llama"}, None, "llama"),
+        ({"scale_attn_weights": False}, None, "scale_attn"),
+        ({"model_type": "gpt2"}, None, "model.safetensors"),
+        ({"model_type": "gpt2"}, b"cut", "cannot be read"),
+        ([], None, "config.json"),
+    ],
 )
 def test_other_folders_are_refused(cli, tmp_path, config, weights, words):
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -157,4 +192,9 @@ def test_a_tokenizer_with_its_own_ids_and_added_tokens(tmp_path):
 
 def test_vocab_and_merges_alone(tmp_path):
     copy_gpt2_vocabulary(tmp_path)
-    assert tokenizer.from_pretrained(str(tmp_path)).encode("Hello #world<|endoftext|>") == [15496, 1303, 6894, 50256]
+    assert tokenizer.from_pretrained(str(tmp_path)).encode("Hello #world<|endoftext|>") == [
+        15496,
+        1303,
+        6894,
+        50256,
+    ]

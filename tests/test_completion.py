@@ -11,8 +11,11 @@ from output import SEPARATOR, Output
 from tokenizer import Tokenizer
 
 # Single bytes, two longer tokens, and end-of-text.
-BYTES = Tokenizer(lambda text: list(text.encode()),
-                  [bytes([b]) for b in range(256)] + [b"one E", b"ND two", b"<eot>"], eot=258)
+BYTES = Tokenizer(
+    lambda text: list(text.encode()),
+    [bytes([b]) for b in range(256)] + [b"one E", b"ND two", b"<eot>"],
+    eot=258,
+)
 
 
 def scripted(*scripts):
@@ -39,17 +42,27 @@ def test_one_row_ends_early_and_the_other_goes_on():
 
 
 def test_a_batch_ends_when_all_its_rows_have():
-    assert outcomes([[258], [97, 97, 258]], max_new_tokens=50) == ([("", [], "stop"), ("aa", [97, 97], "stop")], 3)
+    assert outcomes([[258], [97, 97, 258]], max_new_tokens=50) == (
+        [("", [], "stop"), ("aa", [97, 97], "stop")],
+        3,
+    )
 
 
 def test_going_on_past_end_of_text():
-    assert outcomes([[97, 258, 98]], max_new_tokens=3, stop_at_eot=False)[0] == [("a<eot>b", [97, 258, 98], "length")]
+    assert outcomes([[97, 258, 98]], max_new_tokens=3, stop_at_eot=False)[0] == [
+        ("a<eot>b", [97, 258, 98], "length")
+    ]
 
 
 @pytest.mark.parametrize(
     ("script", "stop", "text", "tokens"),
-    [([256, 257], "END", "one ", [256]), (b"aEENDb", "END", "aE", list(b"aE")), (b"END", "END", "", []),
-     ("a你好".encode(), "好", "a你", list("a你".encode())), (b"1234567!", "!", "1234567", list(b"1234567"))],
+    [
+        ([256, 257], "END", "one ", [256]),
+        (b"aEENDb", "END", "aE", list(b"aE")),
+        (b"END", "END", "", []),
+        ("a你好".encode(), "好", "a你", list("a你".encode())),
+        (b"1234567!", "!", "1234567", list(b"1234567")),
+    ],
 )
 def test_stop_strings(script, stop, text, tokens):
     assert outcomes([script], max_new_tokens=8, stop=stop)[0] == [(text, tokens, "stop")]
@@ -61,8 +74,12 @@ def test_no_new_tokens():
 
 @pytest.mark.parametrize(
     ("script", "stop", "text"),
-    [("🙂你好".encode(), "", "🙂你好"), (b"aENaENDb", "END", "aENa"), (b"aEN", "END", "aEN"),
-     (b"\xff" + "好".encode()[:2], "", "\ufffd\ufffd")],
+    [
+        ("🙂你好".encode(), "", "🙂你好"),
+        (b"aENaENDb", "END", "aENa"),
+        (b"aEN", "END", "aEN"),
+        (b"\xff" + "好".encode()[:2], "", "\ufffd\ufffd"),
+    ],
 )
 def test_streaming_shows_text_as_soon_as_it_is_certain(script, stop, text, capsys):
     job = Job(scripted(script)[0], BYTES, ["> "], Request(max_new_tokens=len(script), stop=stop))
@@ -87,7 +104,8 @@ def test_many_prompts_in_order_with_stops(name):
     stop, d = texts[1][-1], decoder(name, model)
     samples = list(Job(d, letters, prompts, Request(2, 5, GREEDY, stop, batch_size=3)))
     assert [(s.prompt_index, s.sample_index, s.prompt, s.text) for s in samples] == [
-        (i, j, prompts[i], texts[i].split(stop)[0]) for i in range(4) for j in range(2)]
+        (i, j, prompts[i], texts[i].split(stop)[0]) for i in range(4) for j in range(2)
+    ]
     assert len(d.graphs) <= 3  # not one set for each batch
 
 

@@ -34,7 +34,9 @@ def test_config_files_apply_in_order(tmp_path, capsys):
     assert "ignored: learning_rate" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("text", "words"), [("seed = 'x'", "seed must be a whole"), ("seed =", "SyntaxError")])
+@pytest.mark.parametrize(
+    ("text", "words"), [("seed = 'x'", "seed must be a whole"), ("seed =", "SyntaxError")]
+)
 def test_bad_config_files(tmp_path, text, words):
     (tmp_path / "config.py").write_text(text)
     with pytest.raises(ValueError, match=words):

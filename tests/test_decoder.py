@@ -30,9 +30,16 @@ from model import GPT, Decoder, Engine, Sampling
 def test_every_engine_gives_the_baselines_greedy_tokens(name, seed):
     pick = random.Random(seed)
     heads, block, vocab = pick.randint(1, 3), pick.randint(2, 14), pick.choice([11, 40, 65])
-    model = tiny_model(seed, block_size=block, vocab_size=vocab, n_layer=pick.randint(1, 2), n_head=heads,
-                       n_embd=heads * pick.choice([8, 20, 32] if CUDA else [4, 6]), bias=pick.random() < 0.5,
-                       gelu=pick.choice(["exact", "tanh"]))
+    model = tiny_model(
+        seed,
+        block_size=block,
+        vocab_size=vocab,
+        n_layer=pick.randint(1, 2),
+        n_head=heads,
+        n_embd=heads * pick.choice([8, 20, 32] if CUDA else [4, 6]),
+        bias=pick.random() < 0.5,
+        gelu=pick.choice(["exact", "tanh"]),
+    )
     prompts = random_prompts([pick.randint(1, block // 2 + seed) for _ in range(1 + seed % 3)], vocab, seed)
     prompts = [prompt for prompt in prompts for _ in range(1 + (seed % 4 == 1))]
     stride, n = 1 if seed % 2 else pick.randint(2, block), block + 3

@@ -72,8 +72,14 @@ def test_matvec(dtype, rows, K, bias, gelu):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("M", "N", "K", "bias", "gelu"),
-    [(3, 65, 1100, True, "tanh"), (40, 200, 100, False, "exact"), (100, 64, 768, True, ""),
-     (1100, 600, 64, True, "tanh"), (1100, 600, 64, False, "exact")] + [(128, 1600, 6400, True, "")] * CUDA,
+    [
+        (3, 65, 1100, True, "tanh"),
+        (40, 200, 100, False, "exact"),
+        (100, 64, 768, True, ""),
+        (1100, 600, 64, True, "tanh"),
+        (1100, 600, 64, False, "exact"),
+    ]
+    + [(128, 1600, 6400, True, "")] * CUDA,
 )
 def test_matmul(dtype, M, N, K, bias, gelu):
     layer, x = randomised(Linear(K, N, bias), dtype), torch.randn(M, K, device=DEVICE).to(dtype)
@@ -99,8 +105,13 @@ def test_add_norm(dtype, n_parts, bias):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("H", "D", "positions"),
-    [(2, 64, [1023]), (1, 128, [0, 129]), (3, 48, [128, 1, 300]), (4, 32, [70, 0, 33] * 3),
-     (12, 64, [17, 0, 9] * (60 if CUDA else 6))],
+    [
+        (2, 64, [1023]),
+        (1, 128, [0, 129]),
+        (3, 48, [128, 1, 300]),
+        (4, 32, [70, 0, 33] * 3),
+        (12, 64, [17, 0, 9] * (60 if CUDA else 6)),
+    ],
     ids=lambda value: len(value) if isinstance(value, list) else None,
 )
 def test_attend(dtype, H, D, positions):
@@ -122,8 +133,14 @@ def test_attend(dtype, H, D, positions):
 
 SHAPES = [(1, 32, False, 65, 1), (1, 128, True, 100, 17)]
 if CUDA:  # the other three GPT-2 widths, and odd ones
-    SHAPES += [(16, 1024, True, 512, 2), (20, 1280, True, 512, 40), (25, 1600, True, 512, 1),
-               (25, 1600, True, 512, 130), (5, 250, False, 65, 10), (1, 256, True, 50257, 3)]
+    SHAPES += [
+        (16, 1024, True, 512, 2),
+        (20, 1280, True, 512, 40),
+        (25, 1600, True, 512, 1),
+        (25, 1600, True, 512, 130),
+        (5, 250, False, 65, 10),
+        (1, 256, True, 50257, 3),
+    ]
 
 
 @pytest.mark.parametrize(("heads", "width", "bias", "vocab", "rows"), SHAPES)

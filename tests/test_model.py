@@ -56,7 +56,13 @@ def test_it_trains_under_autocast_and_compile():
     decayed, plain = optimizer.param_groups
     assert (decayed["weight_decay"], plain["weight_decay"]) == (0.1, 0.0)
     assert [tuple(p.shape) for p in decayed["params"]] == [
-        (65, 32), (8, 32), (96, 32), (32, 32), (128, 32), (32, 128)]
+        (65, 32),
+        (8, 32),
+        (96, 32),
+        (32, 32),
+        (128, 32),
+        (32, 128),
+    ]
     assert len(plain["params"]) == 10
     compiled, losses = torch.compile(model, backend="aot_eager", fullgraph=True), []
     for _ in range(20):

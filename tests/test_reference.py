@@ -12,7 +12,8 @@ from model import Sampling
 
 @pytest.fixture(scope="module")
 def reference():
-    return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).to(DEVICE).eval()
+    """Always on the CPU, so that it shares no kernel with what runs on the GPU."""
+    return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).eval()
 
 
 @torch.no_grad()
@@ -24,16 +25,18 @@ def log_probabilities(reference, name, dtype, lengths, n):
     torch.manual_seed(0)
     made, logits = with_logits(model, engine(name, model), prompts, n, Sampling(1, 200), min(4, len(prompts)))
     theirs = [
-        reference(torch.tensor([prompt + new[:-1]], device=DEVICE)).logits[0, -n:]
+        reference(torch.tensor([prompt + new[:-1]]), logits_to_keep=n).logits[0]
         for prompt, new in zip(prompts[:4], made, strict=False)
     ]
-    return logits.flatten(0, 1)[:, :50257].float().log_softmax(1), torch.cat(theirs).log_softmax(1)
+    ours = logits.flatten(0, 1)[:, :50257].float()
+    return ours.log_softmax(1), torch.cat(theirs).to(DEVICE).log_softmax(1)
 
 
 @pytest.mark.parametrize("name", ["baseline", "kv_cache"] + ["sampling", "cuda_graphs", "fused"] * CUDA)
 @pytest.mark.parametrize("lengths", [[7], [2, 9, 30]], ids=["one", "mixed"])
-def test_float32_log_probabilities(reference, name, lengths):
+def test_float32_log_probabilities(reference, name, lengths, record_property):
     ours, theirs = log_probabilities(reference, name, "float32", lengths, 100 if CUDA else 12)
+    record_property("largest_error", (ours - theirs).abs().max().item())
     assert (ours - theirs).abs().max() < 1e-3
 
 
@@ -60,9 +63,15 @@ def test_half_precision_divergence(reference, name, dtype, limit, lengths, recor
 @needs_gpu
 @pytest.mark.parametrize(
     ("name", "lengths", "runs"),
-    [("fused", [900], 100), ("fused", [700, 3], 100), ("fused", [300, 2, 40, 9, 9], 100),
-     ("fused", [20] * 100, 100), ("fused", [20] * 300, 100), ("cuda_graphs", [20] * 32, 10),
-     ("cuda_graphs", [20] * 100, 10)],
+    [
+        ("fused", [900], 100),
+        ("fused", [700, 3], 100),
+        ("fused", [300, 2, 40, 9, 9], 100),
+        ("fused", [20] * 100, 100),
+        ("fused", [20] * 300, 100),
+        ("cuda_graphs", [20] * 32, 10),
+        ("cuda_graphs", [20] * 100, 10),
+    ],
     ids=lambda value: len(value) if isinstance(value, list) else None,
 )
 def test_the_same_seed_gives_the_same_tokens(name, lengths, runs):
@@ -76,7 +85,9 @@ def test_the_same_seed_gives_the_same_tokens(name, lengths, runs):
 
 def test_tokenizer_matches_transformers():
     ours, theirs = tokenizer.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
-    text = "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   " + (ROOT / "fused.py").read_text()
+    text = (
+        "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   " + (ROOT / "fused.py").read_text()
+    )
     assert ours.encode(text) == theirs.encode(text)
     assert ours.decode(ours.encode(text)) == text
     assert (ours.eot, len(ours.pieces)) == (50256, 50257)

@@ -24,12 +24,19 @@ def records(out):
 
 
 def test_real_gpt2_from_another_folder(tmp_path):
-    arguments = ["--start=The capital of France is", "--temperature=0", "--num_samples=2", "--max_new_tokens=8"]
+    arguments = [
+        "--start=The capital of France is",
+        "--temperature=0",
+        "--num_samples=2",
+        "--max_new_tokens=8",
+    ]
     arguments += [f"--init_from={GPT2}"] * (GPT2 != "gpt2")
     for offline in ("0", "1"):  # the first run fills the cache
         env = os.environ | {"HF_HUB_OFFLINE": offline}
         done = subprocess.run(SAMPLE + arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.stdout == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
+        assert (
+            done.stdout == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
+        )
     *notices, last = done.stderr.splitlines()
     assert len(notices) == (0 if CUDA else 1)
     assert last.startswith(f"engine {'fused' if CUDA else 'kv_cache'}: 16 tokens") and "first token" in last
@@ -45,17 +52,36 @@ def test_help_lists_every_setting(cli):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("--temprature=1", "--temperature?"), ("--temperature=-1", "temperature"),
-        ("--temperature=nan", "temperature"), ("--temperature=hot", "a number"), ("--top_p=1.5", "top_p"),
-        ("--top_p=0", "top_p"), ("--top_k=-1", "top_k"), ("--top_k", "needs a value"),
-        ("--num_samples=0", "num_samples"), ("--max_new_tokens=1000001", "max_new_tokens"),
-        ("--batch_size=0", "batch_size"), ("--stride=17", "block_size"), ("--seed=" + "9" * 30, "seed"),
-        ("--device=cuda:99", "no cuda:99"), ("--device=tpu", "--device"), ("--dtype=int8", "--dtype"),
-        ("--engine=fast", "--engine"), ("--engine=fused", "CUDA GPU"), ("--engine=sampling", "CUDA GPU"),
-        ("--format=xml", "--format"), ("--compile=maybe", "True or False"), ("hello", "config file"),
-        ("--start=", "end-of-text"), ("--start=aQ", "'Q'"), ("--start=FILE:nowhere", "nowhere"),
-        ("--prompts=nowhere", "nowhere"), ("--prompts=", "needs a file"), ("--start=a --prompts=-", "only one"),
-        ("--init_from=./no/such/folder", "no folder"), ("--stop=\udcff", "--stop"),
+        ("--temprature=1", "--temperature?"),
+        ("--temperature=-1", "temperature"),
+        ("--temperature=nan", "temperature"),
+        ("--temperature=hot", "a number"),
+        ("--top_p=1.5", "top_p"),
+        ("--top_p=0", "top_p"),
+        ("--top_k=-1", "top_k"),
+        ("--top_k", "needs a value"),
+        ("--num_samples=0", "num_samples"),
+        ("--max_new_tokens=1000001", "max_new_tokens"),
+        ("--batch_size=0", "batch_size"),
+        ("--stride=17", "block_size"),
+        ("--seed=" + "9" * 30, "seed"),
+        ("--device=cuda:99", "no cuda:99"),
+        ("--device=tpu", "--device"),
+        ("--dtype=int8", "--dtype"),
+        ("--engine=fast", "--engine"),
+        ("--engine=fused", "CUDA GPU"),
+        ("--engine=sampling", "CUDA GPU"),
+        ("--format=xml", "--format"),
+        ("--compile=maybe", "True or False"),
+        ("hello", "config file"),
+        ("--start=", "end-of-text"),
+        ("--start=aQ", "'Q'"),
+        ("--start=FILE:nowhere", "nowhere"),
+        ("--prompts=nowhere", "nowhere"),
+        ("--prompts=", "needs a file"),
+        ("--start=a --prompts=-", "only one"),
+        ("--init_from=./no/such/folder", "no folder"),
+        ("--stop=\udcff", "--stop"),
     ],
 )
 def test_bad_settings(cli, out_dir, arguments, words):
@@ -86,8 +112,12 @@ def test_jsonl_and_stop(cli, out_dir, tmp_path):
     found = records(out)
     assert list(found[0]) == ["prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason"]
     assert [(r["prompt_index"], r["sample_index"], r["prompt"]) for r in found] == [
-        (i, j, prompt) for i, prompt in enumerate(["ab", "你好"]) for j in range(10)]
-    assert {(r["finish_reason"], len(r["tokens"]) == 20) for r in found} == {("stop", False), ("length", True)}
+        (i, j, prompt) for i, prompt in enumerate(["ab", "你好"]) for j in range(10)
+    ]
+    assert {(r["finish_reason"], len(r["tokens"]) == 20) for r in found} == {
+        ("stop", False),
+        ("length", True),
+    }
     assert not any("a" in r["text"] for r in found)
     assert f": {sum(len(r['tokens']) for r in found)} tokens" in err[-1]
 
@@ -109,7 +139,10 @@ def test_overflow_names_the_dtype(cli, out_dir):
 def test_interactive_survives_a_bad_prompt(cli, out_dir, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("ab\nQ\ncd\r\n"))
     status, out, err = cli(sample, f"--out_dir={out_dir}", *SHORT, "--interactive=True")
-    assert status == 0 and [(text[:2], len(text)) for text in out.split(SEPARATOR)[:-1]] == [("ab", 22), ("cd", 22)]
+    assert status == 0 and [(text[:2], len(text)) for text in out.split(SEPARATOR)[:-1]] == [
+        ("ab", 22),
+        ("cd", 22),
+    ]
     assert sum("'Q'" in line for line in err) == 1
 
 
@@ -117,8 +150,12 @@ def test_interactive_survives_a_bad_prompt(cli, out_dir, monkeypatch):
 def test_quiet_endings(out_dir, ending, status):
     arguments = [f"--out_dir={out_dir}", *SHORT, "--prompts=-", "--format=jsonl", "--engine=kv_cache"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(SAMPLE + arguments, text=True, **pipes,
-                          preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)) as process:
+    with subprocess.Popen(
+        SAMPLE + arguments,
+        text=True,
+        **pipes,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
         process.stdin.write("ab\n" * 20000)
         process.stdin.close()
         assert json.loads(process.stdout.readline())["prompt"] == "ab"
@@ -130,8 +167,15 @@ def test_quiet_endings(out_dir, ending, status):
 
 
 def torchrun(*arguments, stdin):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d",
-                "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--rdzv_backend=c10d",
+        "--rdzv_endpoint=127.0.0.1:0",
+        "--local_addr=127.0.0.1",
+    ]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     command = [*launcher, SAMPLE[1], *SHORT, "--prompts=-", "--format=jsonl", *arguments]
     return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=200)

@@ -9,7 +9,10 @@ from helpers import CUDA, DEVICE, ENGINES, collect, engine, tiny_model
 
 from model import Decoder, Engine, Sampling
 
-pytestmark = [pytest.mark.parametrize("name", ENGINES[1:]), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.parametrize("name", ENGINES[1:]),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
 
 
 def draws(name, logits, sampling, rows, n, seed=0):
@@ -54,9 +57,15 @@ def size(name):
 
 @pytest.mark.parametrize(
     ("sampling", "dtype"),
-    [(Sampling(1), torch.float32), (Sampling(0.7, 20), torch.float16), (Sampling(1.3, None, 0.8), torch.float16),
-     (Sampling(1.5, 200, 0.9), torch.float32), (Sampling(3, 280, 0.5), torch.float16),
-     (Sampling(1, 200, 0.9), torch.bfloat16 if CUDA else torch.float16), (Sampling(1, 9999), torch.float32)],
+    [
+        (Sampling(1), torch.float32),
+        (Sampling(0.7, 20), torch.float16),
+        (Sampling(1.3, None, 0.8), torch.float16),
+        (Sampling(1.5, 200, 0.9), torch.float32),
+        (Sampling(3, 280, 0.5), torch.float16),
+        (Sampling(1, 200, 0.9), torch.bfloat16 if CUDA else torch.float16),
+        (Sampling(1, 9999), torch.float32),
+    ],
     ids=str,
 )
 def test_goodness_of_fit(name, sampling, dtype):
