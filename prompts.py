@@ -42,7 +42,7 @@ def read_prompts(path: str) -> dict[str, str]:
     suffix = Path(path).suffix.lower()
     is_json = (
         suffix in (".jsonl", ".ndjson", ".json")
-        or re.match(r'(?i)[\s\[]*\{.*"prompt"\s*:', text)
+        or re.search(r'(?im)^[ \t\[]*\{.*"prompt"\s*:', text)
         or (suffix != ".txt" and re.match(r'[\s\[]*\{\s*"', text))
     )
     lines = {f"{_name(path)} line {n}": line for n, line in enumerate(text.split("\n"), start=1)}

@@ -50,6 +50,7 @@ def test_files_as_people_save_them(tmp_path, how):
         ("p.jsonl", b'{"prompt": "a", "PROMPT": "b"}', "exactly one"),
         ("p.jsonl", b'"a"', "line 1: expected one JSON object"),
         ("p", b'[\n  {"prompt": "a"}\n]', "line 1: expected one JSON object"),
+        ("p", b'// exported\n{"prompt": "a"}', "line 1: expected one JSON object"),
         ("p.txt", b"x" * 101, "split it"),
     ],
 )
