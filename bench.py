@@ -1,5 +1,8 @@
 """Measure the engines. `python bench.py --help` lists the settings."""
 
+import command  # first, so that Ctrl-C is quiet during the slow imports too
+
+# isort: split
 import gc
 import json
 import re
@@ -19,10 +22,10 @@ from torch import Tensor
 import bench_floor
 import bench_report
 import checkpoint
-import command
 import engines
 from bench_runners import PEERS, Runner, make_runner
 from configurator import parse, setting
+from memory import number_in
 from model import GPT, GPTConfig, Sampling
 
 SIZES = {  # n_layer, n_head, n_embd
@@ -43,16 +46,16 @@ class Settings:
     max_new_tokens: int = setting(100, "tokens made for each prompt")
     top_k: int | None = setting(200, "as in sample.py; the temperature is 1")
     top_p: float | None = setting(0.9, "as in sample.py")
-    init_from: str = setting("gpt2", "a GPT-2 hub name or folder, or resume")
-    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt, for resume")
+    init_from: str = setting("gpt2", "a GPT-2 hub name or folder; resume if out_dir is given", path=True)
+    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt", path=True)
     random_weights: bool = setting(False, f"no download: init_from is one of {', '.join(SIZES)}")
     device: str = setting("auto", "as in sample.py")
     dtype: str = setting("auto", "as in sample.py")
     repeats: int = setting(5, "timed runs in each row")
     seconds: float = setting(20.0, "a row that has run for this long starts no more repeats")
     profile: bool = setting(False, "also show where a step's time goes, kernel by kernel")
-    results_dir: str = setting("results", "where results.json and bench.png go")
-    plot: str = setting("", "measure nothing: redraw bench.png beside this results file")
+    results_dir: str = setting("results", "where results.json and bench.png go", path=True)
+    plot: str = setting("", "measure nothing: redraw bench.png beside this results file", path=True)
 
     def sampling(self) -> Sampling:
         return Sampling(1.0, self.top_k, self.top_p)
@@ -139,8 +142,7 @@ def watch_memory(device: torch.device) -> Callable[[], float | None]:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:  # only Linux can restart the peak
         return lambda: None
-    status = Path("/proc/self/status")
-    return lambda: int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0]) * 1024
+    return lambda: (number_in("/proc/self/status", "VmHWM:") or 0) * 1024
 
 
 def describe(model: GPT, s: Settings) -> dict[str, Any]:
@@ -205,7 +207,10 @@ def sweep(s: Settings) -> None:
 
 def main() -> None:
     with command.one_line_errors():
-        s = Settings(**parse(Settings, sys.argv[1:]))
+        given = parse(Settings, sys.argv[1:])
+        if "out_dir" in given:
+            given.setdefault("init_from", "resume")
+        s = Settings(**given)
         if s.plot:
             bench_report.plot(Path(s.plot))
         else:

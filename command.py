@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+
+def _quiet_about_ctrl_c(kind: type[BaseException], *details: Any) -> None:
+    if kind is not KeyboardInterrupt:
+        sys.__excepthook__(kind, *details)
+
+
+sys.excepthook = _quiet_about_ctrl_c
 
 
 def notice(message: Any, *_: Any) -> None:
@@ -17,6 +23,8 @@ def notice(message: Any, *_: Any) -> None:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
+    import torch
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, in any locale
         sys.stdout.reconfigure(encoding="utf-8")
     warnings.showwarning = notice  # type: ignore[assignment]

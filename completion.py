@@ -1,15 +1,12 @@
 """From prompts to finished samples: tokenising, batches that fit in memory, and stopping."""
 
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import torch
-
-from model import PREFILL_TOKENS, Decoder, Sampling, round_up
+from memory import rows_that_fit
+from model import Decoder, Sampling
 from tokenizer import Tokenizer
 
 MAX_NEW_TOKENS = 1_000_000
@@ -144,54 +141,32 @@ class Job:
 
     def run(self, first: int, watch: Callable[[list[Sample]], None] | None = None) -> list[Sample]:
         """The batch that starts at sample number `first`. `watch` sees it each time it grows."""
-        request = self.request
         numbers = range(first, min(first + self.batch_size, self.total))
-        places = [divmod(number, request.num_samples) for number in numbers]
+        places = [divmod(number, self.request.num_samples) for number in numbers]
         samples = [Sample(p, s, self.prompts[p]) for p, s in places]
-        if not samples:
-            return []
-        rows = [self.ids[p] for p, _ in places]
-        if self.decoder.engine.graphs:  # every batch takes one shape, and so reuses the graphs
-            rows += rows[-1:] * (self.batch_size - len(rows))
-        self.decoder.reserve(len(rows), self.length)
-        n = request.max_new_tokens
-        for chunk in self.decoder.stream(rows, n, request.sampling, request.stride):
+        # When one window slides, all rows beside it are recomputed too. So those rows run apart.
+        room = self.decoder.model.config.block_size - self.request.max_new_tokens + 1
+        short = [s for s in samples if len(self.ids[s.prompt_index]) <= room]
+        long = [s for s in samples if len(self.ids[s.prompt_index]) > room]
+        for group in filter(None, (short, long)):
+            # Graphs are reused if every batch is padded to one shape; a few long rows are not worth it.
+            padded = self.decoder.engine.graphs and (group is short or not short)
+            for _ in self._generate(group, self.batch_size if padded else len(group)):
+                if watch:
+                    watch(samples)
+        for sample in samples:
+            sample.finish_reason = sample.finish_reason or "length"  # if no tokens were asked for
+        return samples
+
+    def _generate(self, samples: list[Sample], n_rows: int) -> Iterator[None]:
+        """Extend the samples chunk by chunk, until all have ended."""
+        request, rows = self.request, [self.ids[sample.prompt_index] for sample in samples]
+        rows += rows[-1:] * (n_rows - len(rows))
+        self.decoder.reserve(n_rows, self.length)
+        for chunk in self.decoder.stream(rows, request.max_new_tokens, request.sampling, request.stride):
             for sample, ids in zip(samples, chunk.tolist(), strict=False):
                 if not sample.finish_reason:
                     sample.extend(ids, self.tokenizer, request)
-            if watch:
-                watch(samples)
+            yield
             if all(sample.finish_reason for sample in samples):
-                break
-        for sample in samples:
-            sample.finish_reason = sample.finish_reason or "length"
-        return samples
-
-
-def rows_that_fit(decoder: Decoder, length: int) -> int:
-    """A cautious estimate of how many texts of `length` tokens can be generated at once."""
-    c, size = decoder.model.config, decoder.model.lm_head.weight.element_size()
-    window = min(round_up(length, 8), c.block_size)
-    activations = 16 * c.n_embd * size  # of one token, within one block
-    row = 32 * c.vocab_size + 8 * length  # the sampler's copies of the logits, and the ids
-    free = 0.9 * free_memory(decoder.device) + sum(kv.nbytes for kv in decoder.cache)
-    if not decoder.engine.cache:
-        return int(free // (row + window * activations))
-    row += window * 2 * c.n_layer * c.n_embd * size
-    # Prefill holds the activations of all rows, or of PREFILL_TOKENS tokens if that is less.
-    in_one_pass = free // (row + window * activations)
-    return int(max(in_one_pass, (free - PREFILL_TOKENS * activations) // row))
-
-
-def free_memory(device: torch.device) -> float:
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
-    if device.type == "mps":
-        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    meminfo = Path("/proc/meminfo")
-    if meminfo.exists() and (found := re.search(r"MemAvailable:\s*(\d+)", meminfo.read_text())):
-        return int(found[1]) * 1024
-    if hasattr(os, "sysconf"):  # macOS tells only the total
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
-    return 2**40  # Windows: unknown, so no limit
+                return

@@ -4,8 +4,10 @@ Our commands describe their settings with a dataclass and call `parse`. nanoGPT'
 file through `exec`, to override their globals; the last lines serve them.
 """
 
+import builtins
 import dataclasses
 import difflib
+import os
 import sys
 import typing
 from collections.abc import Iterator
@@ -15,9 +17,9 @@ from typing import Any
 _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", str: "a string"}
 
 
-def setting(default: Any, meaning: str) -> Any:
-    """A dataclass field with its line for --help."""
-    return dataclasses.field(default=default, metadata={"meaning": meaning})
+def setting(default: Any, meaning: str, path: bool = False) -> Any:
+    """A dataclass field with its line for --help. In a path, ~ is expanded: shells do not after =."""
+    return dataclasses.field(default=default, metadata={"meaning": meaning, "path": path})
 
 
 def parse(settings: type, argv: list[str]) -> dict[str, Any]:
@@ -31,8 +33,9 @@ def parse(settings: type, argv: list[str]) -> dict[str, Any]:
         if value in ("--help", "-h"):
             _print_help(settings)
             raise SystemExit(0)
-        found: dict[str, Any] = {}  # receives what the file assigns; it can read the other settings
-        _run_file(value, defaults | given, found)
+        # The file can read the settings so far, as built-ins. Its globals are what it assigns.
+        found: dict[str, Any] = {"__builtins__": vars(builtins) | defaults | given}
+        _run_file(value, found)
         for name in found.keys() & types.keys():
             kinds = (*types[name], int) if float in types[name] else types[name]
             if type(found[name]) not in kinds:
@@ -40,7 +43,8 @@ def parse(settings: type, argv: list[str]) -> dict[str, Any]:
             given[name] = found[name]
         if unused := [k for k, v in found.items() if k not in types and type(v) in _EXPECTED]:
             print(f"{value}: not settings, so ignored: {', '.join(unused)}", file=sys.stderr)
-    return given
+    paths = [field.name for field in dataclasses.fields(settings) if field.metadata["path"]]
+    return {key: os.path.expanduser(value) if key in paths else value for key, value in given.items()}
 
 
 def _print_help(settings: type) -> None:
@@ -88,11 +92,11 @@ def _convert(key: str, text: str, kinds: tuple) -> Any:
         raise ValueError(f"--{key} must be {_EXPECTED[kinds[0]]}, not {text!r}") from None
 
 
-def _run_file(path: str, visible: dict[str, Any], assigned: dict[str, Any]) -> None:
+def _run_file(path: str, scope: dict[str, Any]) -> None:
     if not Path(path).is_file():
         raise ValueError(f"there is no config file {path!r}; flags look like --key=value")
     try:
-        exec(Path(path).read_bytes(), visible, assigned)
+        exec(Path(path).read_bytes(), scope)
     except Exception as error:
         raise ValueError(f"config file {path} failed: {type(error).__name__}: {error}") from error
 
@@ -103,7 +107,7 @@ def _override(scope: dict[str, Any], argv: list[str]) -> None:
     try:
         for key, value in _arguments(argv, types):
             if key is None:
-                _run_file(value, scope, scope)
+                _run_file(value, scope)
             else:
                 scope[key] = value
     except ValueError as error:

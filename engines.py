@@ -57,7 +57,7 @@ def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
         raise Unavailable(f"engine {name} {why}; choose another")
     else:
         engine = ENGINES[name]()
-    return name, _compiled(engine) if compile else engine
+    return name, _compiled(engine, model.lm_head.weight.device) if compile else engine
 
 
 def _fastest(model: GPT, compile: bool) -> tuple[str, Engine]:
@@ -77,8 +77,12 @@ def _fastest(model: GPT, compile: bool) -> tuple[str, Engine]:
     return name, engine
 
 
-def _compiled(engine: Engine) -> Engine:
+def _compiled(engine: Engine, device: torch.device) -> Engine:
     """torch.compile the part that runs for each token, at one shape where there is a cache."""
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(1, device=device))
+    except RuntimeError as error:
+        raise Unavailable(f"--compile needs a working compiler ({str(error)[:120]}); leave it out") from error
     if not engine.cache:
         return replace(engine, prefill=torch.compile(engine.prefill))
     return replace(engine, decode=torch.compile(engine.decode), whole_cache=True)

@@ -7,9 +7,12 @@ working. Two things remove that:
 * Dependent launch (Hopper and later). A kernel starts while the one before it still runs, fetches
   what cannot change (weights, past keys and values), and only then waits for its input.
 
-One rule makes the overlap safe: before `_wait`, a kernel writes nothing, and reads nothing that is
-written in this step. No sum depends on the order in which programs run, so results repeat exactly.
-The residual stream `x` is float32; everything else is in the model's dtype.
+One rule makes the overlap safe: before `_wait`, a kernel writes nothing, and reads nothing that an
+earlier kernel of this step writes. No sum depends on the order in which programs run, so results
+repeat exactly. The residual stream `x` is float32, and the rest is in the model's dtype.
+
+Each kernel is followed by the function that launches it; `prefill` and `decode` at the end put them
+together. Capitals are pointers and compile-time constants, and BM, BN, ... are a program's block sizes.
 """
 
 from collections.abc import Iterator
@@ -193,11 +196,13 @@ def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, norm: Lay
     y = layer.weight.new_empty(len(x), N) if add_to is None else add_to
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     warps = min(16, next_power_of_2(cdiv(K, 1024)))  # one warp alone needs no barriers
-    BN, BK = 4 if K <= NARROW or N >= 4 * K else 2, 256 * warps  # 16 bytes a thread in each piece
+    BK = 256 * warps  # one 16-byte load for each thread
+    BN = 4 if K <= 1024 or N >= 4 * K else 2  # fewer outputs where rows of W are long, or few
     early = norm is not None or min(N, K) > NARROW
     _matvec[(len(x), cdiv(N, BN))](
         x, layer.weight, layer.bias, gain, shift, y, *_ahead(then), N, K, BN, BK, eps,
-        add_to is not None, gelu, valid, pdl, early, num_warps=warps, launch_pdl=pdl)
+        add_to is not None, gelu, valid, PDL=pdl, EARLY=early, num_warps=warps,
+        launch_pdl=pdl)
     return y
 
 
@@ -244,7 +249,8 @@ def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bo
         y = _cublas(x, layer.weight, bias, gelu, valid)
         return y[None] if split else y
     tiles = cdiv(M, BM) * cdiv(N, BN)
-    steps = cdiv(cdiv(K, BK), max(1, min(6, gpu.sms // tiles, K // 256)) if split else 1)
+    sharers = max(1, min(6, gpu.sms // tiles, K // 256)) if split else 1  # enough to fill the chip
+    steps = cdiv(cdiv(K, BK), sharers)
     parts = cdiv(K, steps * BK)
     stages = 4 if tiles > gpu.sms else 7 if BM == 16 else 5  # tiles of K on their way from memory
     stages = min(stages, gpu.shared_bytes // ((BM + BN) * BK * 2))
@@ -322,7 +328,7 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     _wait(PDL, EARLY)
 
     each_lane = d + tl.zeros((BS, BD), tl.int32)
-    mine = QKV + (head // H * 2 * H + head) * D + each_lane
+    mine = QKV + (head // H * 3 * H + head % H) * D + each_lane  # QKV is (B, 3, H, D)
     q = tl.load(mine, d < D, 0.0).to(tl.float32) * D**-0.5
     new_k, new_v = tl.load(mine + H * D, d < D, 0.0), tl.load(mine + 2 * H * D, d < D, 0.0)
     first = split * BS + lane == 0  # this lane starts with the new token, the others with nothing
@@ -370,7 +376,7 @@ def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor) -> Tensor:
     y = qkv.new_empty(B, H * D)
     shared = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
     _attend[(B * H, splits)](qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2), H,
-                             D, BD, BS * 64 // max(BD, 64), splits, gpu.pdl, H * D > NARROW,
+                             D, BD, BS * 64 // max(BD, 64), splits, PDL=gpu.pdl, EARLY=H * D > NARROW,
                              num_warps=warps, launch_pdl=gpu.pdl)
     return y
 
@@ -407,8 +413,8 @@ def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor
 
 
 def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
-    """As `GPT.decode`. One row, or very few narrow ones, take five kernels a layer."""
-    if len(idx) > max(1, 2048 // model.config.n_embd):
+    """As `GPT.decode`. The smallest batches take five kernels a layer."""
+    if len(idx) > max(1, 2048 // model.config.n_embd):  # `matvec` reads the weights again for each row
         return matmul(_blocks(model, idx, pos, cache), model.lm_head, valid=model.config.n_tokens)
     x, arrived = embed(model, idx, pos)
     for (block, following), kv in zip(_layers(model), cache, strict=True):

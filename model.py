@@ -1,19 +1,21 @@
 """GPT-2 with nanoGPT's interface, and the loop that generates from it.
 
-The first half is the network, class for class as in nanoGPT. The second half, from `Sampling` on,
-is inference. The numbered steps mark each optimisation. This file needs only torch.
+It has three parts: the network, class for class as in nanoGPT; inference, from `Sampling` on; and
+reading stored models. Comments mark steps 1, 2 and 4; step 3 is in engines.py and step 5 in
+fused.py, so that this file needs only torch.
 
 Shapes: B rows in the batch, T tokens a row, C channels, H heads of size D, S cache slots, V ids.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache as memoize
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,18 +33,6 @@ class Slots(NamedTuple):
     row: Tensor  # (B,)
     pos: Tensor  # (B,)
     mask: Tensor  # (B, 1, 1, S): 0 up to and including pos, -inf beyond
-
-
-class Linear(nn.Linear):
-    """On x86 CPUs, inference takes oneDNN's product: with few rows it beats torch's default."""
-
-    onednn = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
-
-    def forward(self, x: Tensor) -> Tensor:
-        inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if self.onednn and inference and x.is_cpu and x.dtype == self.weight.dtype == torch.float32:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return F.linear(x, self.weight, self.bias)
 
 
 class LayerNorm(nn.Module):
@@ -273,7 +263,7 @@ class GPT(nn.Module):
 
     @torch.no_grad()
     def for_inference(self, device: str | torch.device, dtype: torch.dtype) -> GPT:
-        """Move and cast the weights in place, keeping the distribution as exact as dtype allows."""
+        """Move, cast, centre and pad the weights in place. Same distribution, but not for training."""
         wte, wpe = self.transformer.wte.weight, self.transformer.wpe.weight
         n_tokens = self.config.n_tokens or self.config.vocab_size
         # GPT-2's logits lie near -100, where floats are coarse. Moving the mean embedding from wte
@@ -303,72 +293,19 @@ class GPT(nn.Module):
         return torch.cat([idx.cpu(), *chunks], dim=1).to(idx.device)
 
 
-def saved_gelu(state_dict: Any) -> str | None:
-    return getattr(state_dict, "_metadata", {}).get("gpt", {}).get("gelu")
+class Linear(nn.Linear):
+    """On x86 CPUs, inference takes oneDNN's product: with few rows it beats torch's default."""
+
+    onednn = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+
+    def forward(self, x: Tensor) -> Tensor:
+        inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if self.onednn and inference and x.is_cpu and x.dtype == self.weight.dtype == torch.float32:
+            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return F.linear(x, self.weight, self.bias)
 
 
-def pretrained_file(name: str, *choices: str) -> Path:
-    """The first of `choices` that a model has. A cached copy is used without asking the hub."""
-    if Path(name).is_dir():
-        for file in choices:
-            if Path(name, file).is_file():
-                return Path(name, file)
-    else:
-        from huggingface_hub import errors, hf_hub_download
-
-        for cached in (True, False):
-            for file in choices:
-                try:
-                    return Path(hf_hub_download(name, file, local_files_only=cached))
-                except (errors.EntryNotFoundError, errors.HfHubHTTPError, ValueError) as error:
-                    if not cached and not isinstance(error, errors.RemoteEntryNotFoundError):
-                        why = f"{name} is no folder, and the Hugging Face hub did not supply it"
-                        raise ValueError(f"{why}: check the name and the network") from error
-    raise ValueError(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
-
-
-# Hugging Face's files are read directly, because importing transformers takes longer than most runs.
-def _pretrained_config(name: str) -> GPTConfig:
-    hf = json.loads(pretrained_file(name, "config.json").read_bytes())
-    if not isinstance(hf, dict):
-        raise ValueError(f"expected a GPT-2's config.json in {name}")
-    supported: dict[str, list[Any]] = {
-        "model_type": ["gpt2"],
-        "activation_function": ["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu"],
-        "scale_attn_weights": [True],
-        "scale_attn_by_inverse_layer_idx": [False],
-    }
-    for key, values in supported.items():
-        if hf.get(key, values[0]) not in values:
-            raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
-    return GPTConfig(
-        block_size=hf.get("n_positions", 1024),
-        vocab_size=hf.get("vocab_size", 50257),
-        gelu="exact" if hf.get("activation_function") == "gelu" else "tanh",
-        eps=hf.get("layer_norm_epsilon", 1e-5),
-        **{key: hf[key] for key in ("n_layer", "n_head", "n_embd", "n_inner") if key in hf},
-    )
-
-
-def _pretrained_weights(name: str) -> dict[str, Tensor]:
-    from safetensors.torch import load_file
-
-    kinds = ("model.safetensors", "pytorch_model.bin")
-    files = [pretrained_file(name, *(k + end for k in kinds for end in ("", ".index.json")))]
-    if files[0].suffix == ".json":
-        shards = set(json.loads(files[0].read_bytes())["weight_map"].values())
-        files = [pretrained_file(name, shard) for shard in shards]
-    weights = {}
-    for file in files:
-        try:
-            state = torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
-        except Exception as error:  # each format has errors of its own
-            raise ValueError(f"expected plain weights in {file}, but they cannot be read") from error
-        for key, w in state.items():
-            full_key = key if key.startswith(("transformer.", "lm_head.")) else f"transformer.{key}"
-            # The blocks' matrices are stored (in, out), and nn.Linear wants (out, in).
-            weights[full_key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w
-    return weights
+# Inference: what to draw from, the state of a batch, and the loop.
 
 
 @dataclass(frozen=True)
@@ -445,10 +382,10 @@ def sample_by_sorting(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
             mass = (ranked - x.logsumexp(1, keepdim=True)).exp().cumsum(1)
             cut = ranked.gather(1, (mass[:, :-1] < p).sum(1, keepdim=True))
             x = x.masked_fill(x < cut, -math.inf)
-    # Each token waits a random time, at a rate of its probability, and the first to finish wins.
+    # Give each token a random time to run a distance of its probability: the fastest is a fair draw.
     # That is torch.multinomial without the checks that would make the host wait for the GPU.
-    wait = -torch.rand_like(x).clamp_(min=1e-30).log_()
-    batch.append((x.softmax(1) / wait).argmax(1), logits)
+    time = -torch.rand_like(x).clamp_(min=1e-30).log_()
+    batch.append((x.softmax(1) / time).argmax(1), logits)
 
 
 @dataclass(frozen=True)
@@ -484,6 +421,7 @@ class Decoder:
         self.graphs: dict[tuple, torch.cuda.CUDAGraph] = {}
         self.cache: Cache = []
         self.batch = Batch(0, 0, self.device)
+        self.owner: object = None  # marks the one stream that may use all this
 
     def reserve(self, rows: int, length: int) -> None:
         """Make room for `rows` texts of `length` tokens. What is there stays, if it fits."""
@@ -499,38 +437,48 @@ class Decoder:
     def stream(
         self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, stride: int = 1
     ) -> Iterator[Tensor]:
-        """The generation loop. Yields `n` new tokens for each prompt, in (B, some) CPU tensors.
+        """Yields `n` new tokens for each prompt, in (B, some) tensors on the CPU.
 
         A row that outgrows block_size drops its `stride` oldest tokens; 1 is what nanoGPT does.
         """
-        block = self.model.config.block_size
-        windows = [list(prompt[-block:]) for prompt in prompts]
+        windows = [list(prompt[-self.model.config.block_size :]) for prompt in prompts]
         self._check(windows, n, stride)
-        lengths = {len(window) for window in windows}
-        self.reserve(len(windows), max(lengths) + n)
+        self.reserve(len(windows), max(map(len, windows)) + n)
         self.batch.load(windows)
-        copies = math.gcd(*(len(list(run)) for _, run in groupby(windows)))
+        self.owner = me = object()
+        steps = self._steps(windows, sampling, stride)
+        done, late = 0, None
+        while done < n:
+            if self.owner is not me:
+                raise RuntimeError("a Decoder runs one stream at a time, and has begun another")
+            # With graphs, read one chunk late: the GPU then has work queued while the host waits.
+            ahead = self.engine.graphs and done > 0
+            count = min(READ_EVERY, n - done) if ahead else 1
+            for _ in range(count):
+                next(steps)
+            done, chunk = done + count, self._read_later(count)
+            if late:
+                yield late()
+            late = chunk if ahead and done < n else None
+            if not late:
+                yield chunk()
 
-        width, unread, pending = 0, 0, None  # width: tokens in the longest window
-        for step in range(n):
+    def _steps(self, prompts: list[list[int]], sampling: Sampling, stride: int) -> Iterator[None]:
+        """The generation loop. Each turn adds one token to every row of the batch."""
+        block, lengths = self.model.config.block_size, {len(prompt) for prompt in prompts}
+        # If the prompts come in runs of, say, ten equal rows, one of each ten needs a prefill.
+        copies = math.gcd(*(len(list(run)) for _, run in itertools.groupby(prompts)))
+        width = 0  # tokens in the longest window
+        for step in itertools.count():
             if self.cache and 0 < width < block:
                 width += 1
                 slots = block if self.engine.whole_cache else self._bucket(width, 64)
                 self._run(self._decode, sampling, slots)
             else:  # the first token, the baseline, or a window that slid and so moved every position
-                width = max(min(t + step, block - (block - t - step) % stride) for t in lengths)
+                width = max(window_size(length + step, block, stride) for length in lengths)
                 self._run(self._prefill, sampling, self._bucket(width, 16), stride, copies)
                 copies = 1
-
-            unread += 1
-            at_once = step in (0, n - 1) or not self.engine.graphs
-            if at_once or unread == READ_EVERY:
-                if pending:  # the GPU has more steps queued, so it works while we wait and yield
-                    yield pending()
-                pending, unread = self._read_later(unread), 0
-                if at_once:
-                    yield pending()
-                    pending = None
+            yield
 
     def _check(self, prompts: list[list[int]], n: int, stride: int) -> None:
         c = self.model.config
@@ -546,7 +494,7 @@ class Decoder:
     def _prefill(self, sampling: Sampling, width: int, stride: int, copies: int) -> None:
         """Run each row's whole window. Of `copies` equal rows side by side, only the first runs."""
         batch, block = self.batch, self.model.config.block_size
-        size = batch.length.minimum(block - (block - batch.length) % stride)
+        size = window_size(batch.length, block, stride)
         batch.pos.copy_(size - 1)
         idx = batch.read(size, width).clamp_(min=0)
         group = copies * max(1, PREFILL_TOKENS // width) if self.cache else len(idx)
@@ -556,10 +504,10 @@ class Decoder:
             cache = [kv[:, rows] for kv in self.cache] or None
             parts.append(self.engine.prefill(self.model, idx[rows], batch.pos[rows], cache))
         logits = torch.cat(parts) if len(parts) > 1 else parts[0]
-        if copies > 1:
+        if copies > 1:  # hand each first row's results to its copies
             logits = logits.repeat_interleave(copies, dim=0)
             for kv in self.cache:
-                runs = kv[:, :, :, :width].unflatten(1, (-1, copies))
+                runs = kv[:, :, :, :width].unflatten(1, (-1, copies))  # (2, B / copies, copies, ...)
                 runs[:, :, 1:] = runs[:, :, :1]
         self.engine.sampler(logits, sampling, batch)
 
@@ -616,5 +564,89 @@ class Decoder:
         return wait
 
 
-def round_up(n: int, multiple: int) -> int:
+def window_size(length: Any, block_size: int, stride: int) -> Any:
+    """How many of its last tokens a text shows the model, for an int or a tensor of lengths.
+
+    With block_size 8 and stride 3, lengths 7, 8, 9, 10, 11, 12 give 7, 8, 6, 7, 8, 6.
+    """
+    return length - (length > block_size) * round_up(length - block_size, stride)
+
+
+def round_up(n: Any, multiple: int) -> Any:
     return -(-n // multiple) * multiple
+
+
+# Reading stored models. Hugging Face's files are read directly, because importing transformers
+# takes longer than most runs.
+
+
+def saved_gelu(state_dict: Any) -> str | None:
+    return getattr(state_dict, "_metadata", {}).get("gpt", {}).get("gelu")
+
+
+def pretrained_file(name: str, *choices: str) -> Path:
+    """The first of `choices` that a model has. A cached copy is used without asking the hub."""
+    if Path(name).is_dir():
+        for file in choices:
+            if Path(name, file).is_file():
+                return Path(name, file)
+    else:
+        from huggingface_hub import errors, hf_hub_download
+
+        for cached in (True, False):
+            for file in choices:
+                try:
+                    return Path(hf_hub_download(name, file, local_files_only=cached))
+                except (errors.EntryNotFoundError, errors.HfHubHTTPError, ValueError) as error:
+                    if not cached and not isinstance(error, errors.RemoteEntryNotFoundError):
+                        why = f"{name} is no folder, and the Hugging Face hub did not supply it"
+                        raise ValueError(f"{why}: check the name and the network") from error
+    raise ValueError(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(content := json.loads(file.read_bytes()), dict):
+            return content
+    raise ValueError(f"expected a JSON object in {file}")
+
+
+def _pretrained_config(name: str) -> GPTConfig:
+    hf = read_json(pretrained_file(name, "config.json"))
+    supported: dict[str, list[Any]] = {
+        "model_type": ["gpt2"],
+        "activation_function": ["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu"],
+        "scale_attn_weights": [True],
+        "scale_attn_by_inverse_layer_idx": [False],
+    }
+    for key, values in supported.items():
+        if hf.get(key, values[0]) not in values:
+            raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
+    return GPTConfig(
+        block_size=hf.get("n_positions", 1024),
+        vocab_size=hf.get("vocab_size", 50257),
+        gelu="exact" if hf.get("activation_function") == "gelu" else "tanh",
+        eps=hf.get("layer_norm_epsilon", 1e-5),
+        **{key: hf[key] for key in ("n_layer", "n_head", "n_embd", "n_inner") if key in hf},
+    )
+
+
+def _pretrained_weights(name: str) -> dict[str, Tensor]:
+    from safetensors.torch import load_file
+
+    kinds = ("model.safetensors", "pytorch_model.bin")
+    files = [pretrained_file(name, *(k + end for k in kinds for end in ("", ".index.json")))]
+    if files[0].suffix == ".json":
+        shards = set(read_json(files[0])["weight_map"].values())
+        files = [pretrained_file(name, shard) for shard in shards]
+    weights = {}
+    for file in files:
+        try:
+            state = torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
+        except Exception as error:  # each format has errors of its own
+            raise ValueError(f"expected plain weights in {file}, but they cannot be read") from error
+        for key, w in state.items():
+            full_key = key if key.startswith(("transformer.", "lm_head.")) else f"transformer.{key}"
+            # The blocks' matrices are stored (in, out), and nn.Linear wants (out, in).
+            weights[full_key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w
+    return weights

@@ -24,6 +24,7 @@ class Output:
         self.bytes_shown: int | None = None
         self.started, self.first_token = time.perf_counter(), 0.0
         self.tokens = self.samples = 0
+        self.unwritten: list[Sample] = []
         self.bar = tqdm(
             total=job.total * job.request.max_new_tokens,
             unit="token",
@@ -33,6 +34,7 @@ class Output:
 
     def watch(self, batch: list[Sample]) -> None:
         self.first_token = self.first_token or time.perf_counter() - self.started
+        self.unwritten = batch
         if self.streaming:
             self._stream(batch[0])
         elif not self.bar.disable:
@@ -47,6 +49,7 @@ class Output:
         self.bytes_shown = len(data)
 
     def write(self, batch: list[Sample]) -> None:
+        self.unwritten = []
         self.bar.clear()
         for sample in batch:
             if self.streaming:
@@ -64,6 +67,8 @@ class Output:
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
+        if failure is KeyboardInterrupt:
+            self.write([sample for sample in self.unwritten if sample.finish_reason])
         self.bar.close()
         if failure is None:
             seconds = time.perf_counter() - self.started

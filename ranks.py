@@ -1,14 +1,16 @@
 """Share a job among the processes that torchrun starts. Alone, a process is rank 0 of 1."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
-from completion import Job, Sample
+from completion import Job
+from output import Output
 
 T = TypeVar("T")
 
@@ -47,17 +49,18 @@ class Ranks:
         refusal = None
         try:
             yield
-        except (ValueError, FloatingPointError) as error:
+        except (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
             refusal = error
         for reason in filter(None, self.gather(refusal)):
             raise reason if self.rank == 0 else SystemExit(0)
 
-    def batches(
-        self, job: Job, watch: Callable[[list[Sample]], None] | None = None
-    ) -> Iterator[list[Sample]]:
-        """The job's batches in order. In each round, every rank runs one."""
+    def run(self, job: Job, output: Output | None) -> None:
+        """In each round every rank runs one batch, and the rank with the output writes them in order."""
         job.batch_size = min(*self.gather(job.batch_size), -(-job.total // self.size))
         for start in range(0, job.total, job.batch_size * self.size):
             with self.together():
-                batch = job.run(start + self.rank * job.batch_size, watch)
-            yield from self.gather(batch)
+                mine = job.run(start + self.rank * job.batch_size, output.watch if output else None)
+            batches = self.gather(mine)
+            with self.together():
+                if output:
+                    output.write([sample for batch in batches for sample in batch])

@@ -1,13 +1,17 @@
 """Generate text from GPT-2 or a nanoGPT checkpoint. `python sample.py --help` lists the settings."""
 
+import command  # first, so that Ctrl-C is quiet during the slow imports too
+
+# isort: split
+import os
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 import checkpoint
-import command
 import engines
 from completion import Job, Request
 from configurator import parse, setting
@@ -22,18 +26,18 @@ class Settings:
     """Generate text from GPT-2 or a nanoGPT checkpoint."""
 
     init_from: str = setting(
-        "auto", "resume, or a GPT-2 hub name or folder; auto: out_dir's checkpoint, else gpt2"
+        "auto", "resume, or a GPT-2 hub name or folder; auto: out_dir's checkpoint, else gpt2", path=True
     )
-    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt")
+    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt", path=True)
     start: str = setting("\n", "the prompt, or FILE:path to read it from a file")
-    prompts: str = setting("", "a file of prompts: one a line, or JSON Lines; - for standard input")
+    prompts: str = setting("", "a file of prompts: one a line, or JSON Lines; - for stdin", path=True)
     interactive: bool = setting(False, "load once, then answer each line of standard input")
     num_samples: int = setting(10, "samples for each prompt (1 if interactive)")
     max_new_tokens: int = setting(500, "the most tokens in a sample")
     temperature: float = setting(0.8, "lower is safer, higher is wilder; 0 is greedy")
     top_k: int | None = setting(200, "keep the k likeliest tokens; 0 or None keeps all")
     top_p: float | None = setting(None, "then keep the likeliest that add up to this probability")
-    stop: str = setting("", "end a sample where this text appears")
+    stop: str = setting("", "end a sample where this text appears; in bash, a newline is $'\\n'")
     stop_at_eot: bool = setting(True, "end a sample at end-of-text")
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
     format: str = setting("text", "text, or jsonl for one object a sample")
@@ -80,7 +84,7 @@ def given_prompts(s: Settings) -> dict[str, str]:
     if s.prompts:
         return read_prompts(s.prompts)
     if s.start.startswith("FILE:"):
-        return {s.start[5:]: read_text(s.start[5:])}
+        return {s.start[5:]: read_text(os.path.expanduser(s.start[5:]))}
     return {"--start": s.start}
 
 
@@ -97,13 +101,8 @@ def generate(s: Settings, ranks: Ranks) -> None:
     torch.manual_seed(s.seed + ranks.rank)
 
     def answer(job: Job) -> None:
-        if ranks.rank > 0:
-            for _ in ranks.batches(job):
-                pass
-            return
-        with Output(job, s.format, name) as output:
-            for batch in ranks.batches(job, output.watch):
-                output.write(batch)
+        with Output(job, s.format, name) if ranks.rank == 0 else nullcontext() as output:
+            ranks.run(job, output)
 
     if job:
         return answer(job)

@@ -1,13 +1,13 @@
 """Text to ids and back: GPT-2's byte-pair encoding, or the characters of a nanoGPT meta.pkl."""
 
-import json
 import pickle
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from model import pretrained_file
+from model import pretrained_file, read_json
 
 END_OF_TEXT = "<|endoftext|>"
 # GPT-2 splits text by this pattern before it merges pairs.
@@ -44,7 +44,7 @@ def from_pretrained(name: str) -> Tokenizer:
         # tiktoken merges in order of rank, which need not be the order of the model's ids.
         ranked = list(dict.fromkeys([bytes([b]) for b in range(256)] + list(map(spelled, merges))))
         id_of_rank = [ids[piece] for piece in ranked] + list(added.values())
-    except (KeyError, TypeError, UnicodeError, json.JSONDecodeError) as error:
+    except (KeyError, TypeError, UnicodeError) as error:
         raise ValueError(f"expected GPT-2's byte-level BPE files in {name}: {error!r}") from error
     encoding = tiktoken.Encoding(
         name,
@@ -53,10 +53,11 @@ def from_pretrained(name: str) -> Tokenizer:
         special_tokens={token: rank for rank, token in enumerate(added, start=len(ranked))},
     )
     pieces = {i: piece for piece, i in ids.items()} | {i: t.encode() for t, i in added.items()}
+    eos = _optional(name, "config.json").get("eos_token_id") if set(added) != {END_OF_TEXT} else None
     return Tokenizer(
         lambda text: [id_of_rank[rank] for rank in encoding.encode(text, allowed_special="all")],
         [pieces.get(i, b"") for i in range(max(pieces) + 1)],
-        added.get(END_OF_TEXT, added.get("</s>")),
+        eos if eos in added.values() else added.get(END_OF_TEXT),
     )
 
 
@@ -64,20 +65,26 @@ def _read_bpe(name: str) -> tuple[dict[str, int], list[str], dict[str, int]]:
     """The vocabulary, the result of each merge in order, and the tokens that are matched whole."""
     file = pretrained_file(name, "tokenizer.json", "vocab.json")
     if file.name == "tokenizer.json":
-        spec = json.loads(file.read_bytes())
+        spec = read_json(file)
         splitter = spec["pre_tokenizer"]
         if spec["normalizer"] or splitter["type"] != "ByteLevel" or splitter["add_prefix_space"]:
             raise ValueError(f"expected GPT-2's byte-level BPE in {file}, but it changes the text")
         vocab, pairs = spec["model"]["vocab"], spec["model"]["merges"]
         added = {token["content"]: token["id"] for token in spec["added_tokens"]}
     else:
-        vocab, extra = json.loads(file.read_bytes()), file.with_name("added_tokens.json")
+        vocab, added = read_json(file), _optional(name, "added_tokens.json")
         lines = pretrained_file(name, "merges.txt").read_text(encoding="utf-8").split("\n")
         pairs = [line for line in lines if line and not line.startswith("#version")]
-        added = json.loads(extra.read_bytes()) if extra.is_file() else {}
     if END_OF_TEXT in vocab:
         added[END_OF_TEXT] = vocab[END_OF_TEXT]
     return vocab, ["".join(pair).replace(" ", "") for pair in pairs], added
+
+
+def _optional(name: str, file: str) -> dict[str, Any]:
+    path = None
+    with suppress(ValueError):
+        path = pretrained_file(name, file)
+    return read_json(path) if path else {}
 
 
 class _PlainData(pickle.Unpickler):

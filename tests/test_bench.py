@@ -22,7 +22,6 @@ def sweep(cli, out_dir, tmp_path, monkeypatch):
     def run(*arguments):
         status, out, _ = cli(
             bench,
-            "--init_from=resume",
             f"--out_dir={out_dir}",
             f"--results_dir={tmp_path}",
             "--prompt_length=4",

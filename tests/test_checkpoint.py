@@ -190,6 +190,14 @@ def test_a_tokenizer_with_its_own_ids_and_added_tokens(tmp_path):
     assert ours.decode(ours.encode(text)) == text and ours.eot == theirs.eos_token_id
 
 
+def test_added_tokens_and_the_models_own_end_of_text(tmp_path):
+    copy_gpt2_vocabulary(tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<|end|>": 50257}')
+    (tmp_path / "config.json").write_text('{"eos_token_id": 50257}')
+    ours = tokenizer.from_pretrained(str(tmp_path))
+    assert ours.encode("<|end|>") == [ours.eot] == [50257]
+
+
 def test_vocab_and_merges_alone(tmp_path):
     copy_gpt2_vocabulary(tmp_path)
     assert tokenizer.from_pretrained(str(tmp_path)).encode("Hello #world<|endoftext|>") == [

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import DEVICE, ENGINES, GREEDY, decoder, plain_greedy, tiny_model
 
-import completion
+import memory
 from completion import Job, Request
 from model import Decoder, Engine
 from output import SEPARATOR, Output
@@ -109,9 +109,31 @@ def test_many_prompts_in_order_with_stops(name):
     assert len(d.graphs) <= 3  # not one set for each batch
 
 
+def test_a_sliding_row_does_not_slow_the_others():
+    model, shapes = tiny_model(vocab_size=259), []
+    model.transformer.wte.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
+    prompts = ["a", "x" * 24, "bc"]
+    samples = list(Job(decoder("kv_cache", model), BYTES, prompts, Request(1, 3, GREEDY, stop_at_eot=False)))
+    assert shapes == [(2, 2), (2, 1), (2, 1)] + [(1, 24)] * 3
+    assert [s.tokens for s in samples] == [plain_greedy(model, BYTES.encode(p), 3) for p in prompts]
+
+
+def test_ctrl_c_keeps_the_samples_that_ended(capsys):
+    job = Job(scripted(b"going", [97, 258])[0], BYTES, ["> "], Request(num_samples=2))
+
+    def watch(batch):
+        output.watch(batch)
+        if len(batch[0].tokens) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), Output(job, "text", "test") as output:
+        job.run(0, watch)
+    assert capsys.readouterr() == ("> a" + SEPARATOR, "")
+
+
 def test_the_batch_size_follows_memory(monkeypatch):
     d = decoder("kv_cache", tiny_model(vocab_size=259))
-    monkeypatch.setattr(completion, "free_memory", lambda device: 3e6)
+    monkeypatch.setattr(memory, "free_memory", lambda device: 3e6)
     size = Job(d, BYTES, ["a"] * 500, Request(num_samples=4)).batch_size
     assert 4 <= size < 64 and size % 4 == 0
     with pytest.raises(ValueError, match="lower --batch_size"):

@@ -43,6 +43,12 @@ def test_bad_config_files(tmp_path, text, words):
         parse(Settings, [str(tmp_path / "config.py")])
 
 
+def test_a_config_file_is_one_namespace_and_paths_expand(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    (tmp_path / "config.py").write_text("n = 2\nstart = ''.join('~' * n for _ in 'ab')\nout_dir = '~/out'")
+    assert parse(Settings, [str(tmp_path / "config.py")]) == {"start": "~~~~", "out_dir": "/home/me/out"}
+
+
 def test_nanogpts_exec(tmp_path, monkeypatch):
     (tmp_path / "config.py").write_text("batch_size *= 2\nname = 'run'\n")
     scope = {"__name__": "__main__", "batch_size": 4, "rate": 0.1, "name": "", "compile": True}

@@ -61,6 +61,15 @@ def test_a_reused_decoder_acts_like_a_fresh_one(name):
         assert tokens[:2] == [plain_greedy(model, prompt, n) for prompt in prompts[:2]]
 
 
+def test_an_overtaken_stream_is_an_error():
+    d = decoder("kv_cache", tiny_model())
+    first = d.stream([[1]], 5, GREEDY)
+    next(first)
+    collect(d, [[2]], 5)
+    with pytest.raises(RuntimeError, match="one stream at a time"):
+        next(first)
+
+
 def spied(model):
     """A cached decoder, and the shapes that it prefills."""
     shapes = []

@@ -166,6 +166,13 @@ def test_quiet_endings(out_dir, ending, status):
         assert (process.stderr.read(), process.wait()) == ("", status)
 
 
+def test_compile_without_a_compiler_is_refused(out_dir, tmp_path):
+    env = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    arguments = [f"--out_dir={out_dir}", *SHORT, "--engine=kv_cache", "--compile"]
+    done = subprocess.run(SAMPLE + arguments, env=env, capture_output=True, text=True)
+    assert_refused((done.returncode, done.stdout, done.stderr.splitlines()), "--compile")
+
+
 def torchrun(*arguments, stdin):
     launcher = [
         sys.executable,
