@@ -647,6 +647,7 @@ def _pretrained_weights(name: str) -> dict[str, Tensor]:
             raise ValueError(f"expected plain weights in {file}, but they cannot be read") from error
         for key, w in state.items():
             full_key = key if key.startswith(("transformer.", "lm_head.")) else f"transformer.{key}"
-            # The blocks' matrices are stored (in, out), and nn.Linear wants (out, in).
-            weights[full_key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w
+            # The blocks' matrices are stored (in, out), and nn.Linear wants (out, in). The rest is
+            # copied too, or the whole file would stay mapped.
+            weights[full_key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w.clone()
     return weights
