@@ -1,0 +1,51 @@
+"""The docs' examples run, and their flags and links exist. A block marked `sh` or `python` needs no GPU."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import GPT2, ROOT
+
+import bench
+import sample
+
+PAGES = {
+    page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+EXAMPLES = [
+    pytest.param(kind, code, id=f"{page.stem}-{i}")
+    for page, text in PAGES.items()
+    for i, (kind, code) in enumerate(re.findall(r"```(sh|python)\n(.*?)```", text, re.S))
+]
+
+
+@pytest.mark.parametrize(("kind", "code"), EXAMPLES)
+def test_example(kind, code, tmp_path):
+    for file in ROOT.glob("*.py"):
+        (tmp_path / file.name).symlink_to(file)
+    if GPT2 != "gpt2":
+        (tmp_path / "gpt2").symlink_to(GPT2)
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    command = ["bash", "-eo", "pipefail"] if kind == "sh" else [sys.executable]
+    done = subprocess.run([*command, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.strip(), done.stderr
+
+
+def test_the_reference_has_every_flag():
+    for settings in (sample.Settings, bench.Settings):
+        for field in dataclasses.fields(settings):
+            assert f"`--{field.name}`" in PAGES[ROOT / "docs/reference.md"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / path).resolve() if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
