@@ -70,6 +70,16 @@ def test_an_overtaken_stream_is_an_error():
         next(first)
 
 
+@pytest.mark.parametrize(("n", "sizes"), [(1, [1]), (2, [1, 1]), (17, [1, 16]), (40, [1, 16, 16, 7])])
+def test_the_graph_engines_buckets_and_late_reads_without_capture(n, sizes, monkeypatch):
+    """What the loop does differently for graphs, with each step simply run, so that it needs no GPU."""
+    monkeypatch.setattr(Decoder, "_run", torch.no_grad()(lambda self, step, *args: step(*args)))
+    model, prompts = tiny_model(block_size=80), random_prompts([3, 50])
+    chunks = list(Decoder(model, Engine(cache=True, graphs=True)).stream(prompts, n, GREEDY, stride=4))
+    assert [chunk.size(1) for chunk in chunks] == sizes
+    assert torch.cat(chunks, dim=1).tolist() == [plain_greedy(model, prompt, n, 4) for prompt in prompts]
+
+
 def spied(model):
     """A cached decoder, and the shapes that it prefills."""
     shapes = []
