@@ -283,8 +283,9 @@ def _add_norm(X: Value, PARTS: Value, BIAS: Value, GAIN: Value, SHIFT: Value, Y:
     x = tl.load(X + row * C + c, c < C, 0.0) + bias
     for i in tl.static_range(N_PARTS):
         x += tl.load(PARTS + (i * tl.num_programs(0) + row) * C + c, c < C, 0.0)
-    tl.store(X + row * C + c, x, c < C)
     y = _normalise(x, tl.sum(x, 0), tl.sum(x * x, 0), C, EPS)
+    # Only after the sums, whose barrier follows every load: in a narrow row, threads share channels.
+    tl.store(X + row * C + c, x, c < C)
     tl.store(Y + row * C + c, y * gain + shift, c < C)
 
 
