@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -81,10 +80,11 @@ def _read_bpe(name: str) -> tuple[dict[str, int], list[str], dict[str, int]]:
 
 
 def _optional(name: str, file: str) -> dict[str, Any]:
-    path = None
-    with suppress(ValueError):
+    try:
         path = pretrained_file(name, file)
-    return read_json(path) if path else {}
+    except ValueError:
+        return {}
+    return read_json(path)
 
 
 class _PlainData(pickle.Unpickler):
