@@ -94,11 +94,11 @@ def _prefetch(NEXT: Value, BYTES: constexpr) -> None:
             )
 
 
-def _ahead(then: nn.Linear | None) -> tuple[Tensor | None, int]:
-    """Arguments for `_prefetch`. It pays only while memory has time to spare, so for small matrices."""
-    if then is None or min(then.weight.shape) > NARROW or then.weight.nbytes > 9e6:
+def _ahead(then: nn.Linear | None, most: int) -> tuple[Tensor | None, int]:
+    """Arguments for `_prefetch`. A few MB fill the pause between two kernels; more holds up real loads."""
+    if then is None or not hardware(then.weight.device).pdl:
         return None, 0
-    return then.weight, then.weight.nbytes // 128 * 128 if hardware(then.weight.device).pdl else 0
+    return then.weight, min(then.weight.nbytes, most) // 128 * 128
 
 
 @triton.jit
@@ -191,17 +191,17 @@ def _normalise(x: Value, total: Value, total_of_squares: Value, C: constexpr, EP
 
 def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, norm: LayerNorm | None = None,
            add_to: Tensor | None = None, gelu: str = "", valid: int | None = None) -> Tensor:
-    """The layer's output for a few rows. `then` is the layer that will run next."""
+    """The layer's output for a few rows. `then` is a layer to prefetch."""
     (N, K), pdl = layer.weight.shape, hardware(x.device).pdl
     y = layer.weight.new_empty(len(x), N) if add_to is None else add_to
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     warps = min(16, next_power_of_2(cdiv(K, 1024)))  # one warp alone needs no barriers
     BK = 256 * warps  # one 16-byte load for each thread
     BN = 4 if K <= 1024 or N >= 4 * K else 2  # fewer outputs where rows of W are long, or few
-    early = norm is not None or min(N, K) > NARROW
+    wide = min(N, K) > NARROW  # then memory is busy already, and a prefetch only gets in the way
     _matvec[(len(x), cdiv(N, BN))](
-        x, layer.weight, layer.bias, gain, shift, y, *_ahead(then), N, K, BN, BK, eps,
-        add_to is not None, gelu, valid, PDL=pdl, EARLY=early, num_warps=warps,
+        x, layer.weight, layer.bias, gain, shift, y, *_ahead(None if wide else then, 2_500_000), N, K, BN, BK,
+        eps, add_to is not None, gelu, valid, PDL=pdl, EARLY=wide or norm is not None, num_warps=warps,
         launch_pdl=pdl)
     return y
 
@@ -209,7 +209,7 @@ def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, norm: Lay
 @triton.jit(do_not_specialize=["M"])
 def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, NEXT_BYTES: constexpr, M: Value,
             N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, STEPS: constexpr,
-            GELU: constexpr, VALID: constexpr, PDL: constexpr) -> None:
+            GELU: constexpr, VALID: constexpr, PDL: constexpr, EARLY: constexpr) -> None:
     """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K.
 
     It computes the transpose, W @ x.T: Hopper's tensor cores want 64 rows on the left and take few
@@ -220,7 +220,7 @@ def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, NEXT_BYTES: 
     part = tl.program_id(1)
     bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)[None, :]
     _prefetch(NEXT, NEXT_BYTES)
-    _wait(PDL, False)  # before the loop: Triton would hoist the loads of x above a wait inside it
+    _wait(PDL, EARLY)  # before the loop: Triton would hoist the loads of x above a wait inside it
 
     total = tl.zeros((BN, BM), tl.float32)
     for i in range(STEPS):
@@ -246,6 +246,8 @@ def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bo
     heights, room = ((16, 32, 64, 128), gpu.sms // 4) if split else ((16, 32, 64), gpu.sms)
     BM = next((h for h in heights if cdiv(M, h) * cdiv(N, BN) <= room or M <= h <= 32), None)
     if BM is None or x.dtype == torch.float32:
+        if split and M <= 512 and K > N and K % 16 == 0:  # cuBLAS is short of tiles too: halve K
+            return torch.bmm(x.view(M, 2, -1).transpose(0, 1), layer.weight.view(N, 2, -1).permute(1, 2, 0))
         y = _cublas(x, layer.weight, bias, gelu, valid)
         return y[None] if split else y
     tiles = cdiv(M, BM) * cdiv(N, BN)
@@ -255,8 +257,9 @@ def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bo
     stages = 4 if tiles > gpu.sms else 7 if BM == 16 else 5  # tiles of K on their way from memory
     stages = min(stages, gpu.shared_bytes // ((BM + BN) * BK * 2))
     y = x.new_empty(parts, M, N)
-    _matmul[(tiles, parts)](x, layer.weight, bias, y, *_ahead(then), M, N, K, BM, BN, BK, steps,
-                            gelu, valid, gpu.pdl, num_stages=stages, launch_pdl=gpu.pdl)
+    early = K > NARROW and N == 3 * K  # during a wide model's QKV, attention can fetch its keys
+    _matmul[(tiles, parts)](x, layer.weight, bias, y, *_ahead(then, 4_000_000), M, N, K, BM, BN, BK, steps,
+                            gelu, valid, gpu.pdl, early, num_stages=stages, launch_pdl=gpu.pdl)
     return y if split else y[0]
 
 
@@ -377,8 +380,8 @@ def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor) -> Tensor:
     y = qkv.new_empty(B, H * D)
     shared = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
     _attend[(B * H, splits)](qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2), H,
-                             D, BD, BS * 64 // max(BD, 64), splits, PDL=gpu.pdl, EARLY=H * D > NARROW,
-                             num_warps=warps, launch_pdl=gpu.pdl)
+                             D, BD, BS * 64 // max(BD, 64), splits, PDL=gpu.pdl,
+                             EARLY=B > 2 or H * D > NARROW, num_warps=warps, launch_pdl=gpu.pdl)
     return y
 
 
@@ -420,9 +423,9 @@ def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
     x, arrived = embed(model, idx, pos)
     for (block, following), kv in zip(_layers(model), cache, strict=True):
         attn, mlp = block.attn, block.mlp
-        qkv = matvec(x, attn.c_attn, attn.c_proj, norm=block.ln_1)
+        qkv = matvec(x, attn.c_attn, norm=block.ln_1)
         y = attend(qkv, kv, pos, arrived)
         matvec(y, attn.c_proj, mlp.c_fc, add_to=x)
-        y = matvec(x, mlp.c_fc, mlp.c_proj, norm=block.ln_2, gelu=model.config.gelu)
+        y = matvec(x, mlp.c_fc, norm=block.ln_2, gelu=model.config.gelu)
         matvec(y, mlp.c_proj, following, add_to=x)
     return matvec(x, model.lm_head, norm=model.transformer.ln_f, valid=model.config.n_tokens)

@@ -76,6 +76,7 @@ def test_matvec(dtype, rows, K, bias, gelu):
         (3, 65, 1100, True, "tanh"),
         (40, 200, 100, False, "exact"),
         (100, 64, 768, True, ""),
+        (500, 640, 768, True, ""),
         (1100, 600, 64, True, "tanh"),
         (1100, 600, 64, False, "exact"),
     ]
@@ -87,7 +88,7 @@ def test_matmul(dtype, M, N, K, bias, gelu):
     assert_close(y[:, :-2], linear(x, layer, gelu)[:, :-2], dtype)
     assert y[:, -2:].isneginf().all() == (not gelu)
     parts = fused.matmul(x, layer, layer, split=True)
-    assert (len(parts) > 1) == (K > 512)
+    assert (len(parts) > 1) == (K > 512) and parts.is_contiguous()
     assert_close(parts.float().sum(0), x.float() @ layer.weight.float().T, dtype)
 
 
