@@ -67,7 +67,7 @@ def plot(results: Path) -> None:
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"expected bench.py's results.json in {results}: {error!r}") from error
 
-    figure = Figure(figsize=(13, 4.8), layout="constrained")
+    figure = Figure(figsize=(13, 5), layout="constrained")
     figure.suptitle(heading)
     panels = figure.subplots(1, len(PANELS))
     panels[0].plot(list(floor), list(floor.values()), "k:_", label="floor (hardware limit)")
@@ -84,5 +84,5 @@ def plot(results: Path) -> None:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.7g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
-    figure.legend(handles=list(panels[0].lines), loc="outside lower center", ncols=9, frameon=False)
+    figure.legend(handles=list(panels[0].lines), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(results.with_name("bench.png"), dpi=110)

@@ -1,14 +1,18 @@
 """What the benchmark reports. How fast anything is, no test says."""
 
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import CUDA, assert_refused
+from helpers import CUDA, ROOT, assert_refused
+from matplotlib.image import imread
 
 import bench
 import bench_floor
+import bench_report
 import engines
 from model import GPT, GPTConfig
 
@@ -49,6 +53,13 @@ def test_results_table_and_plot(sweep, cli, tmp_path):
     (tmp_path / "bench.png").unlink()
     assert cli(bench, f"--plot={tmp_path / 'results.json'}")[0] == 0
     assert (tmp_path / "bench.png").read_bytes() == drawn and drawn.startswith(b"\x89PNG")
+
+
+def test_a_plot_of_every_engine_is_not_cut_off(tmp_path):
+    results = shutil.copy(ROOT / "docs/results/gpt2/results.json", tmp_path)
+    bench_report.plot(Path(results))
+    pixels = imread(tmp_path / "bench.png")
+    assert pixels.min() < 1 and pixels[:, [0, -1]].min() == pixels[[0, -1]].min() == 1
 
 
 def broken(monkeypatch, decode):
