@@ -3,6 +3,7 @@
 import command  # first, so that Ctrl-C is quiet during the slow imports too
 
 # isort: split
+import ctypes
 import gc
 import json
 import re
@@ -139,8 +140,9 @@ def watch_memory(device: torch.device) -> Callable[[], float | None]:
         torch.cuda.reset_peak_memory_stats(device)
         return lambda: torch.cuda.max_memory_allocated(device)
     try:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # give back what earlier rows freed
         Path("/proc/self/clear_refs").write_text("5")
-    except OSError:  # only Linux can restart the peak
+    except OSError:  # only Linux, with glibc, can restart the peak
         return lambda: None
     return lambda: (number_in("/proc/self/status", "VmHWM:") or 0) * 1024
 
@@ -184,7 +186,7 @@ def sweep(s: Settings) -> None:
     model = load_model(s)
     if s.prompt_length + s.max_new_tokens > model.config.block_size:
         block = model.config.block_size
-        raise ValueError(f"--prompt_length plus --max_new_tokens must be at most {block}")
+        raise ValueError(f"--prompt_length plus --max_new_tokens must be at most block_size, {block}")
     setup, rows = describe(model, s), []
     print(bench_report.header(setup), flush=True)
     for i, (name, size) in enumerate((name, size) for name in names for size in sizes):
