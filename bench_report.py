@@ -70,7 +70,7 @@ def plot(results: Path) -> None:
     figure = Figure(figsize=(13, 5), layout="constrained")
     figure.suptitle(heading)
     panels = figure.subplots(1, len(PANELS))
-    panels[0].plot(list(floor), list(floor.values()), "k:_", label="floor (hardware limit)")
+    panels[0].plot(list(floor), list(floor.values()), "k:_", label="hardware limit (the floor)")
     for axes, (key, name) in zip(panels, PANELS.items(), strict=True):
         for engine, colour in COLOURS.items():
             if points := [(r["batch_size"], r[key]) for r in rows if r["engine"] == engine and r[key]]:
@@ -80,7 +80,7 @@ def plot(results: Path) -> None:
         axes.set_xticks(list(floor), [str(size) for size in floor])
         axes.set_xticks([], minor=True)
         low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 3, 5)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.7g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
