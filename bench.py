@@ -1,8 +1,10 @@
 """Measure the engines. `python bench.py --help` lists the settings."""
 
-import command  # first, so that Ctrl-C is quiet during the slow imports too
+from nanogpt_inference.terminal import command
 
-# isort: split
+if __name__ == "__main__":
+    command.quiet_ctrl_c()
+
 import ctypes
 import gc
 import json
@@ -20,14 +22,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import bench_floor
-import bench_report
-import checkpoint
-import engines
-from bench_runners import PEERS, Runner, make_runner
 from configurator import parse, setting
-from memory import number_in
 from model import GPT, GPTConfig, Sampling
+from nanogpt_inference import engines
+from nanogpt_inference.batching.memory import number_in
+from nanogpt_inference.benchmark import floor as bench_floor
+from nanogpt_inference.benchmark import report as bench_report
+from nanogpt_inference.benchmark.runners import PEERS, Runner, make_runner
+from nanogpt_inference.loading import checkpoint
+from sample import ENGINES
 
 SIZES = {  # n_layer, n_head, n_embd
     "gpt2": (12, 12, 768),
@@ -41,7 +44,7 @@ SIZES = {  # n_layer, n_head, n_embd
 class Settings:
     """Measure decode speed, time to first token and memory, by engine and batch size."""
 
-    engines: str = setting(",".join(engines.ENGINES), f"also: {', '.join(PEERS)}")
+    engines: str = setting(",".join(ENGINES), f"also: {', '.join(PEERS)}")
     batch_sizes: str = setting("auto", "a list; auto: 1,8,32,128,512 on a GPU, else 1,4")
     prompt_length: int = setting(32, "tokens in each prompt")
     max_new_tokens: int = setting(100, "tokens made for each prompt")
@@ -126,7 +129,7 @@ def measure(name: str, model: GPT, batch_size: int, s: Settings) -> dict[str, An
         "startup_s": startup,
     }
     if s.profile:
-        from bench_profile import profile_step
+        from nanogpt_inference.benchmark.profile import profile_step
 
         return row | {"profile": profile_step(run, prompts, n, s.sampling(), model)}
     return row
@@ -167,8 +170,8 @@ def describe(model: GPT, s: Settings) -> dict[str, Any]:
 def plan(s: Settings) -> tuple[list[str], list[int]]:
     """The engines and batch sizes, with every setting checked before the model loads."""
     names = [name.strip() for name in s.engines.split(",")]
-    if unknown := set(names) - {*engines.ENGINES, *PEERS}:
-        raise ValueError(f"unknown --engines {unknown}: use {', '.join([*engines.ENGINES, *PEERS])}")
+    if unknown := set(names) - {*ENGINES, *PEERS}:
+        raise ValueError(f"unknown --engines {unknown}: use {', '.join([*ENGINES, *PEERS])}")
     on_gpu = checkpoint.placement(s.device, s.dtype)[0].type == "cuda"
     sizes = ("1,8,32,128,512" if on_gpu else "1,4") if s.batch_sizes == "auto" else s.batch_sizes
     if not re.fullmatch(r" *[1-9]\d*( *, *[1-9]\d*)* *", sizes):

@@ -115,5 +115,5 @@ def _override(scope: dict[str, Any], argv: list[str]) -> None:
         raise SystemExit(2) from None
 
 
-if __name__ != "configurator":
+if not __name__.endswith("configurator"):  # not imported, but run through exec
     _override(globals(), sys.argv[1:])

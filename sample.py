@@ -1,8 +1,10 @@
 """Generate text from GPT-2 or a nanoGPT checkpoint. `python sample.py --help` lists the settings."""
 
-import command  # first, so that Ctrl-C is quiet during the slow imports too
+from nanogpt_inference.terminal import command
 
-# isort: split
+if __name__ == "__main__":
+    command.quiet_ctrl_c()
+
 import os
 import sys
 from contextlib import nullcontext
@@ -10,15 +12,40 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-import checkpoint
-import engines
-from completion import Job, Request
 from configurator import parse, setting
-from model import Decoder, Engine, Sampling
-from output import FORMATS, Output
-from prompts import read_prompts, read_text
-from ranks import Ranks
+from model import Batch, Decoder, Engine, Sampling, sample_by_sorting
+from nanogpt_inference import engines
+from nanogpt_inference.batching.job import Job, Request
+from nanogpt_inference.batching.ranks import Ranks
+from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.terminal.output import FORMATS, Output
+from nanogpt_inference.terminal.prompts import read_prompts, read_text
+
+
+def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
+    """FlashInfer's sampler needs no sort: it draws first, and draws again if the token is outside top-p."""
+    from flashinfer import sampling as flashinfer
+
+    if sampling.greedy:
+        return sample_by_sorting(logits, sampling, batch)  # which is an argmax, and does not sort
+    k, p = sampling.limits(logits.size(1))
+    kept = flashinfer.top_k_mask_logits(logits, k) if k < logits.size(1) else logits
+    # With its default seed, a graph would replay one draw forever. The offset grows with the text.
+    token = flashinfer.top_p_sampling_from_probs(
+        flashinfer.softmax(kept, sampling.temperature), p, seed=batch.seed, offset=batch.length[:1] * 1024
+    )
+    batch.append(token, logits)
+
+
+ENGINES = {  # each is the one before it with one thing changed
+    "baseline": lambda: Engine(),
+    "kv_cache": lambda: Engine(cache=True),
+    "sampling": lambda: Engine(cache=True, sampler=sample_by_rejection),
+    "cuda_graphs": lambda: Engine(cache=True, sampler=sample_by_rejection, graphs=True),
+    "fused": engines.fused_engine,
+}
 
 
 @dataclass
@@ -45,7 +72,7 @@ class Settings:
     seed: int = setting(1337, "the same seed, settings and machine give the same text")
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first there is")
     dtype: str = setting("auto", "float16, bfloat16 or float32; auto: float32 on a CPU, else float16")
-    engine: str = setting("auto", f"{', '.join(engines.ENGINES)}; auto takes the fastest")
+    engine: str = setting("auto", f"{', '.join(ENGINES)}; auto takes the fastest")
     compile: bool = setting(False, "use torch.compile (on a GPU: with cuda_graphs, not fused)")
 
     def request(self) -> Request:
@@ -69,7 +96,7 @@ def read_settings(argv: list[str], ranks: Ranks) -> Settings:
         raise ValueError("--prompts needs a file, or - for standard input")
     if s.interactive and ranks.size > 1:
         raise ValueError("--interactive runs in one process: start it without torchrun")
-    for name, choices in (("format", FORMATS), ("engine", ("auto", *engines.ENGINES))):
+    for name, choices in (("format", FORMATS), ("engine", ("auto", *ENGINES))):
         if getattr(s, name) not in choices:
             raise ValueError(f"--{name} must be one of {', '.join(choices)}")
     if not -(2**63) <= s.seed < 2**63:

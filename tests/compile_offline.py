@@ -6,9 +6,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-import fused
-import fused_sampler
 from model import GPT, Batch, GPTConfig, Sampling
+from nanogpt_inference.kernels import forward as fused
+from nanogpt_inference.kernels import sampler as fused_sampler
 
 architecture = int(sys.argv[1])
 gpu = {

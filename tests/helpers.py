@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import engines
 from model import GPT, Decoder, GPTConfig, Sampling
+from nanogpt_inference import engines
 
 ROOT = Path(__file__).parent.parent
 GPT2 = os.environ.get("NANOGPT_TEST_GPT2", "gpt2")  # a folder, on a machine without the hub

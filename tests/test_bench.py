@@ -11,10 +11,10 @@ from helpers import CUDA, ROOT, assert_refused
 from matplotlib.image import imread
 
 import bench
-import bench_floor
-import bench_report
-import engines
 from model import GPT, GPTConfig
+from nanogpt_inference import engines
+from nanogpt_inference.benchmark import floor as bench_floor
+from nanogpt_inference.benchmark import report as bench_report
 
 FIGURES = ["decode_tokens_per_s", "step_us", "floor_us", "ttft_ms", "peak_memory_gb", "spread", "startup_s"]
 

@@ -12,10 +12,9 @@ import torch
 from helpers import ALPHABET, GPT2, ROOT, assert_refused, tiny_model
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-import checkpoint
 import sample
-import tokenizer
 from model import GPT, pretrained_file
+from nanogpt_inference.loading import checkpoint, tokenizer
 
 
 def resume(out_dir):

@@ -4,11 +4,11 @@ import pytest
 import torch
 from helpers import DEVICE, ENGINES, GREEDY, decoder, plain_greedy, tiny_model
 
-import memory
-from completion import Job, Request
 from model import Decoder, Engine
-from output import SEPARATOR, Output
-from tokenizer import Tokenizer
+from nanogpt_inference.batching import memory
+from nanogpt_inference.batching.job import Job, Request
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.terminal.output import SEPARATOR, Output
 
 # Single bytes, two longer tokens, and end-of-text.
 BYTES = Tokenizer(

@@ -20,9 +20,9 @@ from helpers import (
 )
 
 import bench
-import engines
 import model as model_py
 from model import GPT, Decoder, Engine, Sampling
+from nanogpt_inference import engines
 
 
 @pytest.mark.parametrize("name", ENGINES)

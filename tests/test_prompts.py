@@ -1,7 +1,7 @@
 import pytest
 
-import prompts
-from prompts import read_prompts, read_text
+from nanogpt_inference.terminal import prompts
+from nanogpt_inference.terminal.prompts import read_prompts, read_text
 
 CLEAN = ["Café 你好", "  two\u2028parts\x0c, one line ", '{curly} "quoted"']
 PLAIN = "\n".join(CLEAN) + "\n"

@@ -5,9 +5,8 @@ import torch
 from helpers import CUDA, DEVICE, GPT2, ROOT, collect, decoder, engine, needs_gpu, with_logits
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
-import checkpoint
-import tokenizer
 from model import Sampling
+from nanogpt_inference.loading import checkpoint, tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import torch
 from helpers import CUDA, GPT2, ROOT, assert_refused
 
 import sample
-from output import SEPARATOR
+from nanogpt_inference.terminal.output import SEPARATOR
 
 SAMPLE = [sys.executable, str(ROOT / "sample.py")]
 SHORT = ["--device=cpu", "--max_new_tokens=20"]

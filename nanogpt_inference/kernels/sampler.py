@@ -13,8 +13,8 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_wait
 
-import fused
-from model import Batch, Sampling
+from nanogpt_inference.kernels import forward as fused
+from nanogpt_inference.model import Batch, Sampling
 
 INF = constexpr(float("inf"))
 SIZE = constexpr(16)  # ids in a group: one 32-byte sector of memory

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model import GPT, Linear
+from nanogpt_inference.cpu import Linear
+from nanogpt_inference.model import GPT
 
 
 def device_name(device: torch.device) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from model import pretrained_file, read_json
+from nanogpt_inference.loading.hub import pretrained_file, read_json
 
 END_OF_TEXT = "<|endoftext|>"
 # GPT-2 splits text by this pattern before it merges pairs.

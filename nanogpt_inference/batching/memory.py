@@ -3,10 +3,25 @@
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from model import PREFILL_TOKENS, Decoder, round_up
+from nanogpt_inference.model import Decoder
+
+PREFILL_TOKENS = 16384  # in one pass, which bounds the memory for activations
+
+
+def round_up(n: Any, multiple: int) -> Any:
+    return -(-n // multiple) * multiple
+
+
+def window_size(length: Any, block_size: int, stride: int) -> Any:
+    """How many of its last tokens a text shows the model, for an int or an array of lengths.
+
+    With block_size 8 and stride 3, lengths 7, 8, 9, 10, 11, 12 give 7, 8, 6, 7, 8, 6.
+    """
+    return length - (length > block_size) * round_up(length - block_size, stride)
 
 
 def rows_that_fit(decoder: Decoder, length: int) -> int:

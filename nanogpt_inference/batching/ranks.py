@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from completion import Job
-from output import Output
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.terminal.output import Output
 
 T = TypeVar("T")
 

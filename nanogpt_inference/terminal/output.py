@@ -7,7 +7,7 @@ import time
 
 from tqdm import tqdm
 
-from completion import Job, Sample
+from nanogpt_inference.batching.job import Job, Sample
 
 FORMATS = ("text", "jsonl")
 FIELDS = ("prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason")

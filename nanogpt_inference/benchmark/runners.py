@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-import engines
-from model import ATTENTION, GPT, Decoder, Sampling
+from nanogpt_inference import engines
+from nanogpt_inference.model import ATTENTION, GPT, Decoder, Sampling
 
 # (prompts (B, T), n, sampling, a function to call once the first token is made) -> tokens (B, n)
 Runner = Callable[[Tensor, int, Sampling, Callable[[], Any]], Tensor]

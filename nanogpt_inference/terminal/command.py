@@ -8,13 +8,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from nanogpt_inference import lesson
+
 
 def _quiet_about_ctrl_c(kind: type[BaseException], *details: Any) -> None:
     if kind is not KeyboardInterrupt:
         sys.__excepthook__(kind, *details)
 
 
-sys.excepthook = _quiet_about_ctrl_c
+def quiet_ctrl_c() -> None:
+    """Call this before the slow imports."""
+    sys.excepthook = _quiet_about_ctrl_c
+
+
+def sample() -> None:
+    quiet_ctrl_c()
+    lesson.load("sample").main()
+
+
+def bench() -> None:
+    quiet_ctrl_c()
+    lesson.load("bench").main()
 
 
 def notice(message: Any, *_: Any) -> None:

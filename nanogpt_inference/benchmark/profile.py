@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from bench_runners import Runner
-from model import GPT, Sampling
+from nanogpt_inference.benchmark.runners import Runner
+from nanogpt_inference.model import GPT, Sampling
 
 
 def profile_step(

@@ -29,7 +29,7 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from model import GPT, Block, Cache, LayerNorm
+from nanogpt_inference.model import GPT, Block, Cache, LayerNorm
 
 # Up to this n_embd a step waits on the chain of kernels; above it, on memory. Like the tile sizes
 # below, it comes from sweeps on H100 and H200 cards, so that nothing is tuned at run time.

@@ -1,0 +1,1 @@
+"""The machinery behind sample.py and bench.py."""

@@ -1,0 +1,1 @@
+"""Jobs: many prompts through one decoder."""

@@ -1,0 +1,1 @@
+"""What bench.py measures beside the engines, and how it reports."""

@@ -1,0 +1,1 @@
+"""What the commands read and print. Only this part knows of flags."""
