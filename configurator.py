@@ -4,6 +4,7 @@ Our commands describe their settings with a dataclass and call `parse`. nanoGPT'
 file through `exec`, to override their globals; the last lines serve them.
 """
 
+import ast
 import builtins
 import dataclasses
 import difflib
@@ -26,9 +27,12 @@ def parse(settings: type, argv: list[str]) -> dict[str, Any]:
     """The values that the arguments give to fields of the dataclass `settings`."""
     types = {k: typing.get_args(t) or (t,) for k, t in typing.get_type_hints(settings).items()}
     defaults, given = dataclasses.asdict(settings()), {}
+    flagged = set()
     for key, value in _arguments(argv, types):
         if key is not None:
-            given[key] = value
+            several = list[str] in types[key] and key in flagged and value != ""  # such a flag may be repeated
+            given[key] = [*_as_list(given[key]), value] if several else value
+            flagged.add(key)
             continue
         if value in ("--help", "-h"):
             _print_help(settings)
@@ -37,14 +41,19 @@ def parse(settings: type, argv: list[str]) -> dict[str, Any]:
         found: dict[str, Any] = {"__builtins__": vars(builtins) | defaults | given}
         _run_file(value, found)
         for name in found.keys() & types.keys():
-            kinds = (*types[name], int) if float in types[name] else types[name]
-            if type(found[name]) not in kinds:
+            kinds = [typing.get_origin(kind) or kind for kind in types[name]]
+            if type(found[name]) not in kinds and not (type(found[name]) is int and float in kinds):
                 raise ValueError(f"{value}: {name} must be {_EXPECTED[kinds[0]]}")
             given[name] = found[name]
+            flagged.discard(name)
         if unused := [k for k, v in found.items() if k not in types and type(v) in _EXPECTED]:
             print(f"{value}: not settings, so ignored: {', '.join(unused)}", file=sys.stderr)
     paths = [field.name for field in dataclasses.fields(settings) if field.metadata["path"]]
     return {key: os.path.expanduser(value) if key in paths else value for key, value in given.items()}
+
+
+def _as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
 
 
 def _print_help(settings: type) -> None:
@@ -95,10 +104,27 @@ def _convert(key: str, text: str, kinds: tuple) -> Any:
 def _run_file(path: str, scope: dict[str, Any]) -> None:
     if not Path(path).is_file():
         raise ValueError(f"there is no config file {path!r}; flags look like --key=value")
+    if not path.endswith(".py") and _is_data(Path(path).read_bytes()):
+        raise ValueError(f"{path} is no config file, which is Python that assigns settings, like top_k = 50; "
+                         "a file of prompts goes in --prompts=FILE")
     try:
         exec(Path(path).read_bytes(), scope)
     except Exception as error:
         raise ValueError(f"config file {path} failed: {type(error).__name__}: {error}") from error
+
+
+def _is_data(source: bytes) -> bool:
+    """JSON and YAML often parse as Python, as bare values and annotations that set nothing."""
+    try:
+        statements = ast.parse(source).body
+    except (SyntaxError, ValueError):
+        return True
+    for statement in statements:
+        if not isinstance(statement, ast.Expr | ast.AnnAssign):
+            return False
+        if isinstance(statement.value, ast.Call) or (isinstance(statement, ast.AnnAssign) and statement.value):
+            return False
+    return bool(statements)
 
 
 def _override(scope: dict[str, Any], argv: list[str]) -> None:

@@ -3,25 +3,22 @@
 from nanogpt_inference.terminal import command
 
 if __name__ == "__main__":
-    command.quiet_ctrl_c()
+    command.quiet_ctrl_c()  # during the slow imports too
 
-import os
 import sys
-from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from configurator import parse, setting
 from model import Batch, Decoder, Engine, Sampling, sample_by_sorting
-from nanogpt_inference import engines
-from nanogpt_inference.batching.job import Job, Request
+from nanogpt_inference import cpu, engines, released
 from nanogpt_inference.batching.ranks import Ranks
+from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint
-from nanogpt_inference.terminal.output import FORMATS, Output
-from nanogpt_inference.terminal.prompts import read_prompts, read_text
+from nanogpt_inference.terminal import session
 
 
 def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
@@ -52,10 +49,8 @@ ENGINES = {  # each is the one before it with one thing changed
 class Settings:
     """Generate text from GPT-2 or a nanoGPT checkpoint."""
 
-    init_from: str = setting(
-        "auto", "resume, or a GPT-2 hub name or folder; auto: out_dir's checkpoint, else gpt2", path=True
-    )
-    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt", path=True)
+    init_from: str = setting("auto", "a hub name, folder or file; auto: out_dir's model, else gpt2", path=True)
+    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt, or any model's folder or file", path=True)
     start: str = setting("\n", "the prompt, or FILE:path to read it from a file")
     prompts: str = setting("", "a file of prompts: one a line, or JSON Lines; - for stdin", path=True)
     interactive: bool = setting(False, "load once, then answer each line of standard input")
@@ -64,86 +59,57 @@ class Settings:
     temperature: float = setting(0.8, "lower is safer, higher is wilder; 0 is greedy")
     top_k: int | None = setting(200, "keep the k likeliest tokens; 0 or None keeps all")
     top_p: float | None = setting(None, "then keep the likeliest that add up to this probability")
-    stop: str = setting("", "end a sample where this text appears; in bash, a newline is $'\\n'")
+    stop: str | list[str] = setting("", "end a sample at this text; may be repeated; a newline is $'\\n'")
     stop_at_eot: bool = setting(True, "end a sample at end-of-text")
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
     format: str = setting("text", "text, or jsonl for one object a sample")
-    batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 512")
-    seed: int = setting(1337, "the same seed, settings and machine give the same text")
+    batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 1,024 on a GPU")
+    seed: int | None = setting(1337, "with a prompt, it decides the random numbers; None takes a new one")
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first there is")
-    dtype: str = setting("auto", "float16, bfloat16 or float32; auto: float32 on a CPU, else float16")
+    dtype: str = setting("auto", "float16, bfloat16 or float32; auto: float16, with float32 sums on a CPU")
     engine: str = setting("auto", f"{', '.join(ENGINES)}; auto takes the fastest")
     compile: bool = setting(False, "use torch.compile (on a GPU: with cuda_graphs, not fused)")
+    repetition_penalty: float = setting(1.0, "above 1, tokens already in the text become less likely")
+    logprobs: bool = setting(False, "write JSON Lines, with each token's log-probability")
+    score: bool = setting(False, "generate nothing: score each line's continuation, or its prompt")
+    prompt_field: str = setting("prompt", "the field of a JSON line that holds its prompt")
+    per_prompt: bool = setting(False, "apply each JSON line's own length, sampling, stop and seed")
+    output: str = setting("", "write JSON Lines to this file, or go on where it stops", path=True)
 
     def request(self) -> Request:
         sampling = Sampling(self.temperature, self.top_k, self.top_p)
         return Request(self.num_samples, self.max_new_tokens, sampling, self.stop, self.stop_at_eot,
-                       self.stride, self.batch_size)
+                       self.stride, self.batch_size, self.seed, self.repetition_penalty, self.logprobs)
 
 
 def read_settings(argv: list[str], ranks: Ranks) -> Settings:
-    """Parse the arguments, resolve what depends on which were given, and check the rest."""
     given = parse(Settings, argv)
-    s = Settings(**given)
-    if s.init_from == "auto":
-        resume = "out_dir" in given or Path(s.out_dir, "ckpt.pt").exists()
-        s.init_from = "resume" if resume else "gpt2"
-    if s.interactive and "num_samples" not in given:
-        s.num_samples = 1
-    if ("start" in given) + ("prompts" in given) + s.interactive > 1:
-        raise ValueError("give only one of --start, --prompts and --interactive")
-    if "prompts" in given and not s.prompts:
-        raise ValueError("--prompts needs a file, or - for standard input")
-    if s.interactive and ranks.size > 1:
-        raise ValueError("--interactive runs in one process: start it without torchrun")
-    for name, choices in (("format", FORMATS), ("engine", ("auto", *ENGINES))):
-        if getattr(s, name) not in choices:
-            raise ValueError(f"--{name} must be one of {', '.join(choices)}")
-    if not -(2**63) <= s.seed < 2**63:
-        raise ValueError("--seed must fit in 64 bits")
-    s.request()
-    if ranks.size > 1 and str(checkpoint.placement(s.device)[0]) == "cuda":
-        s.device = f"cuda:{ranks.local_rank}"
-    return s
-
-
-def given_prompts(s: Settings) -> dict[str, str]:
-    if s.prompts:
-        return read_prompts(s.prompts)
-    if s.start.startswith("FILE:"):
-        return {s.start[5:]: read_text(os.path.expanduser(s.start[5:]))}
-    return {"--start": s.start}
+    settings = Settings(**given)
+    session.resolve(settings, given, ranks)
+    return settings
 
 
 def generate(s: Settings, ranks: Ranks) -> None:
-    with ranks.together():  # rank 0 alone reads the prompts: other machines may not have the file
-        prompts = given_prompts(s) if ranks.rank == 0 else {}
-    prompts = ranks.gather(prompts)[0]
+    with ranks.together():  # rank 0 alone reads files: other machines may not have them
+        given = (session.given_lines(s), session.choose_seed(s)) if ranks.rank == 0 else ({}, 0)
+    lines, seed = ranks.gather(given)[0]
     with ranks.together():
         model, tokenizer = checkpoint.load(s.init_from, s.out_dir, s.device, s.dtype)
+        if s.dtype == "auto" and not s.compile:
+            cpu.use_half_weights(model)
         # Getting an engine ready can take long, so the job is checked against a plain one first.
         decoder = Decoder(model, Engine(cache=s.engine != "baseline"))
-        job = None if s.interactive else Job(decoder, tokenizer, prompts, s.request())
+        job = None if s.interactive else session.make_job(s, decoder, tokenizer, lines, seed)
         name, decoder.engine = engines.choose(s.engine, model, s.compile)
-    torch.manual_seed(s.seed + ranks.rank)
+    torch.manual_seed(seed)  # each interactive answer draws a seed of its own from this
 
-    def answer(job: Job) -> None:
-        with Output(job, s.format, name) if ranks.rank == 0 else nullcontext() as output:
-            ranks.run(job, output)
+    def respond(line: dict) -> None:
+        session.answer(s, session.make_job(s, decoder, tokenizer, line, None), line, name, seed, ranks)
 
     if job:
-        return answer(job)
-    while line := read_line():
-        try:
-            answer(Job(decoder, tokenizer, {"the prompt": line.rstrip("\r\n")}, s.request()))
-        except ValueError as error:  # one bad prompt should not cost the loaded model
-            command.notice(f"error: {error}")
-
-
-def read_line() -> str:
-    if sys.stdin.isatty():
-        print("> ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline()
+        session.answer(s, job, lines, name, seed, ranks)
+    else:
+        session.converse(respond)
 
 
 def main() -> None:
@@ -152,6 +118,8 @@ def main() -> None:
             settings = read_settings(sys.argv[1:], ranks)
         generate(settings, ranks)
 
+
+__getattr__ = partial(released.moved_out_of, "sample")
 
 if __name__ == "__main__":
     main()

@@ -1,1 +1,15 @@
-"""The machinery behind sample.py and bench.py."""
+"""Fast sampling from GPT-2 and nanoGPT checkpoints: `load("gpt2").generate("Hello")`."""
+
+from importlib import import_module
+
+TYPE_CHECKING = False  # released.pth imports this file whenever Python starts, so it loads next to nothing
+if TYPE_CHECKING:
+    from nanogpt_inference.api import LanguageModel, Sample, Score, load
+
+__all__ = ["LanguageModel", "Sample", "Score", "load"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.api"), name)

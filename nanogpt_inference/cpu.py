@@ -1,8 +1,14 @@
-"""Faster products for inference on a CPU."""
+"""Faster products on a CPU, where a step is bound by reading the weights."""
+
+import warnings
+from functools import cache as memoize
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+PAYBACK = 128  # steps: packing a matrix takes as long as this many steps with it save
 
 
 class Linear(nn.Linear):
@@ -11,13 +17,97 @@ class Linear(nn.Linear):
     onednn = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._product(x, self.weight)
+
+    def _product(self, x: Tensor, weight: Tensor) -> Tensor:
         inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if self.onednn and inference and x.is_cpu and x.dtype == self.weight.dtype == torch.float32:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return F.linear(x, self.weight, self.bias)
+        if self.onednn and inference and x.is_cpu and x.dtype == weight.dtype == torch.float32:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, self.bias, "none", [], "")
+        return F.linear(x, weight, self.bias)
 
 
 def use_onednn(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.is_cpu:
             module.__class__ = Linear
+
+
+class HalfLinear(Linear):
+    """Weights that float16 holds exactly, and float32 arithmetic.
+
+    Packed for FBGEMM, they take half the bytes. They have the same values before, so packing changes no result
+    beyond the order of sums.
+    """
+
+    stored: Any  # a float32 tensor, or FBGEMM's packed form
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.stored, Tensor):
+            return self._product(x, self.stored)
+        return torch.ops.quantized.linear_dynamic_fp16(x, self.stored)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.weight.is_meta:
+            plain = isinstance(self.stored, Tensor)
+            destination[f"{prefix}weight"] = self.stored if plain else self.stored.unpack()[0]
+
+
+def use_half_weights(model: Any) -> None:
+    """Round a CPU model's matrices to float16, for good. One that float16 cannot hold stays as it is."""
+    if not model.lm_head.weight.is_cpu or not has_half_products():
+        return
+    model.unpacked, model.steps_taken = [], 0
+    for layer in [module for module in model.modules() if type(module) is Linear]:
+        low, high = layer.weight.data.aminmax()
+        if 1e-3 < max(-low, high) < torch.finfo(torch.float16).max:  # below that, its values are too coarse
+            for rows in layer.weight.data.split(256):  # in pieces that stay in the processor's cache
+                rows.copy_(rows.half())
+            half: Any = layer
+            half.__class__, half.stored = HalfLinear, layer.weight.data
+            if layer is not model.lm_head:  # whose weight is also the embedding
+                half.weight = nn.Parameter(layer.weight.to("meta"))  # so that packing frees the memory
+            model.unpacked.append(half)
+
+
+def pack(model: Any, n: int | None = None) -> None:
+    """Pack the next `n` matrices, or all. The head comes last, when the blocks have made room for it."""
+    while getattr(model, "unpacked", None) and n != 0:
+        layer, n = model.unpacked.pop(0), n and n - 1
+        layer.stored = torch.ops.quantized.linear_prepack_fp16(layer.stored, layer.bias)
+
+
+def pack_as_it_pays(model: Any, steps_left: float) -> None:
+    """Call this at each step. It packs a matrix if the model is likely to run for long enough.
+
+    `steps_left` is the most that the job can take. Samples may stop early, so it is trusted only as far as a
+    few times the steps so far. Many short jobs add up to a long one.
+    """
+    if getattr(model, "unpacked", None):
+        model.steps_taken += 1
+        if min(steps_left, 4 * model.steps_taken) >= PAYBACK or (model.steps_taken >= 4 * PAYBACK and steps_left > 0):
+            pack(model, 1)
+
+
+def remarks(model: Any) -> list[str]:
+    """For a command's last line: which products ran on a CPU."""
+    if not model.lm_head.weight.is_cpu or model.lm_head.weight.dtype != torch.float32:
+        return []
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    half = sum(isinstance(layer, HalfLinear) for layer in layers)
+    if not half:
+        return ["float32 weights"]
+    share = "" if half == len(layers) else f" in {half} of {len(layers)} matrices"
+    return [f"float16 weights{share} ({half - len(model.unpacked)} packed)"]
+
+
+@memoize
+def has_half_products() -> bool:
+    """torch calls these operations deprecated, and has them on x86 only."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # it says so once
+            packed = torch.ops.quantized.linear_prepack_fp16(torch.ones(1, 1), None)
+            return bool(torch.ops.quantized.linear_dynamic_fp16(torch.ones(1, 1), packed) == 1)
+    except (AttributeError, RuntimeError):
+        return False

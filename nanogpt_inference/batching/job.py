@@ -1,172 +1,174 @@
-"""From prompts to finished samples: tokenising, batches that fit in memory, and stopping."""
+"""From prompts to finished samples, in order."""
 
-import re
+import hashlib
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from weakref import WeakKeyDictionary
 
+import torch
+
+from nanogpt_inference import cpu
+from nanogpt_inference.batching.collector import Entry
+from nanogpt_inference.batching.encoding import MAX_PROMPT_CHARACTERS as MAX_PROMPT_CHARACTERS
+from nanogpt_inference.batching.encoding import encode_prompts, named
 from nanogpt_inference.batching.memory import rows_that_fit
+from nanogpt_inference.batching.request import Request, Sample
+from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import Decoder, Sampling
+from nanogpt_inference.model import GPT, Decoder
 
-MAX_NEW_TOKENS = 1_000_000
-MAX_PROMPT_CHARACTERS = 1_000_000
-MAX_BATCH_SIZE = 16_384
-SURROGATES = "[\ud800-\udfff]"  # what Python makes of bytes that are not text
-
-
-@dataclass(frozen=True)
-class Request:
-    """What to make of each prompt. `sample.py --help` explains the fields."""
-
-    num_samples: int = 1
-    max_new_tokens: int = 500
-    sampling: Sampling = field(default_factory=Sampling)
-    stop: str = ""
-    stop_at_eot: bool = True
-    stride: int = 1
-    batch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("num_samples", "stride", "batch_size"):
-            if getattr(self, name) is not None and getattr(self, name) < 1:
-                raise ValueError(f"--{name} must be at least 1, not {getattr(self, name)}")
-        if not 0 <= self.max_new_tokens <= MAX_NEW_TOKENS:
-            raise ValueError(f"--max_new_tokens must be from 0 to {MAX_NEW_TOKENS:,}")
-        if re.search(SURROGATES, self.stop):
-            raise ValueError("--stop is not valid Unicode: write it as UTF-8")
-        if (self.batch_size or 0) > MAX_BATCH_SIZE:
-            raise ValueError(f"--batch_size must be at most {MAX_BATCH_SIZE:,}")
-
-
-@dataclass
-class Sample:
-    prompt_index: int
-    sample_index: int
-    prompt: str
-    tokens: list[int] = field(default_factory=list)  # the last may run into the stop string
-    data: bytes = b""  # the continuation; while it grows, it may end inside a character
-    finish_reason: str | None = None
-
-    @property
-    def text(self) -> str:
-        return self.data.decode(errors="replace")
-
-    def extend(self, ids: list[int], tokenizer: Tokenizer, request: Request) -> None:
-        if request.stop_at_eot and tokenizer.eot in ids:
-            ids, self.finish_reason = ids[: ids.index(tokenizer.eot)], "stop"
-        stop, searched = request.stop.encode(), len(self.data)
-        self.tokens += ids
-        self.data += tokenizer.to_bytes(ids)
-        if stop and (cut := self.data.find(stop, max(0, searched - len(stop)))) >= 0:
-            end = len(self.data)
-            while self.tokens and (end := end - len(tokenizer.pieces[self.tokens[-1]])) >= cut:
-                self.tokens.pop()
-            self.data, self.finish_reason = self.data[:cut], "stop"
-        elif not self.finish_reason and len(self.tokens) == request.max_new_tokens:
-            self.finish_reason = "length"
-
-    def settled(self, request: Request) -> bytes:
-        """The data that is here to stay: without an ending that could become the stop string."""
-        stop = b"" if self.finish_reason else request.stop.encode()
-        held = next(n for n in range(len(stop), -1, -1) if self.data.endswith(stop[:n]))
-        return self.data[: len(self.data) - held]
+SLOTS = defaultdict(lambda: 64, cuda=1024)  # by default; more add memory, but little throughput
+_turns: WeakKeyDictionary = WeakKeyDictionary()  # for each decoder, the lock at which its jobs take turns
 
 
 class Job:
     """A request over prompts, checked in full when it is made. Iterate to get samples in order.
 
-    `prompts` may be a mapping, whose keys then name the prompts in messages.
+    `prompts` may be a mapping, whose keys then name the prompts in messages. `own` gives some prompts, by
+    index, a request of their own: it sets their length, sampling, stops, penalty and seed.
     """
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        tokenizer: Tokenizer,
-        prompts: Sequence[str] | Mapping[str, str],
-        request: Request,
-    ) -> None:
-        if isinstance(prompts, str) or not prompts:
-            raise ValueError("prompts must be a list of one or more strings")
-        if not isinstance(prompts, Mapping):
-            prompts = {f"prompt {i}": prompt for i, prompt in enumerate(prompts)}
-        self.decoder, self.tokenizer, self.request = decoder, tokenizer, request
-        self.prompts = list(prompts.values())
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, prompts: Sequence[str] | Mapping[str, str],
+                 request: Request, own: Mapping[int, Request] | None = None) -> None:
+        prompts, c = named(prompts), decoder.model.config
+        self.decoder, self.tokenizer, self.request, self.own = decoder, tokenizer, request, own or {}
+        self.names, self.prompts = list(prompts), list(prompts.values())
         self.total = len(prompts) * request.num_samples
-        block = decoder.model.config.block_size
-        if request.stride > block:
-            raise ValueError(f"--stride must be at most the model's block_size, {block}")
-        self.ids, cropped = [], []
-        for name, prompt in prompts.items():
-            ids = self._encode(name, prompt)
-            self.ids.append(ids[-block:])
-            cropped += [name] * (len(ids) > block)
+        if request.stride > c.block_size:
+            raise ValueError(f"`stride` must be at most the model's block_size, {c.block_size}")
+        self.ids, cropped = encode_prompts(tokenizer, prompts), []
+        for i, ids in enumerate(self.ids):
+            if len(ids) > c.block_size:
+                self.ids[i] = ids[-c.block_size :]
+                cropped.append(self.names[i])
+        check_ids(decoder.model, tokenizer, self.names, self.ids)
         if cropped:
             which = cropped[0] + (f" and {len(cropped) - 1} more" if cropped[1:] else "")
-            warnings.warn(f"{which}: over {block} tokens, so only the end is used", stacklevel=2)
-        self.length = max(map(len, self.ids)) + request.max_new_tokens
+            warnings.warn(f"{which}: over {c.block_size} tokens, so only the end is used", stacklevel=2)
+        self.length = max(len(ids) + self.request_of(i).max_new_tokens for i, ids in enumerate(self.ids))
         self.batch_size = self._plan()
+        self.seed: int | None = None  # of the latest run
+        self.row_steps = 0  # of all runs: the steps taken, times the rows in each
+        self._origins: list[tuple[bytes, int]] = []  # each prompt's hash, and how many of its samples came before
+        self._repeats: Counter[bytes] = Counter()
 
-    def _encode(self, name: str, prompt: str) -> list[int]:
-        if len(prompt) > MAX_PROMPT_CHARACTERS:
-            raise ValueError(f"{name} is over {MAX_PROMPT_CHARACTERS:,} characters: shorten it")
-        if re.search(SURROGATES, prompt):
-            raise ValueError(f"{name} is not valid Unicode: write it as UTF-8")
-        try:
-            ids = self.tokenizer.encode(prompt)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-        if ids:
-            return ids
-        if self.tokenizer.eot is None:
-            raise ValueError(f"{name} is empty, and this model has no end-of-text: give it text")
-        return [self.tokenizer.eot]
+    def request_of(self, prompt_index: int) -> Request:
+        return self.own.get(prompt_index, self.request)
 
     def _plan(self) -> int:
-        """The batch size. Past the default's cap, more rows add memory but little throughput."""
         fits, request = rows_that_fit(self.decoder, self.length), self.request
-        size = request.batch_size or min(fits, 512 if self.decoder.device.type == "cuda" else 64)
+        if request.num_samples > 1 and 1 < fits < self.total:
+            fits -= 1  # for the spare slot
+        size = request.batch_size or min(fits, SLOTS[self.decoder.device.type])
         if not request.batch_size and size > request.num_samples:
-            size -= size % request.num_samples  # so that a prompt's samples share one prefill
+            size -= size % request.num_samples  # so that a prompt's samples start together
         size = min(size, self.total)
         if fits < 1:
-            raise ValueError("not even one sample fits in memory: lower --max_new_tokens")
+            raise ValueError("not even one sample fits in memory: lower `max_new_tokens`")
         if size > fits:
-            raise ValueError(f"{size} samples do not fit in memory: lower --batch_size to {fits}")
+            raise ValueError(f"{size} samples do not fit in memory: lower `batch_size` to {fits}")
         return size
 
     def __iter__(self) -> Iterator[Sample]:
-        for first in range(0, self.total, self.batch_size):
-            yield from self.run(first)
+        for batch in self.batches(range(self.total)):
+            yield from batch
+
+    def batches(self, numbers: Iterable[int],
+                watch: Callable[[Sequence[Sample]], None] | None = None) -> Iterator[list[Sample]]:
+        """The samples with these rising numbers, as they become ready.
+
+        After each chunk, `watch` sees those that are begun and not yet handed out. The first is up to date.
+        """
+        self._start(anew=True)
+        scheduler = self._scheduler(map(self._entry, numbers), self.batch_size, self.total)
+        while scheduler.upcoming or scheduler.waiting:
+            with self._my_turn():
+                while not (ready := scheduler.ready()):
+                    self._advance(scheduler, show_all=False)
+                    if watch:
+                        watch(scheduler.waiting)
+            yield ready
 
     def run(self, first: int, watch: Callable[[list[Sample]], None] | None = None) -> list[Sample]:
-        """The batch that starts at sample number `first`. `watch` sees it each time it grows."""
-        numbers = range(first, min(first + self.batch_size, self.total))
-        places = [divmod(number, self.request.num_samples) for number in numbers]
-        samples = [Sample(p, s, self.prompts[p]) for p, s in places]
-        # When one window slides, all rows beside it are recomputed too. So those rows run apart.
-        room = self.decoder.model.config.block_size - self.request.max_new_tokens + 1
-        short = [s for s in samples if len(self.ids[s.prompt_index]) <= room]
-        long = [s for s in samples if len(self.ids[s.prompt_index]) > room]
-        for group in filter(None, (short, long)):
-            # Graphs are reused if every batch is padded to one shape; a few long rows are not worth it.
-            padded = self.decoder.engine.graphs and (group is short or not short)
-            for _ in self._generate(group, self.batch_size if padded else len(group)):
+        """The `batch_size` samples from number `first` on. `watch` sees them all, each time they grow."""
+        samples: list[Sample] = []
+        with self._my_turn():
+            for samples in self.growing(first):
                 if watch:
                     watch(samples)
-        for sample in samples:
-            sample.finish_reason = sample.finish_reason or "length"  # if no tokens were asked for
         return samples
 
-    def _generate(self, samples: list[Sample], n_rows: int) -> Iterator[None]:
-        """Extend the samples chunk by chunk, until all have ended."""
-        request, rows = self.request, [self.ids[sample.prompt_index] for sample in samples]
-        rows += rows[-1:] * (n_rows - len(rows))
-        self.decoder.reserve(n_rows, self.length)
-        for chunk in self.decoder.stream(rows, request.max_new_tokens, request.sampling, request.stride):
-            for sample, ids in zip(samples, chunk.tolist(), strict=False):
-                if not sample.finish_reason:
-                    sample.extend(ids, self.tokenizer, request)
-            yield
-            if all(sample.finish_reason for sample in samples):
-                return
+    def growing(self, first: int = 0) -> Iterator[list[Sample]]:
+        """What `run` shows to its `watch`."""
+        self._start(anew=first == 0)
+        entries = [self._entry(number) for number in range(first, min(first + self.batch_size, self.total))]
+        scheduler = self._scheduler(iter(entries), len(entries), len(entries))
+        samples = [entry.sample for entry in entries]
+        while scheduler.upcoming or scheduler.waiting:
+            with self._my_turn():
+                self._advance(scheduler, show_all=True)
+            scheduler.ready()
+            yield samples
+
+    def _scheduler(self, entries: Iterator[Entry], slots: int, total: int) -> Scheduler:
+        requests, spare = [self.request, *self.own.values()], self.request.num_samples > 1 and total > slots
+        return Scheduler(self.decoder, self.tokenizer, entries, requests, slots, self.length, spare)
+
+    def _my_turn(self) -> AbstractContextManager:
+        return _turns.setdefault(self.decoder, threading.RLock())
+
+    def _advance(self, scheduler: Scheduler, show_all: bool) -> None:
+        if sample := scheduler.overflowed():
+            raise overflow(self.decoder.model, self.names[sample.prompt_index])
+        before = scheduler.row_steps
+        scheduler.turn(show_all)
+        self.row_steps += scheduler.row_steps - before
+        if self.decoder.device.type == "cpu":
+            cpu.pack_as_it_pays(self.decoder.model, self._cached_steps - scheduler.row_steps / self.batch_size)
+
+    @cached_property
+    def _cached_steps(self) -> float:
+        """The most decode steps that the job can take, less what its prefills lose with packed weights."""
+        if not self.decoder.engine.cache or self.length > self.decoder.model.config.block_size + 1:
+            return 0  # whole windows, run again and again, outweigh any such steps
+        tokens = sum(self.request_of(i).max_new_tokens for i in range(len(self.ids))) * self.request.num_samples
+        return tokens / self.batch_size - sum(map(len, self.ids)) / 64
+
+    def _start(self, anew: bool) -> None:
+        if self.seed is None or (anew and self.request.seed is None):
+            drawn = self.request.seed is None
+            self.seed = int(torch.randint(2**62, (), device="cpu")) if drawn else self.request.seed
+            self._origins, self._repeats = [], Counter()
+
+    def _entry(self, number: int) -> Entry:
+        """A sample's key depends on the seed, its prompt's tokens, and its number among that prompt's samples."""
+        index, n = divmod(number, self.request.num_samples)
+        while len(self._origins) <= index:  # hashed only now, while the device is busy
+            i = len(self._origins)
+            seed = self.seed if self.request_of(i).seed is None else self.request_of(i).seed
+            origin = hashlib.blake2b(b"%d " % seed + array("i", self.ids[i]).tobytes(), digest_size=16).digest()
+            self._origins.append((origin, self._repeats[origin]))
+            self._repeats[origin] += self.request.num_samples
+        origin, earlier = self._origins[index]
+        key = hashlib.blake2b(origin + b"%d" % (earlier + n), digest_size=8).digest()
+        sample = Sample(index, n, self.prompts[index], logprobs=[] if self.request.logprobs else None)
+        return Entry(sample, self.request_of(index), self.ids[index], int.from_bytes(key, "little") >> 2)
+
+
+def check_ids(model: GPT, tokenizer: Tokenizer, names: Sequence[str], texts: Sequence[list[int]]) -> None:
+    n_tokens = model.config.n_tokens or model.config.vocab_size
+    if len(tokenizer.pieces) > n_tokens:  # or else no id can be out of range
+        for name, ids in zip(names, texts, strict=True):
+            if ids and max(ids) >= n_tokens:
+                raise ValueError(f"{name} has the token id {max(ids)}, and the model only {n_tokens} ids")
+
+
+def overflow(model: GPT, name: str) -> FloatingPointError:
+    dtype = model.lm_head.weight.dtype
+    remedy = "set `dtype` to bfloat16 or float32" if dtype == torch.half else "check the weights"
+    return FloatingPointError(f"{name}: the logits are NaN or infinite in {dtype}: {remedy}")

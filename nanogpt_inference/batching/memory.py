@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from nanogpt_inference.model import Decoder
+from nanogpt_inference.model import GPT, Decoder
 
 PREFILL_TOKENS = 16384  # in one pass, which bounds the memory for activations
+SCRATCH_BYTES = 2**28
 
 
 def round_up(n: Any, multiple: int) -> Any:
@@ -24,19 +25,30 @@ def window_size(length: Any, block_size: int, stride: int) -> Any:
     return length - (length > block_size) * round_up(length - block_size, stride)
 
 
+def capacity_for(model: GPT, length: int) -> int:
+    """A slot's size. On a GPU it is generous, so that the next job can keep the cache and its graphs."""
+    return min(round_up(length, 64 if model.lm_head.weight.is_cuda else 8), model.config.block_size)
+
+
+def _cached_token_bytes(model: GPT) -> int:
+    return 2 * model.config.n_layer * model.config.n_embd * model.lm_head.weight.element_size()
+
+
+def scratch_tokens(model: GPT) -> int:
+    """How many tokens' keys and values may be on their way to the cache."""
+    return max(1, min(PREFILL_TOKENS, SCRATCH_BYTES // _cached_token_bytes(model)))
+
+
 def rows_that_fit(decoder: Decoder, length: int) -> int:
     """A cautious estimate of how many texts of `length` tokens can be generated at once."""
-    c, size = decoder.model.config, decoder.model.lm_head.weight.element_size()
-    window = min(round_up(length, 8), c.block_size)
-    activations = 16 * c.n_embd * size  # of one token, within one block
-    row = 32 * c.vocab_size + 8 * length  # the sampler's copies of the logits, and the ids
+    model, window = decoder.model, capacity_for(decoder.model, length)
+    cached = _cached_token_bytes(model) if decoder.engine.cache else 0
+    activations = 16 * model.config.n_embd * model.lm_head.weight.element_size()  # of a token, in one block
+    row = 32 * model.config.vocab_size + window * (cached + 8)  # the sampler's copies of the logits, and so on
     free = 0.9 * free_memory(decoder.device) + sum(kv.nbytes for kv in decoder.cache)
-    if not decoder.engine.cache:
-        return int(free // (row + window * activations))
-    row += window * 2 * c.n_layer * c.n_embd * size
-    # Prefill holds the activations of all rows, or of PREFILL_TOKENS tokens if that is less.
-    in_one_pass = free // (row + window * activations)
-    return int(max(in_one_pass, (free - PREFILL_TOKENS * activations) // row))
+    # A prefill holds the tokens of all rows, or as many as one pass takes if that is less.
+    in_one_pass = free // (row + window * (activations + cached))
+    return int(max(in_one_pass, (free - 2 * PREFILL_TOKENS * activations - 2 * SCRATCH_BYTES) // row))
 
 
 def free_memory(device: torch.device) -> float:

@@ -1,7 +1,7 @@
 """Share a job among the processes that torchrun starts. Alone, a process is rank 0 of 1."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -9,10 +9,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nanogpt_inference.batching.job import Job
-from nanogpt_inference.terminal.output import Output
-
 T = TypeVar("T")
+REFUSALS = (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError)
 
 
 class Ranks:
@@ -49,18 +47,51 @@ class Ranks:
         refusal = None
         try:
             yield
-        except (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
+        except REFUSALS as error:
             refusal = error
         for reason in filter(None, self.gather(refusal)):
             raise reason if self.rank == 0 else SystemExit(0)
 
-    def run(self, job: Job, output: Output | None) -> None:
-        """In each round every rank runs one batch, and the rank with the output writes them in order."""
-        job.batch_size = min(*self.gather(job.batch_size), -(-job.total // self.size))
-        for start in range(0, job.total, job.batch_size * self.size):
-            with self.together():
-                mine = job.run(start + self.rank * job.batch_size, output.watch if output else None)
-            batches = self.gather(mine)
-            with self.together():
+    def run(self, job: Any, output: Any, first: int = 0, check: Callable[[], None] = lambda: None) -> None:
+        """Run a `Job` or `Scoring` from number `first` on. The rank that has the output writes all, in order.
+
+        `check` is called between chunks, and may raise KeyboardInterrupt.
+        """
+        begun: Sequence[Any] = ()
+
+        def watch(samples: Sequence[Any]) -> None:
+            nonlocal begun
+            begun = samples
+            if output:
+                output.watch(samples if self.size == 1 else ())
+            check()
+
+        if self.size == 1:
+            for batch in job.batches(range(first, job.total), watch):
+                output.write(batch)
+            return
+        # The ranks take blocks in turn and meet after each. A rank's later blocks are under way by then.
+        block = job.batch_size = max(1, min(*self.gather(job.batch_size), -(-(job.total - first) // self.size)))
+        rounds = range(first, job.total, block * self.size)
+        blocks = [range(job.total)[start + self.rank * block :][:block] for start in rounds]
+        batches, made = job.batches((number for numbers in blocks for number in numbers), watch), []
+        for numbers in blocks:
+            failure = None
+            try:
+                while len(made) < len(numbers):
+                    made += next(batches)
+            except (*REFUSALS, KeyboardInterrupt) as error:
+                failure = error
+            results, made = self.gather((made[: len(numbers)], failure)), made[len(numbers) :]
+            if interrupt := next((e for _, e in results if isinstance(e, KeyboardInterrupt)), None):
+                ahead = sum(self.gather(made + [sample for sample in begun if sample.finish_reason]), [])
+                ended = [sample for samples, _ in results for sample in samples] + ahead
                 if output:
-                    output.write([sample for batch in batches for sample in batch])
+                    output.write(sorted(ended, key=lambda s: (s.prompt_index, getattr(s, "sample_index", 0))))
+                raise interrupt
+            with self.together():
+                for samples, failure in results:
+                    if output:
+                        output.write(samples)
+                    if failure:
+                        raise failure

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanogpt_inference.cpu import Linear
+from nanogpt_inference.cpu import HalfLinear, Linear
 from nanogpt_inference.model import GPT
 
 
@@ -44,10 +44,17 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     return {"bytes_per_s": bytes_per_s, "flops_per_s": 2 * n**3 / fastest(lambda: layer(square))}
 
 
+def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: int) -> float:
+    """What a step must read: each weight, and the cache that is live on average."""
+    c, size = model.config, model.lm_head.weight.element_size()
+    live = batch_size * (prompt_length + max_new_tokens / 2)  # tokens
+    halved = sum(layer.weight.numel() for layer in model.modules() if isinstance(layer, HalfLinear))
+    return (model.get_num_params() - halved / 2 + live * 2 * c.n_layer * c.n_embd) * size
+
+
 def step_us(model: GPT, batch_size: int, setup: dict[str, Any]) -> float:
-    """Every step reads each weight and the live cache, and does two FLOPs a weight and row."""
-    c, work, limits = model.config, setup["workload"], setup["ceilings"]
-    weights = model.get_num_params()
-    live = batch_size * (work["prompt_length"] + work["max_new_tokens"] / 2)  # tokens, on average
-    moved = (weights + live * 2 * c.n_layer * c.n_embd) * model.lm_head.weight.element_size()
-    return 1e6 * max(moved / limits["bytes_per_s"], 2 * weights * batch_size / limits["flops_per_s"])
+    """Every step reads its bytes, and does two FLOPs a weight and row."""
+    work, limits = setup["workload"], setup["ceilings"]
+    moved = step_bytes(model, batch_size, work["prompt_length"], work["max_new_tokens"])
+    flops = 2 * model.get_num_params() * batch_size
+    return 1e6 * max(moved / limits["bytes_per_s"], flops / limits["flops_per_s"])

@@ -1,11 +1,20 @@
-"""The benchmark's table and plot."""
+"""The benchmark's results file, table and plot."""
 
 import json
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from nanogpt_inference.engines import Unavailable
+
 COLUMNS = {  # key: heading, format
     "decode_tokens_per_s": ("tokens/s", ",.1f"),
+    "gb_per_s": ("GB/s", ",.1f"),
     "step_us": ("step us", ",.0f"),
     "spread": ("spread", ".1%"),
     "floor_us": ("floor us", ",.0f"),
@@ -31,10 +40,59 @@ COLOURS = {
 }
 
 
+class Results:
+    """Prints each row and saves the file as the sweep goes, so that an interrupted one keeps what it has."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path, self.setup, self.rows = folder / "results.json", dict[str, Any](), list[dict[str, Any]]()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ValueError(f"cannot write in {folder}: {error.strerror}; choose another `results_dir`") from error
+
+    def begin(self, setup: dict[str, Any]) -> None:
+        """An earlier run's files stay, under a number."""
+        self.setup, files, n = setup, [self.path, self.path.with_name("bench.png")], 1
+        while any(file.with_stem(f"{file.stem}-{n}").exists() for file in files):
+            n += 1
+        for file in filter(Path.exists, files):
+            kept = file.rename(file.with_stem(f"{file.stem}-{n}"))
+            warnings.warn(f"the earlier {file.name} is now {kept}", stacklevel=2)
+        print(header(setup), flush=True)
+
+    @contextmanager
+    def row(self, engine: str, batch_size: int, floor_us: float) -> Iterator[dict[str, Any]]:
+        """A row to fill in. If the engine cannot run or runs out of memory, its status says so."""
+        row = {"engine": engine, "batch_size": batch_size, "status": "ok"} | NO_FIGURES | {"floor_us": floor_us}
+        try:
+            yield row
+        except Unavailable as error:
+            row["status"] = f"skipped: {error}"
+        except RuntimeError as error:  # torch has an error class for this on the GPU only
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+                raise
+            row["status"] = "out of memory"
+        self.rows.append(row)
+        self._save(line(row))
+
+    def has_figures(self, engine: str) -> bool:
+        return {row["status"] for row in self.rows if row["engine"] == engine} == {"ok"}
+
+    def add_ragged(self, job: dict[str, Any]) -> None:
+        self._save(f"ragged job, {job['engine']}: {job['prompts']:,} prompts, {job['tokens_per_s']:,.1f} tokens/s; "
+                   f"{job['kept_share']:.1%} of row-steps made a kept token", ragged=job)
+
+    def _save(self, shown: str, **more: Any) -> None:
+        self.path.write_text(json.dumps({"setup": self.setup, "rows": self.rows, **more}, indent=1) + "\n")
+        print(shown, flush=True)
+
+
 def title(setup: dict[str, Any]) -> str:
     work, weights = setup["workload"], " (random weights)" if setup.get("random_weights") else ""
+    dtype = "float32 on float16 weights" if setup.get("half_weights") else setup["dtype"]
     return (
-        f"{setup['model']}{weights}, {setup['dtype']}, {setup['device_name']}: "
+        f"{setup['model']}{weights}, {dtype}, {setup['device_name']}: "
         f"{work['prompt_length']}-token prompts, {work['max_new_tokens']} new tokens"
     )
 
@@ -49,7 +107,7 @@ def line(row: dict[str, Any]) -> str:
     if row["status"] != "ok":
         return f"{text}    {row['status']}"
     for key, (_, spec) in COLUMNS.items():
-        text += f"{'-' if row[key] is None else format(row[key], spec):>12}"
+        text += f"{'-' if row.get(key) is None else format(row[key], spec):>12}"
     for part in row.get("profile", []):
         text += f"\n{part['us']:>14.1f} us {part['calls']:>7.2f} x  {part['kernel']}"
     return text

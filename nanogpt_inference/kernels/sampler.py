@@ -1,9 +1,11 @@
-"""The fused engine's sampler: temperature, top-k, top-p and the draw in one kernel, with no sort.
+"""The fused engine's sampler: temperature, top-k, top-p and the draw, with no sort.
 
 The vocabulary is cut into groups of neighbouring ids. The k best tokens must lie in the k groups
 with the highest maxima, so one pass over the logits leaves a short list of groups, and the rest of
-the work reads only those. Top-k is a bisection for a threshold, and top-p is rejection sampling.
+the work reads only those. Top-k is a search for a threshold, and top-p is rejection sampling.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -13,7 +15,8 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_wait
 
-from nanogpt_inference.kernels import forward as fused
+from nanogpt_inference.kernels import tiles
+from nanogpt_inference.kernels.launch import launch, wait
 from nanogpt_inference.model import Batch, Sampling
 
 INF = constexpr(float("inf"))
@@ -29,30 +32,46 @@ def _read(LOGITS: Value, groups: Value, V: constexpr) -> Value:
 
 
 @triton.jit
-def _tile(LOGITS: Value, LIST: Value, n: Value, start: Value, V: constexpr) -> Value:
-    """The logits of TILE groups of the short list, which has n. Past its end they are -inf."""
-    entries = start + tl.arange(0, TILE)
-    return _read(LOGITS, tl.load(LIST + entries, entries < n, V), V)
+def _maxima(LOGITS: Value, MAXIMA: Value, V: constexpr, GROUPS: constexpr, PDL: constexpr) -> None:
+    """The one pass over all logits, spread over the chip. A NaN counts as infinite: max would skip it."""
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    wait(True, PDL)
+    logits = _read(LOGITS + row * V, groups, V)
+    tl.store(MAXIMA + row * GROUPS + groups, tl.max(tl.where(logits == logits, logits, INF), 1))
 
 
 @triton.jit
-def _bisect(x: Value, low: Value, high: Value, k: Value, most: Value, LOGITS: Value, LIST: Value,
-            n: Value, V: constexpr) -> Value:
+def _listed(LIST: Value, n: Value, start: Value, V: constexpr) -> Value:
+    """TILE groups of the short list, which has n. Past its end stands a group whose logits are -inf."""
+    entries = start + tl.arange(0, TILE)
+    return tl.load(LIST + entries, entries < n, V)
+
+
+@triton.jit
+def _search(x: Value, low: Value, above_low: Value, high: Value, k: Value, most: Value, LOGITS: Value,
+            LIST: Value, n: Value, V: constexpr) -> Value:
     """A floor that from k to `most` values exceed, or more if ties leave no choice.
 
-    The values are `x` and, with a LIST, its tiles after the first.
+    The values are `x` and, with a LIST, its tiles after the first. About `above_low` exceed `low`.
     """
+    aim, log_low, log_high = tl.log2((k + most) * 0.5), tl.log2(above_low * 1.0), -1.0
     searching = k > 0
     while searching:
-        # Until some floor is known to be low enough, step down in growing strides.
-        middle = tl.where(low > -INF, low / 2 + high / 2, high - tl.abs(high) - 8)
+        # Counts fall about exponentially as the floor rises, so guess along that curve, but keep off
+        # the ends. Until some floor is known to be low enough, step down in growing strides.
+        share = tl.minimum(tl.maximum((log_low - aim) / (log_low - log_high + 1e-6), 0.125), 0.875)
+        guess = (low * (1 - share) + high * share).to(LOGITS.dtype.element_ty).to(tl.float32)
+        middle = tl.where(low > -INF, low / 2 + high / 2, high - tl.abs(high) / 2 - 4)
         middle = middle.to(LOGITS.dtype.element_ty).to(tl.float32)
+        middle = tl.where((low < guess) & (guess < high), guess, middle)
         count = tl.sum((x > middle).to(tl.int32))
         if LIST is not None:
             for start in range(TILE, n, TILE):
-                count += tl.sum((_tile(LOGITS, LIST, n, start, V) > middle).to(tl.int32))
+                count += tl.sum((_read(LOGITS, _listed(LIST, n, start, V), V) > middle).to(tl.int32))
         searching = (low < middle) & (middle < high) & ((count < k) | (count > most))
-        low, high = tl.where(count >= k, middle, low), tl.where(count >= k, high, middle)
+        enough, log_count = count >= k, tl.log2(count + 0.01)
+        low, log_low = tl.where(enough, middle, low), tl.where(enough, log_count, log_low)
+        high, log_high = tl.where(enough, high, middle), tl.where(enough, log_high, log_count)
     return low
 
 
@@ -67,89 +86,138 @@ def _mass(x: Value, floor: Value, top: Value, scale: Value, LOGITS: Value, LIST:
           V: constexpr) -> Value:
     weights = _weigh(x, floor, top, scale)
     for start in range(TILE, n, TILE):
-        weights += _weigh(_tile(LOGITS, LIST, n, start, V), floor, top, scale)
+        weights += _weigh(_read(LOGITS, _listed(LIST, n, start, V), V), floor, top, scale)
     return tl.sum(weights)
 
 
 @triton.jit
-def _race(weights: Value, seed: Value, counters: Value) -> Value:
-    """Random speeds. Each entry is the fastest with a chance in proportion to its weight."""
-    return tl.where(weights > 0, weights / -tl.log(tl.rand(seed, counters)), -1.0)
+def _race(weights: Value, seed: Value, counters: Value, names: Value) -> Value:
+    """Random speeds, each with its name in the low bits. The chance to be fastest goes with the weight."""
+    speed = tl.where(weights > 0, weights / -tl.log(tl.rand(seed, counters + names)), -1.0)
+    return (speed.to(tl.int32, bitcast=True).to(tl.int64) << 32) + names
 
 
 @triton.jit
-def _draw(x: Value, floor: Value, top: Value, scale: Value, seed: Value, counter: Value, LOGITS: Value,
-          LIST: Value, n: Value, V: constexpr) -> Value:
-    """A token above the floor: first a group by its total weight, then a member of that group."""
-    lanes, members = tl.arange(0, TILE), tl.arange(0, SIZE)
-    best = _race(tl.sum(_weigh(x, floor, top, scale), 1), seed, counter + SIZE + lanes)
-    entry = lanes
+def _draw(x: Value, groups: Value, floor: Value, top: Value, scale: Value, seed: Value, counter: Value,
+          LOGITS: Value, LIST: Value, n: Value, V: constexpr) -> Value:
+    """A token above the floor: first a group by its total weight, then a member of that group.
+
+    A group's random number goes by its id, not its place in the list, so that rounding rarely moves a draw.
+    """
+    best = _race(tl.sum(_weigh(x, floor, top, scale), 1), seed, counter + SIZE, groups)
     for start in range(TILE, n, TILE):
-        weights = tl.sum(_weigh(_tile(LOGITS, LIST, n, start, V), floor, top, scale), 1)
-        speed = _race(weights, seed, counter + SIZE + start + lanes)
-        entry, best = tl.where(speed > best, start + lanes, entry), tl.maximum(speed, best)
-    first = tl.load(LIST + tl.min(tl.where(best == tl.max(best, 0), entry, V), 0)) * SIZE
+        more = _listed(LIST, n, start, V)
+        weights = tl.sum(_weigh(_read(LOGITS, more, V), floor, top, scale), 1)
+        best = tl.maximum(best, _race(weights, seed, counter + SIZE, more))
+    first, members = tl.max(best, 0).to(tl.int32) * SIZE, tl.arange(0, SIZE)
     logits = tl.load(LOGITS + first + members, first + members < V, -INF).to(tl.float32)
-    return first + tl.argmax(_race(_weigh(logits, floor, top, scale), seed, counter + members), 0)
+    return first + tl.max(_race(_weigh(logits, floor, top, scale), seed, counter, members), 0).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["capacity", "k"])
-def _sample(LOGITS: Value, LIST: Value, SEED: Value, TOKENS: Value, LENGTH: Value, LAST: Value,
-            POS: Value, capacity: Value, scale: Value, k: Value, p: Value, V: constexpr,
-            GROUPS: constexpr, GREEDY: constexpr, PDL: constexpr) -> None:
-    """Draw one row's next token, and append it as `Batch.append` does."""
-    row = tl.program_id(0).to(tl.int64)
-    LOGITS += row * V
-    LIST += row * GROUPS
-    if PDL:
-        gdc_wait()
-    length, pos = tl.load(LENGTH + row), tl.load(POS + row)
-    seed = tl.load(SEED) + (row << 32) + length  # a stream of its own for each row and step
-
-    groups = tl.arange(0, GROUPS)
-    logits = _read(LOGITS, groups, V)
-    maxima = tl.max(tl.where(logits == logits, logits, INF), 1)  # max alone would skip a NaN
+@triton.jit
+def _choose(LOGITS: Value, MAXIMA: Value, LIST: Value, seed: Value, temperature: Value, k: Value, p: Value,
+            V: constexpr, GROUPS: constexpr) -> Value:
+    """One row's token, or -1 if its logits are not finite."""
+    every = tl.arange(0, GROUPS)
+    maxima = tl.load(MAXIMA + every, every < (V + SIZE - 1) // SIZE, -INF).to(tl.float32)
     top = tl.max(maxima, 0)
     token = -1
     if tl.abs(top) < INF:
-        if GREEDY:
-            ids = tl.min(tl.where(maxima == top, groups, GROUPS)) * SIZE + tl.arange(0, SIZE)
+        if temperature == 0:
+            ids = tl.min(tl.where(maxima == top, every, GROUPS)) * SIZE + tl.arange(0, SIZE)
             token = tl.min(tl.where(tl.load(LOGITS + ids, ids < V, -INF) == top, ids, V))
         else:
             # The short list: at least the k best groups, and if it can be, no more than one tile.
-            floor = -INF
+            floor, scale = -INF, 1 / temperature
             if k < V // SIZE:
-                floor = _bisect(maxima, floor, top, k, tl.maximum(k, TILE), LOGITS, None, 0, V)
+                floor = _search(maxima, floor, k, top, k, tl.maximum(k, TILE), LOGITS, None, 0, V)
             listed = (maxima > floor).to(tl.int32)
-            tl.store(LIST + tl.cumsum(listed, 0) - 1, groups, listed == 1)
+            tl.store(LIST + tl.cumsum(listed, 0) - 1, every, listed == 1)
             n = tl.sum(listed, 0)
             tl.debug_barrier()
-            x = _tile(LOGITS, LIST, n, 0, V)
+            groups = _listed(LIST, n, 0, V)
+            x = _read(LOGITS, groups, V)
             if k < V:
-                floor = _bisect(x, floor, top, k, k, LOGITS, LIST, n, V)
+                floor = _search(x, floor, n + n // 4, top, k, k, LOGITS, LIST, n, V)
             # A token is within top-p if the likelier ones weigh less than p. If the drawn one is
             # not, neither is any at or below it: raise the floor to it, and draw again.
             nucleus = p * _mass(x, floor, top, scale, LOGITS, LIST, n, V)
             likelier = nucleus
             counter = 0
             while likelier >= nucleus:
-                token = _draw(x, floor, top, scale, seed, counter, LOGITS, LIST, n, V)
+                token = _draw(x, groups, floor, top, scale, seed, counter, LOGITS, LIST, n, V)
                 floor = tl.load(LOGITS + token).to(tl.float32)
                 likelier = _mass(x, floor, top, scale, LOGITS, LIST, n, V)
                 counter += GROUPS + SIZE
+    return token
 
+
+@triton.jit(do_not_specialize=["capacity", "k"])
+def _sample(LOGITS: Value, MAXIMA: Value, LIST: Value, TOKENS: Value, LENGTH: Value, LAST: Value, POS: Value,
+            capacity: Value, SEED: Value, temperature: Value, k: Value, p: Value, V: constexpr,
+            GROUPS: constexpr, PDL: constexpr) -> None:
+    """Draw one row's next token, and append it as `Batch.append` does."""
+    row = tl.program_id(0).to(tl.int64)
+    length, pos = tl.load(LENGTH + row), tl.load(POS + row)
+    seed = tl.load(SEED) + (row << 32) + length  # a stream of its own for each row and step
+    if PDL:
+        gdc_wait()
+    token = _choose(LOGITS + row * V, MAXIMA + row * GROUPS, LIST + row * GROUPS, seed, temperature, k, p, V,
+                    GROUPS)
+    tl.debug_barrier()  # every thread has read what is stored below
     tl.store(TOKENS + row * capacity + length, token)
     tl.store(LAST + row, tl.maximum(token, 0))
     tl.store(LENGTH + row, length + 1)
     tl.store(POS + row, pos + 1)
 
 
-def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
-    (B, V), pdl = logits.shape, fused.hardware(logits.device).pdl
-    k, p = sampling.limits(V)
+@triton.jit(do_not_specialize=["capacity", "chunk"])
+def _sample_rows(LOGITS: Value, MAXIMA: Value, LIST: Value, TOKENS: Value, LENGTH: Value, LAST: Value,
+                 POS: Value, capacity: Value, KEY: Value, TEMPERATURE: Value, K: Value, P: Value, LEFT: Value,
+                 END: Value, MADE: Value, CURSOR: Value, chunk: Value, V: constexpr, GROUPS: constexpr,
+                 PDL: constexpr) -> None:
+    """The same with each row's own settings and key, appended as the scheduler's `Rows.append` does."""
+    row = tl.program_id(0).to(tl.int64)
+    left, end, key, pos = tl.load(LEFT + row), tl.load(END + row), tl.load(KEY + row), tl.load(POS + row)
+    temperature, k, p = tl.load(TEMPERATURE + row), tl.load(K + row).to(tl.int32), tl.load(P + row)
+    cursor = tl.load(CURSOR + row)
+    if PDL:
+        gdc_wait()
+    token = 0
+    if left > 0:
+        token = _choose(LOGITS + row * V, MAXIMA + row * GROUPS, LIST + row * GROUPS, key, temperature, k, p,
+                        V, GROUPS)
+    tl.debug_barrier()
+    going = (left > 1) & (token >= 0) & (token != end)
+    last, pos = tl.where(going, token, 0), tl.where(going, pos + 1, 0)
+    tl.store(MADE + row * chunk + cursor, token)
+    tl.store(CURSOR + row, cursor + 1)
+    tl.store(KEY + row, key + 1)
+    tl.store(LEFT + row, tl.where(going, left - 1, 0))
+    tl.store(TOKENS + row * capacity + pos, last)
+    tl.store(LAST + row, last)
+    tl.store(LENGTH + row, pos + 1)
+    tl.store(POS + row, pos)
+
+
+def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
+    (B, V), logits = logits.shape, logits.contiguous()
     groups = max(TILE.value, triton.next_power_of_2(V) // SIZE.value)
-    short_list = logits.new_empty(B, groups, dtype=torch.int32)
-    scale = 1.0 if sampling.greedy else 1 / sampling.temperature
-    _sample[(B,)](logits.contiguous(), short_list, batch.seed, batch.tokens, batch.length,
-                  batch.last, batch.pos, batch.tokens.size(1), scale, k, float(p), V, groups,
-                  sampling.greedy, pdl, num_warps=8, launch_pdl=pdl)
+    maxima, short_list = logits.new_empty(B, groups), logits.new_empty(B, groups, dtype=torch.int32)
+    launch(_maxima, (B, triton.cdiv(V, SIZE.value * TILE.value)), logits, maxima, V=V, GROUPS=groups)
+    launch(kernel, (B,), logits, maxima, short_list, batch.tokens, batch.length, batch.last, batch.pos,
+           batch.tokens.size(1), *settings, V=V, GROUPS=groups, num_warps=tiles.sampler(B)[1])
+
+
+def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
+    k, p = sampling.limits(logits.size(1))
+    temperature = 0.0 if sampling.greedy else float(sampling.temperature)
+    _launch(_sample, logits, batch, batch.seed, temperature, int(k), float(p))
+
+
+def sample_rows(logits: Tensor, rows: Any) -> None:
+    _launch(_sample_rows, logits, rows, rows.key, rows.temperature, rows.top_k, rows.top_p, rows.left,
+            rows.end, rows.made, rows.cursor, rows.made.size(1))
+
+
+sample.per_row = sample_rows  # type: ignore[attr-defined]

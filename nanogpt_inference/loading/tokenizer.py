@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,6 +19,11 @@ class Tokenizer:
     encode: Callable[[str], list[int]]
     pieces: list[bytes]  # of each id; one may hold only part of a character
     eot: int | None = None  # the id of end-of-text
+    more_ends: tuple[int, ...] = ()  # other ids at which the model is meant to stop
+
+    @cached_property
+    def ends(self) -> tuple[int, ...]:
+        return self.more_ends if self.eot is None else (self.eot, *self.more_ends)
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         return b"".join([self.pieces[i] for i in ids])

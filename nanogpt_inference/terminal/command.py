@@ -1,24 +1,31 @@
-"""How a command ends: notices and refusals are one line each, and interruptions are quiet."""
+"""How a command starts and ends: notices and refusals are one line each, and interruptions are quiet."""
 
 import io
 import os
+import re
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
 from typing import Any
 
 from nanogpt_inference import lesson
 
 
-def _quiet_about_ctrl_c(kind: type[BaseException], *details: Any) -> None:
-    if kind is not KeyboardInterrupt:
-        sys.__excepthook__(kind, *details)
+class Terminated(KeyboardInterrupt):
+    """By SIGTERM."""
 
 
 def quiet_ctrl_c() -> None:
     """Call this before the slow imports."""
-    sys.excepthook = _quiet_about_ctrl_c
+
+    def report(kind: type[BaseException], *details: Any) -> None:
+        if kind is not KeyboardInterrupt:
+            sys.__excepthook__(kind, *details)
+
+    sys.excepthook = report
 
 
 def sample() -> None:
@@ -32,25 +39,87 @@ def bench() -> None:
 
 
 def notice(message: Any, *_: Any) -> None:
-    print(" ".join(str(message).split("\n")), file=sys.stderr)
+    """The library's messages name an argument as `this`, which a command calls --this."""
+    print(re.sub(r"`([a-z_]+)`", r"--\1", " ".join(str(message).split("\n"))), file=sys.stderr)
+
+
+class _Optional:
+    """Standard error, which may be closed or broken: the samples matter more than what is said of them."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream or open(os.devnull, "w")
+
+    def write(self, text: str) -> None:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            _discard(self.stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def _discard(stream: Any) -> None:
+    """Send the rest nowhere, so that Python's last flush does not fail."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     import torch
 
+    if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):  # python -u: a signal would cut a write short
+        sys.stdout = open(sys.stdout.fileno(), "w", closefd=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, in any locale
         sys.stdout.reconfigure(encoding="utf-8")
     warnings.showwarning = notice  # type: ignore[assignment]
+    refusals = () if os.environ.get("NANOGPT_TRACEBACK") else (ValueError, OSError, FloatingPointError)
+    with redirect_stderr(_Optional(sys.stderr)):  # type: ignore[type-var]
+        try:
+            if sys.stdout is None:
+                raise OSError("standard output is closed: send it to a file or a pipe")
+            yield
+        except KeyboardInterrupt as interrupt:
+            raise SystemExit(143 if isinstance(interrupt, Terminated) else 130) from None
+        except BrokenPipeError:  # the reader has enough, as with `| head`
+            pass
+        except torch.OutOfMemoryError:
+            notice("error: out of GPU memory: lower the batch size or --max_new_tokens")
+            raise SystemExit(2) from None
+        except refusals as error:
+            notice(f"error: {error}")
+            raise SystemExit(2) from None
+        finally:
+            try:
+                with suppress(AttributeError):
+                    sys.stdout.flush()
+            except OSError:
+                _discard(sys.stdout)
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[Callable[[], None]]:
+    """Ctrl-C and SIGTERM take effect when the yielded function is called, so never in mid-line.
+
+    A second one takes effect at once.
+    """
+    pending: list[KeyboardInterrupt] = []
+
+    def check() -> None:
+        if pending:
+            raise pending[0]
+
+    def note(number: int, _: Any) -> None:
+        check()
+        pending.append(KeyboardInterrupt() if number == signal.SIGINT else Terminated())
+
+    handlers = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
+            handlers[number] = signal.signal(number, note)
     try:
-        yield
-    except KeyboardInterrupt:
-        raise SystemExit(130) from None
-    except BrokenPipeError:  # the reader has enough, as with `| head`; the last flush must not fail
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except torch.OutOfMemoryError:
-        notice("error: out of GPU memory: lower the batch size or --max_new_tokens")
-        raise SystemExit(2) from None
-    except (ValueError, OSError, FloatingPointError) as error:
-        notice(f"error: {error}")
-        raise SystemExit(2) from None
+        yield check
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

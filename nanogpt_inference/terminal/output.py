@@ -1,77 +1,118 @@
-"""What the command prints: samples on standard output; progress and speed on standard error."""
+"""What the command prints: samples on standard output or to a file; progress and speed on standard error."""
 
 import codecs
 import json
+import math
 import sys
 import time
+from collections.abc import Mapping, Sequence
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from nanogpt_inference.batching.job import Job, Sample
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Sample
+from nanogpt_inference.batching.scoring import Scoring
 
 FORMATS = ("text", "jsonl")
 FIELDS = ("prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason")
+SCORE_FIELDS = ("prompt_index", "prompt", "continuation", "tokens", "logprobs", "greedy")
 SEPARATOR = "\n---------------\n"
 
 
 class Output:
-    """Writes one job's samples. A lone text sample appears as it is made."""
+    """Writes one job's samples or scores. In text, the first sample that is not out appears as it is made.
 
-    def __init__(self, job: Job, format: str, engine: str) -> None:
-        self.job, self.format, self.engine = job, format, engine
-        self.streaming = format == "text" and job.total == 1
+    `ids` are the prompts' own, by index. `run` marks the rows of a `file`, and `remarks` join the last line.
+    """
+
+    def __init__(self, job: Job | Scoring, format: str, engine: str, *, ids: Mapping[int, Any] | None = None,
+                 file: TextIO | None = None, run: str = "", remarks: Sequence[str] = ()) -> None:
+        self.job, self.format, self.engine, self.remarks = job, format, engine, remarks
+        self.ids, self.file, self.run = ids or {}, file, run
+        self.streaming = format == "text"
         self.characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.bytes_shown: int | None = None
+        self.bytes_shown: int | None = None  # of the sample that is appearing
         self.started, self.first_token = time.perf_counter(), 0.0
-        self.tokens = self.samples = 0
-        self.unwritten: list[Sample] = []
-        self.bar = tqdm(
-            total=job.total * job.request.max_new_tokens,
-            unit="token",
-            leave=False,
-            disable=self.streaming or not sys.stderr.isatty(),
-        )
+        self.tokens = self.samples = 0  # written by this command
+        self.rows = self.greedy_rows = self.scored = 0  # with those that the file held before
+        self.log_likelihood = 0.0
+        self.unwritten: Sequence[Sample] = ()
+        hidden = not sys.stderr.isatty() or (self.streaming and sys.stdout.isatty())
+        self.bar = tqdm(total=job.total, unit="row", leave=False, disable=hidden, miniters=0)
 
-    def watch(self, batch: list[Sample]) -> None:
+    def watch(self, batch: Sequence[Sample]) -> None:
         self.first_token = self.first_token or time.perf_counter() - self.started
         self.unwritten = batch
-        if self.streaming:
+        if self.streaming and batch and batch[0].data:
             self._stream(batch[0])
-        elif not self.bar.disable:
-            n = self.job.request.max_new_tokens
-            done = self.samples * n + sum(n if s.finish_reason else len(s.tokens) for s in batch)
-            self.bar.update(done - self.bar.n)
+            sys.stdout.flush()
+        if not self.bar.disable and isinstance(self.job, Job):
+            self.bar.set_postfix_str(f"{self.job.row_steps:,} tokens drawn", refresh=False)
+        self.bar.update(self.rows - self.bar.n)
 
     def _stream(self, sample: Sample) -> None:
-        data = sample.settled(self.job.request)
+        assert isinstance(self.job, Job)
+        data = sample.settled(self.job.request_of(sample.prompt_index))
         text = self.characters.decode(data[self.bytes_shown :], final=bool(sample.finish_reason))
-        print(sample.prompt if self.bytes_shown is None else "", text, sep="", end="", flush=True)
+        sys.stdout.write(sample.prompt + text if self.bytes_shown is None else text)
         self.bytes_shown = len(data)
 
-    def write(self, batch: list[Sample]) -> None:
-        self.unwritten = []
-        self.bar.clear()
+    def write(self, batch: Sequence[Any]) -> None:
+        file, self.unwritten = self.file or sys.stdout, () if batch is self.unwritten else self.unwritten
+        if file.isatty():
+            self.bar.clear()
         for sample in batch:
             if self.streaming:
                 self._stream(sample)
-                sys.stdout.write(SEPARATOR)
-            elif self.format == "jsonl":
-                print(json.dumps({name: getattr(sample, name) for name in FIELDS}))
+                self._end_text()
+                self.rows += 1
             else:
-                sys.stdout.write(sample.prompt + sample.text + SEPARATOR)
-        sys.stdout.flush()
-        self.samples += len(batch)
-        self.tokens += sum(len(sample.tokens) for sample in batch)
+                file.write(json.dumps(row := self._row(sample)) + "\n")
+                self.count(row)
+            self.samples, self.tokens = self.samples + 1, self.tokens + len(sample.tokens)
+        file.flush()
+
+    def _end_text(self) -> None:
+        sys.stdout.write(SEPARATOR)
+        self.characters.reset()
+        self.bytes_shown = None
+
+    def _row(self, sample: Any) -> dict[str, Any]:
+        row = {"run": self.run} if self.run else {}  # first, so that even a torn line shows whose it is
+        row |= {name: getattr(sample, name) for name in (FIELDS if isinstance(sample, Sample) else SCORE_FIELDS)}
+        extras: dict[str, Any] = {}
+        if sample.logprobs is not None:
+            extras["logprobs"] = [round(logprob, 6) for logprob in sample.logprobs]
+        if sample.prompt_index in self.ids:
+            extras["id"] = self.ids[sample.prompt_index]
+        return row | extras
+
+    def count(self, row: dict[str, Any]) -> None:
+        self.rows += 1
+        if "greedy" in row:
+            self.greedy_rows += row["greedy"]
+            self.scored += len(row["tokens"])
+            self.log_likelihood += sum(row["logprobs"])
 
     def __enter__(self) -> "Output":
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
-        if failure is KeyboardInterrupt:
-            self.write([sample for sample in self.unwritten if sample.finish_reason])
         self.bar.close()
+        if failure and issubclass(failure, KeyboardInterrupt):
+            if self.bytes_shown is not None and not (self.unwritten and self.unwritten[0].finish_reason):
+                self._end_text()
+                print(f"interrupted: sample {self.rows + 1} is cut short", file=sys.stderr)
+            self.write([sample for sample in self.unwritten if sample.finish_reason])
         if failure is None:
-            seconds = time.perf_counter() - self.started
-            speed = f"{self.tokens:,} tokens in {seconds:.2f} s, {self.tokens / seconds:,.1f} tokens/s"
-            first = f"time to first token {self.first_token * 1e3:,.1f} ms"
-            print(f"engine {self.engine}: {speed}, {first}", file=sys.stderr)
+            print(f"engine {self.engine}: {', '.join([*self._figures(), *self.remarks])}", file=sys.stderr)
+
+    def _figures(self) -> list[str]:
+        seconds = time.perf_counter() - self.started
+        figures = [f"{self.tokens:,} tokens in {seconds:.2f} s", f"{self.tokens / seconds:,.1f} tokens/s"]
+        if isinstance(self.job, Job):
+            return [*figures, f"time to first token {self.first_token * 1e3:,.1f} ms"]
+        loss = -self.log_likelihood / self.scored if self.scored else math.nan
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        return [*figures, f"perplexity {perplexity:,.2f} a token", f"{self.greedy_rows / self.rows:.2%} of rows greedy"]

@@ -5,8 +5,12 @@ import json
 import re
 import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 MAX_FILE_BYTES = 256 * 2**20
+SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "seed")  # that a line may have
+FIELDS = ("id", "continuation", *SETTINGS)
+NO_FIELDS: dict[str, Any] = {}
 BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -32,42 +36,62 @@ def read_text(path: str) -> str:
     except UnicodeDecodeError as error:  # a guess at an old code page would silently change text
         line = len((data[: error.start] + b".").splitlines())
         raise ValueError(f"{_name(path)} line {line} is not {encoding}: save it as UTF-8") from None
-    # Files that were joined have a mark at the start of each part.
-    return re.sub("(?m)^\ufeff+", "", re.sub("\r+\n|\r", "\n", text))
+    text = re.sub("(?<!\r)\r\r+\n", "\n", text).replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub("(?m)^\ufeff+", "", text)  # files that were joined have a mark at the start of each part
+
+
+class Line(NamedTuple):
+    prompt: str
+    fields: dict[str, Any]  # those of FIELDS that it has, unless they are null
 
 
 def read_prompts(path: str) -> dict[str, str]:
     """The prompts of a plain or JSON Lines file in order, each under the name of its line."""
+    return {place: line.prompt for place, line in read_lines(path).items()}
+
+
+def read_lines(path: str, field: str = "prompt") -> dict[str, Line]:
     text = read_text(path).removesuffix("\x1a")  # the end-of-file mark of some Windows tools
     suffix = Path(path).suffix.lower()
     is_json = (
-        suffix in (".jsonl", ".ndjson", ".json")
+        field != "prompt"
+        or suffix in (".jsonl", ".ndjson", ".json")
         or re.search(r'(?im)^[ \t\[]*\{.*"prompt"\s*:', text)
         or (suffix != ".txt" and re.match(r'[\s\[]*\{\s*"', text))
     )
-    lines = {f"{_name(path)} line {n}": line for n, line in enumerate(text.split("\n"), start=1)}
-    prompts = {
-        place: _from_json(place, line) if is_json else line
-        for place, line in lines.items()
-        if line.strip()
-    }
-    if not prompts:
+    lines, number, counted = {}, 1, 0
+    for found in re.finditer(r"(?m)^[^\S\n]*\S.*", text):  # blank lines take no memory
+        number, counted = number + text.count("\n", counted, found.start()), found.start()
+        place = f"{_name(path)} line {number}"
+        lines[place] = _from_json(place, found[0], field) if is_json else Line(found[0], NO_FIELDS)
+    if not lines:
         raise ValueError(f"{_name(path)} has no prompts: write one on each line")
-    return prompts
+    return lines
 
 
-def _from_json(place: str, line: str) -> str:
-    expected = f'{place}: expected one JSON object a line, like {{"prompt": "Hello"}}'
+class _Object(dict):
+    """A JSON object that remembers its pairs, to show a repeated key."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
+def _from_json(place: str, line: str, field: str) -> Line:
+    expected = f'{place}: expected one JSON object a line, like {{"{field}": "Hello"}}'
     try:
-        record = json.loads(line, object_pairs_hook=tuple)  # pairs, to see a repeated key
+        record = json.loads(line, object_pairs_hook=_Object)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{expected} ({getattr(error, 'msg', 'too large')})") from None
-    if not isinstance(record, tuple):
+    if not isinstance(record, _Object):
         raise ValueError(expected)
-    found = [value for key, value in record if key.strip().lower() == "prompt"]
+    pairs = [(key.strip().lower(), value) for key, value in record.pairs]
+    found = [value for key, value in pairs if key == field.lower()]
     if len(found) != 1 or not isinstance(found[0], str):
-        raise ValueError(f'{place}: expected exactly one "prompt" field, holding a string')
-    return found[0]
+        remedy = "" if found else f"; --prompt_field can name another, of {', '.join(record)[:100]}"
+        raise ValueError(f'{place}: expected exactly one "{field}" field, holding a string{remedy}')
+    fields = {key: value for key, value in pairs if key in FIELDS and value is not None}
+    return Line(found[0], fields or NO_FIELDS)
 
 
 def _name(path: str) -> str:

@@ -1,0 +1,118 @@
+"""What is asked of each prompt, and the sample that comes of it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.model import Sampling, check
+
+MAX_NEW_TOKENS = 1_000_000
+MAX_BATCH_SIZE = 16_384
+SURROGATES = "[\ud800-\udfff]"  # what Python makes of bytes that are not text
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to make of each prompt. `sample.py --help` explains the fields."""
+
+    num_samples: int = 1
+    max_new_tokens: int = 500
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: str | Sequence[str] = ""
+    stop_at_eot: bool = True
+    stride: int = 1
+    batch_size: int | None = None
+    seed: int | None = None  # None: drawn from torch's generator when the job starts
+    repetition_penalty: float = 1.0
+    logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        check("num_samples", self.num_samples, 1)
+        check("max_new_tokens", self.max_new_tokens, 0, MAX_NEW_TOKENS)
+        check("stride", self.stride, 1)
+        check("batch_size", 1 if self.batch_size is None else self.batch_size, 1, MAX_BATCH_SIZE)
+        check("seed", 0 if self.seed is None else self.seed, -(2**63), 2**63 - 1)
+        check("repetition_penalty", self.repetition_penalty, 1e-6, 1e6, whole=False)
+        if not hasattr(self.sampling, "limits"):
+            raise ValueError(f"sampling must be a Sampling, not {self.sampling!r}")
+        for name in ("stop_at_eot", "logprobs"):
+            if getattr(self, name) not in (True, False):
+                raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
+        if isinstance(self.stop, list):  # so that a request can be hashed
+            object.__setattr__(self, "stop", tuple(self.stop))
+        for stop in self._stop_strings():
+            check_text("`stop`", stop)
+
+    def _stop_strings(self) -> tuple:
+        return self.stop if isinstance(self.stop, tuple) else (self.stop,)
+
+    @cached_property
+    def stops(self) -> tuple[bytes, ...]:
+        return tuple(stop.encode() for stop in self._stop_strings() if stop)
+
+
+def check_text(name: str, text: Any) -> None:
+    if not isinstance(text, str):
+        raise ValueError(f"{name} must be a string, not {type(text).__name__}")
+    if not text.isascii() and re.search(SURROGATES, text):
+        raise ValueError(f"{name} is not valid Unicode: write it as UTF-8")
+
+
+@dataclass(repr=False)
+class Sample:
+    prompt_index: int
+    sample_index: int
+    prompt: str
+    tokens: list[int] = field(default_factory=list)  # the last may run into the stop string
+    data: bytes = b""  # the continuation; while it grows, it may end inside a character
+    finish_reason: str | None = None
+    logprobs: list[float] | None = None  # one for each of `tokens`, if they were asked for
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+    def __repr__(self) -> str:
+        prompt, text = shortened(self.prompt), shortened(self.text)
+        return f"Sample(prompt={prompt}, text={text}, finish_reason={self.finish_reason!r})"
+
+    def extend(self, ids: list[int], tokenizer: Tokenizer, request: Request,
+               logprobs: Sequence[float] = ()) -> None:
+        """Add tokens, and end the sample if they call for it. How they are split into calls does not matter."""
+        for end in tokenizer.ends if request.stop_at_eot else ():
+            if end in ids:
+                ids, self.finish_reason = ids[: ids.index(end)], "stop"
+        searched = len(self.data)
+        self.tokens += ids
+        self.data += tokenizer.to_bytes(ids)
+        found = []
+        for stop in request.stops:
+            if (start := self.data.find(stop, max(0, searched - len(stop)))) >= 0:
+                found.append((start + len(stop), start))
+        if found:
+            cut, end = min(found)[1], len(self.data)  # the stop string that was complete first
+            while self.tokens and (end := end - len(tokenizer.pieces[self.tokens[-1]])) >= cut:
+                self.tokens.pop()
+            self.data, self.finish_reason = self.data[:cut], "stop"
+        elif not self.finish_reason and len(self.tokens) == request.max_new_tokens:
+            self.finish_reason = "length"
+        if self.logprobs is not None:
+            self.logprobs += logprobs
+            del self.logprobs[len(self.tokens) :]
+
+    def settled(self, request: Request) -> bytes:
+        """The data that is here to stay: without an ending that could become a stop string."""
+        end, data = len(self.data), memoryview(self.data)
+        for stop in () if self.finish_reason else request.stops:
+            start = max(0, len(data) - len(stop))
+            while 0 <= (start := self.data.find(stop[:1], start, end)) and not stop.startswith(data[start:]):
+                start += 1
+            end = end if start < 0 else start
+        return self.data[:end]
+
+
+def shortened(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")

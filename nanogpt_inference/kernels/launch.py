@@ -1,0 +1,102 @@
+"""What the kernels share: how they are launched, how they overlap, and how they are compiled.
+
+One rule makes the overlap safe: before `wait`, a kernel writes nothing, and reads nothing that an
+earlier kernel of this step writes. No sum depends on the order in which programs run, so results
+repeat exactly. Capitals are pointers and compile-time constants; BM, BN, ... are a program's block sizes.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait as wait_for
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr
+from triton.language import tensor as Value
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from nanogpt_inference.kernels import tiles
+
+_rehearsal = threading.local()
+_compiled: set[tuple] = set()
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any) -> None:
+    """With `overlap`, on Hopper and later, the kernel may start while the one before it runs."""
+    pdl = tiles.hardware(args[0].device).pdl
+    options |= {"PDL": pdl, "launch_pdl": pdl and overlap, "enable_fp_fusion": True}
+    if (launches := getattr(_rehearsal, "launches", None)) is None:
+        kernel[grid](*args, **options)
+    else:  # callers pass constants by name, and those tell a kernel's variants apart
+        pointers = [arg.dtype if isinstance(arg, Tensor) else arg is None for arg in args]
+        launches[kernel.__name__, args[0].device, *pointers, *options.items()] = kernel, args, options
+
+
+def compile_together(step: Callable[[], Any]) -> None:
+    """Run `step` without launching its kernels, and compile those side by side: Triton would take turns."""
+    _rehearsal.launches = launches = {}
+    try:
+        step()
+    finally:
+        _rehearsal.launches = None
+    with ThreadPoolExecutor() as pool:
+        builds = [pool.submit(_compile, *launches[key]) for key in launches.keys() - _compiled]
+        if wait_for(builds, timeout=2).not_done:
+            warnings.warn("compiling GPU kernels for this model; later runs reuse them", stacklevel=1)
+    for build in builds:
+        build.result()
+    _compiled.update(launches)
+
+
+def _compile(kernel: Any, args: tuple, options: dict[str, Any]) -> None:
+    with torch.cuda.device(args[0].device):
+        kernel.warmup(*args, grid=(1,), **options)[1, 1, 1]  # asking for a launcher builds that too
+
+
+@triton.jit
+def wait(early: Value, PDL: constexpr) -> None:
+    """Wait for the kernel before this one to finish, and let the one after it start.
+
+    `early` lets it start now, to load its weights sooner, at the price of room on the chip.
+    """
+    if PDL:
+        if early:
+            gdc_launch_dependents()
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(A: Value, a_bytes: Value, B: Value, b_bytes: Value, PDL: constexpr) -> None:
+    """Have each program pull its share of two later kernels' weights into the L2 cache."""
+    if PDL:
+        _pull_share(A, a_bytes)
+        _pull_share(B, b_bytes)
+
+
+@triton.jit
+def _pull_share(WEIGHTS: Value, size: Value) -> None:
+    if size > 0:
+        programs = tl.num_programs(0) * tl.num_programs(1)
+        share = tl.cdiv(size, programs * 128) * 128
+        start = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * share
+        if start < size:
+            tl.inline_asm_elementwise(
+                "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+                "  @first cp.async.bulk.prefetch.L2.global [$1], $2; }",
+                "=&r,l,r", [WEIGHTS.to(tl.int64) + start, tl.minimum(share, size - start)],
+                tl.int32, is_pure=False, pack=1,
+            )
+
+
+def prefetch_arguments(ahead: Sequence[Tensor], stand_in: Tensor) -> list[Any]:
+    """Always two pointers and sizes, so that what is fetched makes no new variant of a kernel."""
+    arguments: list[Any] = []
+    for weights in ahead:
+        arguments += [weights, weights.nbytes // 128 * 128]
+    return arguments + [stand_in, 0] * (2 - len(ahead))

@@ -1,0 +1,74 @@
+"""An output file from which a run goes on where it stopped.
+
+Each row begins with a `run` field: the seed, and a hash of everything else that decides the rows.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from nanogpt_inference.model import GPT
+
+
+def run_name(seed: int, model: GPT, facts: Iterable[Any]) -> str:
+    digest, c = hashlib.blake2b(digest_size=8), model.config
+    # A sum of each tensor's bits is exact, and reads gigabytes in a moment.
+    sums = [int(w.view(torch.int16).sum(-1, dtype=torch.int32).sum()) for w in model.state_dict().values()]
+    for fact in (sums, c.n_head, c.gelu, c.eps, *facts):
+        digest.update(repr(fact).encode(errors="backslashreplace"))
+    return f"{seed}/{digest.hexdigest()}"
+
+
+def stored_seed(path: str) -> int | None:
+    if not Path(path).is_file():
+        return None
+    with open(path, "rb") as file:
+        found = re.match(rb'\{"run": "(-?\d+)/', file.read(64))
+    return int(found[1]) if found else None
+
+
+def open_locked(path: str) -> TextIO:
+    if Path(path).exists() and not Path(path).is_file():
+        raise ValueError(f"--output must be a regular file, which {path} is not")
+    try:
+        file = open(path, "a+", encoding="ascii", errors="replace", newline="\n")
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}; choose another --output") from error
+    if hasattr(os, "lockf"):
+        try:
+            file.seek(0)
+            os.lockf(file.fileno(), os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError) as error:
+            raise ValueError(f"another run is writing {path}: wait for it, or choose another --output") from error
+    return file
+
+
+def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str, Any]], None]) -> int:
+    """Pass each finished row to `count`, and return how many there are.
+
+    What follows them is cut off, to be made again: a torn line, or rows that Ctrl-C saved after a gap.
+    """
+    start, done, kept, gap = json.dumps({"run": run})[:-1], 0, 0, False
+    file.seek(0)
+    for number, line in enumerate(iter(file.readline, ""), start=1):
+        whole = line.endswith("\n")
+        if not (line.startswith(start) or (not whole and start.startswith(line))):
+            raise ValueError(f"{file.name} line {number} is from another model, prompts or settings, or is not "
+                             "ours: choose another --output")
+        try:
+            row = json.loads(line) if whole else None
+            gap = gap or not row or row["prompt_index"] * num_samples + row.get("sample_index", 0) != done
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{file.name} line {number} is damaged: delete it, and run again") from None
+        if row and not gap:
+            count(row)
+            done, kept = done + 1, kept + len(line)
+    file.truncate(kept)
+    file.seek(kept)
+    return done
