@@ -8,7 +8,29 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
 
-from helpers import ALPHABET, tiny_model
+import recorder
+from helpers import ALPHABET, CUDA, GPT2, tiny_model
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core or a few, and so do the commands it starts
+    threads = max(1, os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+    torch.set_num_threads(threads)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+@pytest.fixture(autouse=True)
+def graphs_without_a_gpu(monkeypatch):
+    if not CUDA:
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", recorder.Graph)
+        monkeypatch.setattr(torch.cuda, "graph", lambda graph, *_: graph)
+        monkeypatch.setattr("model.capture_stream", lambda device: None)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """Always on the CPU, so that it shares no kernel with what runs on the GPU."""
+    from transformers import GPT2LMHeadModel
+
+    return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).eval()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,6 +47,17 @@ def loops_in_the_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patched
+
+    # It also patches the language anew at every call within a kernel, which is most of its time.
+    patch_language, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def once_a_launch(fn):
+        if fn.__module__ not in done:
+            done.add(fn.__module__)
+            return patch_language(fn)
+
+    interpreter._patch_lang = once_a_launch
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: done.clear() or launch(*args, **kwargs)
 
 
 @pytest.fixture

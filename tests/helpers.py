@@ -1,13 +1,17 @@
+import math
 import os
 from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
-from model import GPT, Decoder, GPTConfig, Sampling
+from model import GPT, Decoder, Engine, GPTConfig, Sampling, sample_by_sorting
 from nanogpt_inference import engines
+from nanogpt_inference.batching import draws
+from nanogpt_inference.loading.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parent.parent
 GPT2 = os.environ.get("NANOGPT_TEST_GPT2", "gpt2")  # a folder, on a machine without the hub
@@ -15,6 +19,7 @@ CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 ALPHABET = "\n abcdefghijklmnopqrstuvwxyzNE=123.,é你好🙂"
 GREEDY = Sampling(0)
+NUMBERS = Tokenizer(lambda text: list(map(int, text.split())), [b"%d " % i for i in range(65)], eot=64)
 
 needs_gpu = pytest.mark.skipif(not CUDA, reason="needs a CUDA GPU")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
@@ -22,7 +27,7 @@ ENGINES = [
     "baseline",
     "kv_cache",
     pytest.param("sampling", marks=needs_gpu),
-    pytest.param("cuda_graphs", marks=needs_gpu),
+    "cuda_graphs",
     pytest.param("fused", marks=needs_triton),
 ]
 
@@ -39,9 +44,14 @@ def tiny_model(seed=0, device=DEVICE, dtype=torch.float32, **config):
 
 
 def engine(name, model):
-    """Without a GPU, the fused kernels run in Triton's interpreter, and so without graphs."""
+    """Without a GPU, the fused kernels run in Triton's interpreter, and so without graphs.
+
+    `cuda_graphs` then runs on the recorder, with the sorting sampler.
+    """
+    if name == "cuda_graphs" and not CUDA:
+        return Engine(cache=True, graphs=True)
     if name == "fused" and not CUDA:
-        return replace(engines.ENGINES[name](), graphs=False)
+        return replace(engines.table()[name](), graphs=False)
     try:
         return engines.choose(name, model)[1]
     except engines.Unavailable as error:
@@ -85,6 +95,71 @@ def with_logits(model, engine, prompts, n, sampling, rows):
         engine.sampler(logits, sampling, batch)
 
     return collect(Decoder(model, replace(engine, sampler=recording)), prompts, n, sampling), log
+
+
+def spelled(prompts):
+    return [NUMBERS.decode(prompt) for prompt in prompts]
+
+
+def alone(plain, job, number):
+    """(tokens, data, finish_reason) of one of a job's samples, made by the plain loop with the same key.
+
+    It ends the sample by the definition, a token at a time, and shares nothing with the job's way.
+    """
+    entry, e, pieces = job._entry(number), job.decoder.engine, job.tokenizer.pieces
+    request, plain.engine = entry.request, replace(e, sampler=keyed(e.sampler))
+    KEY.fill_(entry.key - len(entry.ids))  # both loops add the text's length to it
+    tokens, data = [], b""
+    for chunk in plain.stream([entry.ids], request.max_new_tokens, request.sampling, job.request.stride):
+        for token in chunk[0].tolist():
+            if request.stop_at_eot and token == job.tokenizer.eot:
+                return tokens, data, "stop"
+            tokens.append(token)
+            for byte in pieces[token]:
+                data += bytes([byte])
+                if found := [stop for stop in request.stops if data.endswith(stop)]:
+                    data = data[: -max(map(len, found))]
+                    starts = [len(job.tokenizer.to_bytes(tokens[:i])) for i in range(len(tokens))]
+                    return tokens[: sum(start < len(data) for start in starts)], data, "stop"
+    return tokens, data, "length"
+
+
+KEY = torch.zeros(1, dtype=torch.long, device=DEVICE)
+
+
+@cache
+def keyed(sampler):
+    def with_key(logits, sampling, batch):
+        if sampler is sample_by_sorting and not sampling.greedy:
+            p = exact(logits[0], sampling)[None]
+            return batch.append(draws.draw(p.log().float(), KEY + batch.length), logits)
+        batch.seed.copy_(KEY)
+        return sampler(logits, sampling, batch)
+
+    return with_key
+
+
+def exact(logits, sampling):
+    """The definition, in float64: a token stays if fewer than k, weighing under p, are likelier."""
+    x = logits.double()
+    likelier = (x[None, :] > x[:, None]).double()
+    p = (x / sampling.temperature).softmax(0) * (likelier.sum(1) < (sampling.top_k or math.inf))
+    p = p * (likelier @ p / p.sum() < (math.inf if sampling.top_p is None else max(sampling.top_p, 1e-30)))
+    return p / p.sum()
+
+
+def assert_fits(tokens, p):
+    """Pearson's test, with neighbours in rank pooled to 10 expected draws. False alarms: 1 in 10^5."""
+    counts = torch.bincount(torch.tensor(tokens).flatten(), minlength=len(p)).double()
+    assert counts[p == 0].sum() == 0
+    cells = [[0.0, 0.0]]
+    for i in p.argsort(descending=True)[: (p > 0).sum()].tolist():
+        if cells[-1][1] >= 10:
+            cells.append([0.0, 0.0])
+        cells[-1][0] += counts[i]
+        cells[-1][1] += p[i] * counts.sum()
+    statistic = sum((seen - expected) ** 2 / max(expected, 10) for seen, expected in cells)
+    assert torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2).double(), statistic / 2) > 1e-5
 
 
 def assert_refused(result, *words):

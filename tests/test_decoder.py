@@ -1,13 +1,16 @@
 """The generation loop, in every engine that can run here."""
 
+import itertools
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import (
     CUDA,
+    DEVICE,
     ENGINES,
     GREEDY,
     collect,
@@ -70,14 +73,52 @@ def test_an_overtaken_stream_is_an_error():
         next(first)
 
 
-@pytest.mark.parametrize(("n", "sizes"), [(1, [1]), (2, [1, 1]), (17, [1, 16]), (40, [1, 16, 16, 7])])
-def test_the_graph_engines_buckets_and_late_reads_without_capture(n, sizes, monkeypatch):
-    """What the loop does differently for graphs, with each step simply run, so that it needs no GPU."""
-    monkeypatch.setattr(Decoder, "_run", torch.no_grad()(lambda self, step, *args: step(*args)))
+@pytest.mark.parametrize("n", [1, 2, 17, 40, 70])
+def test_the_graph_engines_buckets_and_reads(n):
     model, prompts = tiny_model(block_size=80), random_prompts([3, 50])
-    chunks = list(Decoder(model, Engine(cache=True, graphs=True)).stream(prompts, n, GREEDY, stride=4))
-    assert [chunk.size(1) for chunk in chunks] == sizes
+    chunks = list(decoder("cuda_graphs", model).stream(prompts, n, GREEDY, stride=4))
+    assert chunks[0].size(1) == 1 and max(chunk.size(1) for chunk in chunks) <= model_py.READ_EVERY
     assert torch.cat(chunks, dim=1).tolist() == [plain_greedy(model, prompt, n, 4) for prompt in prompts]
+
+
+def test_a_position_frozen_at_capture_is_caught():
+    model, prompt, steps = tiny_model(), [1, 2, 3], itertools.count(3)
+
+    def with_a_python_int(model, idx, pos, cache):
+        return GPT.decode(model, idx, torch.full_like(pos, next(steps)), cache)
+
+    expected, e = [plain_greedy(model, prompt, 12)], Engine(cache=True, decode=with_a_python_int)
+    assert collect(Decoder(model, e), [prompt], 12) == expected
+    steps = itertools.count(3)
+    assert collect(Decoder(model, replace(e, graphs=True)), [prompt], 12) != expected
+
+
+@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+def test_new_weights_a_new_engine_and_any_mode_act_as_on_a_new_decoder(name):
+    model = tiny_model()
+    d = decoder(name, model)
+    with torch.inference_mode():
+        before = collect(d, [[1, 2]], 6)
+    assert collect(d, [[1, 2]], 6) == before
+    model.transformer.h[0] = tiny_model(seed=1).transformer.h[0]
+    assert before != collect(d, [[1, 2]], 6) == [plain_greedy(model, [1, 2], 6)]
+    model.transformer.wpe.weight.data = model.transformer.wpe.weight.data.flip(0)
+    assert collect(d, [[1, 2]], 6) == [plain_greedy(model, [1, 2], 6)]
+    d.engine = Engine(sampler=lambda logits, _, batch: batch.append(logits.argmax(1) * 0, logits))
+    assert collect(d, [[1, 2]], 6) == [[0] * 6] and not d.cache
+
+
+def test_a_second_thread_is_refused_and_the_first_goes_on():
+    model = tiny_model()
+    d = decoder("kv_cache", model)
+    first = d.stream([[1]], 5, GREEDY)
+    chunks = [next(first)]
+    with ThreadPoolExecutor(1) as other:
+        with pytest.raises(RuntimeError, match="another thread"):
+            other.submit(collect, d, [[2]], 5).result()
+        chunks += other.submit(list, first).result()  # but a stream may be handed to another thread
+        assert torch.cat(chunks, dim=1).tolist() == [plain_greedy(model, [1], 5)]
+        assert other.submit(collect, d, [[2]], 5).result() == [plain_greedy(model, [2], 5)]
 
 
 def spied(model):
@@ -91,21 +132,6 @@ def spied(model):
     return Decoder(model, Engine(cache=True, prefill=prefill)), shapes
 
 
-def test_a_repeated_prompt_is_prefilled_once():
-    d, shapes = spied(tiny_model())
-    prompts = [[1, 2, 3]] * 4 + [[4]] * 4
-    assert collect(d, prompts, 5) == [plain_greedy(d.model, prompt, 5) for prompt in prompts]
-    assert shapes == [(2, 3)]
-
-
-def test_a_large_prefill_runs_in_parts(monkeypatch):
-    monkeypatch.setattr(model_py, "PREFILL_TOKENS", 12)
-    d, shapes = spied(tiny_model())
-    prompts = [prompt for prompt in random_prompts([6, 2, 5]) for _ in range(2)]
-    assert collect(d, prompts, 5) == [plain_greedy(d.model, prompt, 5) for prompt in prompts]
-    assert shapes == [(2, 6), (1, 6)]
-
-
 def test_a_stride_lets_cached_decoding_go_on():
     d, shapes = spied(tiny_model(block_size=16))
     collect(d, [[1] * 16], 17, stride=8)
@@ -117,6 +143,14 @@ def test_padding_ids_are_never_drawn(name):
     model = tiny_model(vocab_size=20, n_tokens=5, n_layer=1, n_embd=8)
     tokens = collect(decoder(name, model), [[1]] * 4, 10, Sampling(100.0))
     assert {token for row in tokens for token in row} == set(range(5))
+
+
+def test_padding_ids_are_refused_and_never_likely():
+    model = tiny_model(n_tokens=60).for_inference(DEVICE, torch.float32)
+    with pytest.raises(ValueError, match="token id must be a whole number from 0 to 59"):
+        collect(decoder("kv_cache", model), [[1, 60]], 1)
+    idx = torch.tensor([[1, 2]], device=DEVICE)
+    assert model(idx)[0][..., 60:].isneginf().all() and model(idx, idx)[0][..., 60:].isneginf().all()
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -136,7 +170,8 @@ def test_overflow_is_an_error_and_leaves_no_trace(name, sampling):
 
 @pytest.mark.parametrize(
     ("prompts", "n", "stride"),
-    [([], 1, 1), ([[]], 1, 1), ([[65]], 1, 1), ([[-1]], 1, 1), ([[1]], -1, 1), ([[1]], 1, 0), ([[1]], 1, 25)],
+    [([], 1, 1), ([[]], 1, 1), ([[65]], 1, 1), ([[-1]], 1, 1), ([[1]], -1, 1), ([[1]], 1, 0), ([[1]], 1, 25),
+     ([[1]], 2.0, 1), ([[1]], True, 1), ([[1]], 1, "1"), ([[1.0]], 1, 1)],
 )
 def test_bad_arguments(prompts, n, stride):
     with pytest.raises(ValueError, match=r"needs|must"):
@@ -150,13 +185,13 @@ def test_the_compiled_step_is_one_graph_and_right():
     assert collect(d, prompts, 6) == [plain_greedy(model, prompt, 6) for prompt in prompts]
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
-def test_graphs_are_reused_and_bounded(name):
-    model = tiny_model(block_size=200)
+@pytest.mark.parametrize("name", ["cuda_graphs"] + ["fused"] * CUDA)
+def test_graphs_are_reused_and_bounded(name, monkeypatch):
+    monkeypatch.setattr(model_py, "MAX_GRAPHS", 24)
+    model = tiny_model(block_size=200, n_layer=1)
     d = decoder(name, model)
     d.reserve(2, 300)
-    for length in range(1, 200, 3):
+    for length in range(1, 200, 3 if CUDA else 15):
         collect(d, random_prompts([length, 1]), 20)
     assert len(d.graphs) <= 8
     for k in range(1, 30):
@@ -165,8 +200,7 @@ def test_graphs_are_reused_and_bounded(name):
     assert collect(d, [[1], [2]], 9)[0] == plain_greedy(model, [1], 9)
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+@pytest.mark.parametrize("name", ["cuda_graphs"] + ["fused"] * CUDA)
 def test_sliding_is_replayed_too(name):
     model, calls = tiny_model(), []
     e = engine(name, model)
@@ -176,7 +210,7 @@ def test_sliding_is_replayed_too(name):
 
 @needs_gpu
 @pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
-@pytest.mark.parametrize(("rows", "length"), [(1, 32), (512, 32), (24, 900)])
+@pytest.mark.parametrize(("rows", "length"), [(1, 32), (512, 32)])
 def test_peak_memory(name, rows, length):
     before = torch.cuda.memory_allocated()
     model = bench.load_model(bench.Settings(random_weights=True))

@@ -3,16 +3,9 @@
 import pytest
 import torch
 from helpers import CUDA, DEVICE, GPT2, ROOT, collect, decoder, engine, needs_gpu, with_logits
-from transformers import AutoTokenizer, GPT2LMHeadModel
 
 from model import Sampling
 from nanogpt_inference.loading import checkpoint, tokenizer
-
-
-@pytest.fixture(scope="module")
-def reference():
-    """Always on the CPU, so that it shares no kernel with what runs on the GPU."""
-    return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).eval()
 
 
 @torch.no_grad()
@@ -83,9 +76,11 @@ def test_the_same_seed_gives_the_same_tokens(name, lengths, runs):
 
 
 def test_tokenizer_matches_transformers():
+    from transformers import AutoTokenizer
+
     ours, theirs = tokenizer.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
     text = (
-        "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   " + (ROOT / "fused.py").read_text()
+        "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   " + (ROOT / "model.py").read_text()
     )
     assert ours.encode(text) == theirs.encode(text)
     assert ours.decode(ours.encode(text)) == text

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import CUDA, DEVICE, ENGINES, collect, engine, tiny_model
+from helpers import CUDA, DEVICE, ENGINES, assert_fits, collect, engine, exact, tiny_model
 
 from model import Decoder, Engine, Sampling
 
@@ -26,29 +26,6 @@ def draws(name, logits, sampling, rows, n, seed=0):
     torch.manual_seed(seed)
     d = Decoder(model, Engine(True, e.sampler, e.graphs, prefill=constant, decode=constant))
     return collect(d, [[0]] * rows, n, sampling)
-
-
-def exact(logits, sampling):
-    """The definition, in float64: a token stays if fewer than k, weighing under p, are likelier."""
-    x = logits.double()
-    likelier = (x[None, :] > x[:, None]).double()
-    p = (x / sampling.temperature).softmax(0) * (likelier.sum(1) < (sampling.top_k or math.inf))
-    p = p * (likelier @ p / p.sum() < (sampling.top_p or math.inf))
-    return p / p.sum()
-
-
-def assert_fits(tokens, p):
-    """Pearson's test, with neighbours in rank pooled to 10 expected draws. False alarms: 1 in 10^5."""
-    counts = torch.bincount(torch.tensor(tokens).flatten(), minlength=len(p)).double()
-    assert counts[p == 0].sum() == 0
-    cells = [[0.0, 0.0]]
-    for i in p.argsort(descending=True)[: (p > 0).sum()].tolist():
-        if cells[-1][1] >= 10:
-            cells.append([0.0, 0.0])
-        cells[-1][0] += counts[i]
-        cells[-1][1] += p[i] * counts.sum()
-    statistic = sum((seen - expected) ** 2 / max(expected, 10) for seen, expected in cells)
-    assert torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2).double(), statistic / 2) > 1e-5
 
 
 def size(name):
@@ -87,6 +64,7 @@ def test_goodness_of_fit(name, sampling, dtype):
         ([0.1, 0.4, 0.25, 0.25], Sampling(1, 2), {1, 2, 3}),
         ([0.1, 0.4, 0.25, 0.25], Sampling(1, None, 0.5), {1, 2, 3}),
         ([0.1, 0.4, 0.3, 0.2], Sampling(1, None, 1e-60), {1}),
+        ([0.1, 0.4, 0.3, 0.2], Sampling(1, None, 0), {1}),
         ([0.1, 0.4, 0.3, 0.2], Sampling(1e-4), {1}),
         ([0.1, 0.4, 0.1, 0.4], Sampling(0), {1}),
     ],

@@ -153,7 +153,7 @@ def _attend_packed(QKV: Value, KEYS: Value, VALUES: Value, SLOT: Value, POS: Val
 def attend_packed(qkv: Tensor, H: int, slot: Tensor, pos: Tensor, cache: Tensor | None) -> Tensor:
     n, D = len(qkv), qkv.size(1) // 3 // H
     BD = max(16, next_power_of_2(D))
-    BT, warps, stages = tiles.packed_attention(BD * qkv.element_size())
+    BT, warps, stages = tiles.packed_attention(BD, qkv.element_size() == 2)
     y = qkv.new_empty(n, H * D)
     keys, values, strides = (None, None, (0, 0)) if cache is None else (*cache, cache.stride()[1:3])
     launch(_attend_packed, (cdiv(n, BT) * H,), qkv, keys, values, slot, pos, y, *strides, n, H=H, D=D, BD=BD,

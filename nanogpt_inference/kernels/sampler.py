@@ -128,7 +128,7 @@ def _choose(LOGITS: Value, MAXIMA: Value, LIST: Value, seed: Value, temperature:
             token = tl.min(tl.where(tl.load(LOGITS + ids, ids < V, -INF) == top, ids, V))
         else:
             # The short list: at least the k best groups, and if it can be, no more than one tile.
-            floor, scale = -INF, 1 / temperature
+            floor, scale = top - INF, 1 / temperature
             if k < V // SIZE:
                 floor = _search(maxima, floor, k, top, k, tl.maximum(k, TILE), LOGITS, None, 0, V)
             listed = (maxima > floor).to(tl.int32)

@@ -48,8 +48,8 @@ def attention(B, H, D, gpu):
     return Attention(BS, warps, next((s for s in (8, 4, 2) if s * B * H <= gpu.sms), 1), B > 2 or H * D > NARROW)
 
 
-def packed_attention(head_bytes):
-    return (64, 4, 3) if head_bytes <= 256 else (16, 4, 1)
+def packed_attention(BD, half):
+    return (64, 4, 3) if half and BD <= 128 else (16, 8, 1)
 
 
 def sampler(B):

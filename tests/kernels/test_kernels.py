@@ -8,11 +8,12 @@ import sys
 import pytest
 import torch
 from helpers import CUDA, DEVICE, GREEDY, ROOT, engine, needs_gpu, random_prompts, tiny_model, with_logits
+from torch.nn import Linear
 from torch.nn import functional as F
 
-from model import LayerNorm, Linear
+from model import LayerNorm
 
-fused = pytest.importorskip("fused")
+fused = pytest.importorskip("nanogpt_inference.kernels")
 HALVES = [torch.float16, torch.bfloat16] if CUDA else [torch.float16]  # the interpreter has no bfloat16
 
 
@@ -132,6 +133,28 @@ def test_attend(dtype, H, D, positions):
     assert not arrived.any()
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize(("H", "D", "lengths"), [(2, 64, [1, 150, 3, 64, 40]), (1, 6, [5, 70]), (1, 160, [2, 40])])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_packed_attention_and_its_cache_writes(dtype, H, D, lengths):
+    slots = [*range(len(lengths) - 1, -1, -1), -1]  # the last text is padding
+    pos = torch.cat([torch.arange(n) for n in [*lengths, 1]]).to(DEVICE)
+    slot = torch.tensor(slots).repeat_interleave(torch.tensor([*lengths, 1])).to(DEVICE)
+    qkv = (2 * torch.randn(len(pos), 3, H, D, device=DEVICE)).to(dtype)
+    qkv[lengths[0] + 1, 2] = torch.inf  # an overflow in the second text, which must stay there
+    cache = torch.zeros(2, len(lengths), H, max(lengths), D, device=DEVICE, dtype=dtype)
+    y, expected = fused.attention.attend_packed(qkv.flatten(1), H, slot, pos, cache), torch.zeros_like(cache)
+    for row, n in zip(slots, lengths, strict=False):
+        q, k, v = qkv[slot == row].permute(1, 2, 0, 3)
+        expected[:, row, :, :n] = torch.stack([k, v])
+        if v.isfinite().all():
+            attended = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+            assert_close(y[slot == row], attended.transpose(0, 1).flatten(1), dtype)
+        else:
+            assert y[slot == row][1].isnan().all()
+    assert torch.equal(cache, expected)
+
+
 SHAPES = [(1, 32, False, 65, 1), (1, 128, True, 100, 17)]
 if CUDA:  # the other three GPT-2 widths, and odd ones
     SHAPES += [
@@ -158,8 +181,8 @@ def test_whole_runs_in_float16(heads, width, bias, vocab, rows):
 
 def run_script(name, *arguments, wrapper=(), **env):
     env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"} | env
-    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), env.get("PYTHONPATH", "")])
-    command = [*wrapper, sys.executable, ROOT / "tests" / name, *arguments]
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests"), env.get("PYTHONPATH", "")])
+    command = [*wrapper, sys.executable, ROOT / "tests/kernels" / name, *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout

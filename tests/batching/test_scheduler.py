@@ -1,0 +1,300 @@
+"""Rows come and go, and each comes out as it would alone."""
+
+import gc
+import random
+import threading
+import tracemalloc
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import (
+    CUDA,
+    DEVICE,
+    ENGINES,
+    GPT2,
+    GREEDY,
+    NUMBERS,
+    ROOT,
+    alone,
+    decoder,
+    engine,
+    needs_gpu,
+    plain_greedy,
+    random_prompts,
+    spelled,
+    tiny_model,
+)
+
+from model import GPT, Decoder, Engine, Sampling
+from nanogpt_inference.batching import collector, memory, scheduler
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.loading import checkpoint
+
+OWN_RANDOM_NUMBERS = ("sampling", "cuda_graphs") if CUDA else ()  # FlashInfer's
+
+
+def run(d, prompts, request, own=None):
+    return list(Job(d, NUMBERS, spelled(prompts), request, own))
+
+
+def tokens(d, prompts, request, own=None):
+    return [sample.tokens for sample in run(d, prompts, request, own)]
+
+
+def assert_as_alone(job, name):
+    samples, plain = list(job), Decoder(job.decoder.model, job.decoder.engine)
+    assert [(s.prompt_index, s.sample_index) for s in samples] == [
+        divmod(number, job.request.num_samples) for number in range(job.total)
+    ]
+    for number, sample in enumerate(samples):
+        assert (sample.tokens, sample.data, sample.finish_reason) == alone(plain, job, number), (name, number)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("seed", range(12))
+def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
+    small = name == "fused" and not CUDA  # the interpreter is slow
+    if small and seed > 2:
+        pytest.skip("too slow in the interpreter")
+    pick = random.Random(seed)
+    monkeypatch.setattr(scheduler, "BUSY_CHUNK", pick.randint(1, 5))
+    monkeypatch.setattr(scheduler, "CHUNK", pick.randint(1, 16))
+    monkeypatch.setattr(collector, "HOLD", pick.choice([3, 256]))
+    monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([20, 16384]))
+    block = pick.choice([4, 6] if small else [5, 12, 24, 70])
+    model = tiny_model(seed, block_size=block, **({"n_layer": 1, "n_embd": 8, "n_head": 1} if small else {}))
+
+    def draw_request():
+        sampling = Sampling(pick.choice([0, 0.7, 2]), pick.choice([None, 1, 9]), pick.choice([None, 0, 0.8]))
+        stops = [NUMBERS.decode(pick.choices(range(65), k=pick.choice([1, 1, 2])))[:-1] for _ in range(seed % 4)]
+        return {
+            "max_new_tokens": pick.randint(0, 6 if small else 30),
+            "sampling": GREEDY if name in OWN_RANDOM_NUMBERS else sampling,
+            "stop": stops,
+            "stop_at_eot": pick.random() < 0.7,
+            "seed": pick.choice([None, 1]),
+        }
+
+    lengths = [min(block + 2, 1 + int(pick.expovariate(3 / block))) for _ in range(3 if small else 14)]
+    prompts = random_prompts(lengths, seed=seed)
+    prompts[2] = prompts[1]
+    request = Request(pick.randint(1, 2 if small else 3), stride=pick.choice([1, 1, 3]),
+                      batch_size=pick.choice([2, 3] if small else [1, 2, 5, 20, 40]), **draw_request())
+    own = {i: replace(request, **draw_request()) for i in range(len(prompts)) if seed % 3}
+    with pytest.warns() if max(lengths[:2] + lengths[3:]) > block else torch.no_grad():
+        job = Job(decoder(name, model), NUMBERS, spelled(prompts), request, own)
+    assert_as_alone(job, name)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+def test_real_weights_while_graphs_replay(name):
+    model, tokenizer = checkpoint.load(GPT2, dtype="float32")
+    pick, words = random.Random(0), (ROOT / "LICENSE").read_text().split() * 9
+    prompts = [" ".join(words[i : i + min(780, 1 + int(pick.lognormvariate(2.5, 1.5)))]) for i in range(60)]
+    sampling = GREEDY if name in OWN_RANDOM_NUMBERS else Sampling(0.9, 200, 0.95)
+    request = Request(2, 40, sampling, ["\n", ", a"], batch_size=40, stride=16, seed=3)
+    own = {i: replace(request, max_new_tokens=pick.randint(1, 90)) for i in range(60)}
+    assert_as_alone(Job(decoder(name, model), tokenizer, prompts, request, own), name)
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(name):
+    model, tokenizer = checkpoint.load(GPT2)
+    pick, words = random.Random(1), (ROOT / "LICENSE").read_text().split() * 9
+    prompts = [" ".join(words[i % 150 :][: min(400, 1 + int(pick.lognormvariate(2, 1)))]) for i in range(1500)]
+    own = {i: Request(1, min(200, 1 + int(pick.lognormvariate(3, 1))), GREEDY) for i in range(1500)}
+    job = Job(decoder(name, model), tokenizer, prompts, own[0], own)
+    samples = list(job)
+    assert samples == list(job)
+    for sample in samples[::12]:
+        text = torch.tensor([job.ids[sample.prompt_index] + sample.tokens], device=DEVICE)
+        with torch.no_grad(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            logits = model.head(model.hidden(text))[0, -1 - len(sample.tokens) : -1]
+        made = torch.tensor(sample.tokens, device=DEVICE, dtype=torch.long)
+        assert (logits.amax(1) - logits.gather(1, made[:, None])[:, 0] < 0.1).all()
+
+
+def counted(model, graphs=False, cache=True):
+    """A decoder, and the number of tokens in each of its passes."""
+    passes = []
+    model.transformer.wte.register_forward_pre_hook(lambda _, args: passes.append(args[0].numel()))
+    return Decoder(model, Engine(cache=cache, graphs=graphs)), passes
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_a_long_prompt_costs_its_neighbours_nothing(cache):
+    d, passes = counted(tiny_model(block_size=1024, n_layer=1, n_embd=8), cache=cache)
+    lengths = [5] * 30 + [900] + [5] * 33
+    run(d, random_prompts(lengths), Request(1, 4, GREEDY, stop_at_eot=False))
+    assert sum(passes) == (sum(lengths) + 3 * 64 if cache else 4 * sum(lengths) + 6 * 64)
+
+
+def test_a_long_prompt_adds_few_graphs():
+    d = decoder("cuda_graphs", tiny_model(block_size=1024, n_layer=1, n_embd=8))
+    run(d, random_prompts([5] * 63 + [900]), Request(1, 4, GREEDY, stop_at_eot=False))
+    assert len(d.graphs) == 1
+
+
+def test_rows_that_end_cost_nothing_more_and_a_row_slides_alone():
+    d, passes = counted(tiny_model(n_layer=1))
+    request = Request(1, 1, GREEDY, stop_at_eot=False)
+    run(d, random_prompts([1] * 20), request, {7: replace(request, max_new_tokens=30)})
+    assert passes == [20] + [1] * 23 + [24] * 6
+    passes.clear()
+    run(d, [[1], [2] * 24, [3, 4]], replace(request, max_new_tokens=3))
+    assert sum(passes) <= 2 * 23 + 3 * 3 + 2 * 23  # the first prefill may pad one short prompt
+
+
+@pytest.mark.parametrize("name", ["kv_cache", "cuda_graphs"])
+def test_a_stopped_row_gives_up_its_slot_within_a_few_steps(name):
+    job = Job(decoder(name, tiny_model(block_size=200, n_layer=1)), NUMBERS, spelled(random_prompts([2] * 100)),
+              Request(1, 150, Sampling(3), stop="7", batch_size=4, seed=0))
+    made = sum(len(sample.tokens) for sample in job)
+    assert made <= job.row_steps <= made + 100 + (100 * 2 * scheduler.BUSY_CHUNK + 4 * 150) * job.decoder.engine.graphs
+
+
+@pytest.mark.parametrize("batch_size", [2, 5, 14])
+def test_samples_of_one_prompt_share_one_prefill(batch_size):
+    model, shapes = tiny_model(), []
+
+    def prefill(model, idx, pos, cache):
+        shapes.extend((pos + 1).tolist())
+        return GPT.prefill(model, idx, pos, cache)
+
+    prompts, d = [[1, 2, 3], [4, 5]], Decoder(model, Engine(cache=True, prefill=prefill))
+    made = tokens(d, prompts, Request(7, 5, GREEDY, stop_at_eot=False, batch_size=batch_size))
+    assert made == [plain_greedy(model, prompt, 5) for prompt in prompts for _ in range(7)]
+    assert shapes == [2, 1]
+
+
+def test_a_large_prefill_runs_in_parts(monkeypatch):
+    monkeypatch.setattr(memory, "PREFILL_TOKENS", 12)
+    d, passes = counted(tiny_model())
+    prompts = random_prompts([7, 3, 6])
+    made = tokens(d, prompts, Request(2, 5, GREEDY, stop_at_eot=False))
+    assert made == [plain_greedy(d.model, prompt, 5) for prompt in prompts for _ in range(2)]
+    assert passes[:3] == [12, 2, 6]
+
+
+@pytest.mark.parametrize("name", ENGINES[3:] if CUDA else ["cuda_graphs"])
+def test_the_batch_shrinks_and_a_small_job_captures_few_graphs(name):
+    d, request = decoder(name, tiny_model(block_size=64, n_layer=1)), Request(1, 2, GREEDY, stop_at_eot=False)
+    own = {3: replace(request, max_new_tokens=60)}
+    run(d, random_prompts([3] * 10), request, own)
+    assert len(d.graphs) <= 2
+    job = Job(d, NUMBERS, spelled(random_prompts([3] * 60)), request, own)
+    assert len(list(job)[3].tokens) == 60 and job.row_steps <= 60 * 17 + 60
+
+
+def test_the_backlog_is_bounded_when_the_first_sample_is_the_last_to_end(monkeypatch):
+    monkeypatch.setattr(scheduler, "BACKLOG", 1)
+    d, request = decoder("kv_cache", tiny_model(n_layer=1, n_embd=8)), Request(1, 1, GREEDY, batch_size=8)
+    own = {0: Request(1, 60, GREEDY, stop_at_eot=False)}
+    job, backlog = Job(d, NUMBERS, ["1"] * 300, request, own), []
+    batches = list(job.batches(range(300), lambda waiting: backlog.append(len(waiting))))
+    assert max(backlog) == 64 and [s.prompt_index for batch in batches for s in batch] == list(range(300))
+
+
+def test_memory_follows_the_tokens_made_not_the_limit():
+    d = decoder("kv_cache", tiny_model())
+    gc.collect()
+    tracemalloc.start()
+    samples = run(d, [[1]], Request(64, 10**6, Sampling(5), stop=" ", seed=0))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(samples) == 64 and peak < 5e6 and d.cache[0].size(3) == 24
+    largest = [t.nbytes for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype == torch.long]
+    assert max(largest) < 8e6
+
+
+@pytest.mark.parametrize("name", ENGINES[:2] + ENGINES[4:] * CUDA + ["cuda_graphs"] * (not CUDA))
+def test_a_samples_random_numbers_go_with_its_prompt(name):
+    d, prompts = decoder(name, tiny_model()), random_prompts([1, 4, 9, 2, 6])
+    request = Request(2, 8, Sampling(2, 40, 0.95), seed=5, stop_at_eot=False)
+    whole = tokens(d, prompts, request)
+    assert len({tuple(sample) for sample in whole}) == 10
+    assert tokens(d, prompts, replace(request, batch_size=3)) == whole
+    assert tokens(d, prompts[:2], request) + tokens(d, prompts[2:], request) == whole
+    assert tokens(d, prompts[::-1], request)[::2] == whole[::2][::-1]
+    assert tokens(d, [prompts[0], prompts[1], prompts[0]], replace(request, num_samples=1))[::2] == whole[:2]
+    assert tokens(d, prompts[:1], replace(request, seed=9), {0: request}) == whole[:2]
+    assert tokens(d, prompts, replace(request, seed=6)) != whole
+
+
+@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+def test_jobs_repeat_by_their_seed_or_by_torchs(name):
+    d, request = decoder(name, tiny_model()), Request(3, 12, Sampling(2), batch_size=2, stop="7")
+    job, runs = Job(d, NUMBERS, ["1", "2"], request), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append(list(job))
+    assert runs[0] == runs[1] != runs[2] != list(job)
+    assert run(d, [[1]], replace(request, seed=4)) == run(d, [[1]], replace(request, seed=4))
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_overflow_touches_only_a_live_row(name):
+    model = tiny_model(dtype=torch.float16, n_layer=2 if CUDA or name != "fused" else 1, n_embd=8)
+    d, wpe = decoder(name, model), model.transformer.wpe.weight.data
+    prompts, request = [[1], [2, 3], [4, 5, 6]], Request(1, 2, GREEDY, stop_at_eot=False, batch_size=2)
+    clean = tokens(d, prompts, request)
+    stopped = replace(request, max_new_tokens=9, stop=" ")  # at the first token; more steps may be queued
+    wpe[4] = torch.inf
+    made = tokens(d, [[9, 9, 9, 9], *prompts], request, {0: stopped})
+    assert made[1:] == clean
+
+    job, written = Job(d, NUMBERS, spelled([*prompts[:2], [7] * 6, [1]]), replace(request, batch_size=3)), []
+    with pytest.raises(FloatingPointError, match=r"prompt 2: .*float16.*bfloat16"):
+        written.extend(job)
+    assert [sample.tokens for sample in written] == clean[:2]
+    assert tokens(d, prompts, request) == clean
+
+
+@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+def test_jobs_on_one_decoder_take_turns(name):
+    model = tiny_model()
+    d, request = decoder(name, model), Request(1, 30, GREEDY, batch_size=2, stop="1", stride=2)
+    jobs = [Job(d, NUMBERS, spelled(random_prompts([2, 9, 4, 1, 3], seed=seed)), request) for seed in range(3)]
+    expected = [list(job) for job in jobs]
+    assert list(zip(*jobs, strict=True)) == list(zip(*expected, strict=True))
+
+    results = {}
+    threads = [threading.Thread(target=lambda i=i: results.update({i: list(jobs[i])})) for i in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [results[i] for i in range(3)] == expected
+
+
+@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+def test_a_job_sees_new_weights_a_new_engine_and_any_mode(name):
+    model, request = tiny_model(), Request(1, 6, GREEDY, stop_at_eot=False)
+    d = decoder(name, model)
+    with torch.inference_mode():
+        assert tokens(d, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
+    before = tokens(d, [[1, 2]], request)
+    layer = model.transformer.h[0].mlp.c_proj
+    layer.weight = torch.nn.Parameter(-layer.weight)
+    assert before != tokens(d, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
+    d.engine = replace(engine("baseline", model), sampler=lambda x, _, batch: batch.append(x.argmin(1) * 0, x))
+    assert tokens(d, [[1, 2]], request) == [[0] * 6]
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
+def test_peak_memory_with_long_prompts(name):
+    import bench
+
+    before = torch.cuda.memory_allocated()
+    model = bench.load_model(bench.Settings(random_weights=True))
+    torch.cuda.reset_peak_memory_stats()
+    tokenizer = replace(NUMBERS, pieces=[b"x"] * 50257)
+    list(Job(decoder(name, model), tokenizer, spelled(random_prompts([900] * 24)), Request(1, 100, GREEDY)))
+    needed = 2 * (124_439_808 + 24 * 1000 * 2 * 12 * 768)
+    assert torch.cuda.max_memory_allocated() - before <= 1.15 * needed + 0.3e9
