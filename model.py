@@ -41,7 +41,8 @@ class CausalSelfAttention(nn.Module):
         self.resid_dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, cache: Tensor | None = None, slots: Slots | None = None) -> Tensor:
-        return self.resid_dropout(self.c_proj(self.attend(self.c_attn(x), cache, slots)))
+        y = self.c_proj(self.attend(self.c_attn(x), cache, slots))
+        return y if slots else self.resid_dropout(y)  # a decode step never trains, and each call costs time
 
     def attend(self, qkv: Tensor, cache: Tensor | None, slots: Slots | None = None) -> Tensor:
         if cache is not None and slots is not None:
@@ -62,9 +63,9 @@ class MLP(nn.Module):
         self.c_proj = nn.Linear(self.c_fc.out_features, config.n_embd, bias=config.bias)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, dropout: bool = True) -> Tensor:
         x = F.gelu(self.c_fc(x), approximate="tanh" if self.config.gelu == "tanh" else "none")
-        return self.dropout(self.c_proj(x))
+        return self.dropout(self.c_proj(x)) if dropout else self.c_proj(x)
 
 
 class Block(nn.Module):
@@ -77,7 +78,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cache: Tensor | None = None, slots: Slots | None = None) -> Tensor:
         x = x + self.attn(self.ln_1(x), cache, slots)
-        return x + self.mlp(self.ln_2(x))
+        return x + self.mlp(self.ln_2(x), dropout=slots is None)
 
 
 @dataclass
@@ -176,7 +177,7 @@ class GPT(nn.Module):
         net, T = self.transformer, idx.size(1)  # the one pass through the blocks: (B, T) -> (B, T, C)
         if T > self.config.block_size:
             raise ValueError(f"{T} tokens do not fit in block_size {self.config.block_size}")
-        x = net.drop(net.wte(idx) + (net.wpe(slots.pos[:, None]) if slots else net.wpe.weight[:T]))
+        x = net.wte(idx)[:, 0] + net.wpe(slots.pos) if slots else net.drop(net.wte(idx) + net.wpe.weight[:T])
         for i, block in enumerate(net.h):
             x = block(x, cache[i] if cache else None, slots)
         return x
@@ -201,7 +202,7 @@ class GPT(nn.Module):
         unwritten = torch.arange(cache[0].size(3), device=idx.device) > pos.view(-1, 1, 1, 1)
         mask = cache[0].new_zeros(unwritten.shape).masked_fill_(unwritten, -torch.inf)
         slots = Slots(torch.arange(len(idx), device=idx.device), pos, mask)
-        return self.head(self.hidden(idx, cache, slots)[:, 0])
+        return self.head(self.hidden(idx, cache, slots))  # with slots, it is (B, C) throughout
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         state: Any = super().state_dict(*args, **kwargs)  # train.py drops our fields, but saves this metadata
@@ -246,7 +247,7 @@ class Slots(NamedTuple):
     pos: Tensor  # (B,)
     mask: Tensor  # (B, 1, 1, S), what it may read: 0 up to and including pos, -inf beyond
 
-    def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:  # (B, 1, 3C) -> (B, 1, C)
+    def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:  # (B, 3C) -> (B, C)
         _, B, H, _, D = cache.shape
         q, new = qkv.view(B, 3, H, D).split_with_sizes([1, 2], dim=1)
         cache[:, self.row, :, self.pos] = new
@@ -254,8 +255,8 @@ class Slots(NamedTuple):
         if q.is_cuda and B * H >= 1024:  # torch's kernel pads a lone query to 64: here plain products win
             scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, out_dtype=torch.float32)
             scores = self.mask.add(scores.view(B, H, 1, -1), alpha=D**-0.5)
-            return (scores.softmax(3).to(v.dtype) @ v).view(B, 1, -1)
-        return F.scaled_dot_product_attention(q, k, v, self.mask).reshape(B, 1, -1)
+            return (scores.softmax(3).to(v.dtype) @ v).view(*qkv.shape[:-1], -1)
+        return F.scaled_dot_product_attention(q, k, v, self.mask).reshape(*qkv.shape[:-1], -1)
 
 
 @dataclass(frozen=True)
@@ -287,14 +288,15 @@ class Batch:
         self.pos = self.tokens.new_zeros(rows)  # its position in the window, and so its cache slot
         self.seed = self.tokens.new_zeros(1)  # for samplers that do not use torch's generator
 
-    def load(self, prompts: list[list[int]]) -> None:
+    def load(self, prompts: list[list[int]]) -> Tensor:
         width, flat = max(map(len, prompts)), array("q")  # ten times as fast as torch.tensor(lists)
         for prompt in prompts:
             flat.fromlist([len(prompt)] + prompt + [0] * (width - len(prompt)))
-        rows = torch.frombuffer(flat, dtype=torch.long).view(len(prompts), -1).to(self.tokens.device)
+        rows = torch.frombuffer(flat, dtype=torch.long).view(len(prompts), -1)
         self.length[:], self.tokens[:, :width] = rows[:, 0], rows[:, 1:]
         torch.sub(self.length, 1, out=self.pos)
         self.seed.random_(2**62)
+        return rows[:, 1:]
 
     def read(self, back: Tensor | int, n: int) -> Tensor:  # (B, n) tokens, from `back` before each row's end
         at = (self.length - back)[:, None] + torch.arange(n, device=self.tokens.device)
@@ -380,19 +382,18 @@ class Decoder:
         c = self.model.config
         n, stride = check("max_new_tokens", n, 0), check("stride", stride, 1, c.block_size)
         windows = [list(prompt[-c.block_size :]) for prompt in prompts]
-        if not windows or not all(windows):
-            raise ValueError("generation needs at least one prompt, and a token in each")
-        for token in (min(map(min, windows)), max(map(max, windows))):
-            check("a token id", token, 0, (c.n_tokens or c.vocab_size) - 1)
+        if not windows or not all(windows) or not hasattr(windows[0][0], "__index__"):
+            raise ValueError("generation needs at least one prompt, and in each a token id or more, as ints")
         widths, unread = set(map(len, windows)), 0
         with self.claim() as me:
             self.reserve(len(windows), max(widths) + n)
-            self.batch.load(windows)
+            for token in self.batch.load(windows).aminmax():
+                check("a token id", int(token), 0, (c.n_tokens or c.vocab_size) - 1)
             for step in range(n):
                 if self.owner is not me:
                     raise RuntimeError("a Decoder runs one stream at a time, and has begun another")
                 if self.cache and step > 0 and max(widths) <= c.block_size:
-                    width = c.block_size if self.engine.whole_cache else self.bucket(max(widths), 64)
+                    width = c.block_size if self.engine.whole_cache else self.bucket(max(widths), 64, 8)
                     self.run(self._decode, sampling, width)
                 else:  # the first token, the baseline, or a window that slid and so moved every position
                     widths = {width - stride if width > c.block_size else width for width in widths}
@@ -408,7 +409,7 @@ class Decoder:
         self.engine.sampler(self.engine.prefill(self.model, idx, pos, self.cache), sampling, self.batch)
 
     def _decode(self, sampling: Sampling, width: int) -> None:
-        cache = [kv[:, :, :, :width] if width < kv.size(3) else kv for kv in self.cache]
+        cache = [kv.narrow(3, 0, width) if width < kv.size(3) else kv for kv in self.cache]
         logits = self.engine.decode(self.model, self.batch.last, self.batch.pos, cache)
         self.engine.sampler(logits, sampling, self.batch)
 
@@ -419,16 +420,16 @@ class Decoder:
             raise FloatingPointError(f"the logits overflow {self.model.lm_head.weight.dtype}: try bfloat16")
         return tokens
 
-    def bucket(self, width: int, least: int) -> int:
+    def bucket(self, width: int, least: int, multiple: int = 1) -> int:
         if self.engine.graphs:  # a graph has one shape, so let powers of two stand for all widths
             width = max(least, 1 << (width - 1).bit_length())
-        return min(width, self.model.config.block_size)
+        return min(width + -width % multiple, self.model.config.block_size)  # attention pads other masks
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         """Take a step. With graphs, record its kernels once, and from then on launch them with one call."""
         if (key := (step.__name__, *args)) in self.graphs:
             return self.graphs[key].replay()
-        with (torch.inference_mode(False), torch.no_grad(), sdpa_kernel(ATTENTION),
+        with (torch.inference_mode(not self.engine.graphs), torch.no_grad(), sdpa_kernel(ATTENTION),
               torch.autocast(self.device.type, enabled=False),  # it would cast every weight at every step
               torch.cuda.device(self.device if self.device.type == "cuda" else -1)):
             step(*args)  # the real step is also the warm-up, and capture runs nothing: no undoing

@@ -81,4 +81,4 @@ def decode_ragged(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
         unwritten = torch.arange(max(widths[start:stop])) > pos[start:stop].view(-1, 1, 1, 1)
         mask = cache[0].new_zeros(unwritten.shape).masked_fill_(unwritten, -torch.inf)
         runs.append((slice(start, stop), Slots(torch.arange(stop - start), pos[start:stop], mask)))
-    return model.head(model.hidden(idx, cache, RaggedSlots(pos, runs))[:, 0])  # type: ignore[arg-type]
+    return model.head(model.hidden(idx, cache, RaggedSlots(pos, runs)))  # type: ignore[arg-type]

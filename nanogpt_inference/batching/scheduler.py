@@ -65,7 +65,7 @@ class Scheduler:
 
     def _take_over(self, table: Table) -> None:
         """The table is new, or another job has used it: every row in progress must be admitted again."""
-        table.reset(self.token, self.mode)
+        table.reset(self.token, self.mode, self.length)
         self.in_spare = []
         self.seat[:] = -1
         if self.unread:

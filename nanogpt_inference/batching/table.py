@@ -45,8 +45,10 @@ class Table:
         self.shifted: GPT | None = None
         self.user: object = None  # the scheduler whose rows these are
 
-    def reset(self, user: object, mode: Mode) -> None:
-        self.user = user
+    def reset(self, user: object, mode: Mode, length: int) -> None:
+        """Start afresh, for texts of up to `length` tokens."""
+        # Attention picks its tiles by the cache that it is shown, so that should not depend on earlier jobs.
+        self.user, self.whole_width = user, min(self.capacity, 256) if length <= 256 else self.capacity
         self.rows.whole.zero_()
         if mode.penalty:
             self.shifted = draws.with_shift_column(self.model, self.shifted)
@@ -97,7 +99,7 @@ class Table:
 
     def decode(self, decoder: Decoder, n: int, width: int, mode: Mode) -> None:
         """One step for the first `n` slots, of which the longest window has `width` tokens."""
-        width = self.capacity if self.engine.whole_cache else min(decoder.bucket(width, 64), self.capacity)
+        width = self.whole_width if self.engine.whole_cache else min(decoder.bucket(width, 64, 8), self.capacity)
         self._run(decoder, self._decode_rows, n, width, self._frozen(mode))
 
     def _decode_rows(self, n: int, width: int, mode: Mode) -> None:

@@ -17,16 +17,13 @@ __all__ = ["NARROW", "Hardware", "add_norm", "attend", "decode", "embed", "hardw
 def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, norm: LayerNorm | None = None,
            add_to: Tensor | None = None, gelu: str = "", valid: int | None = None) -> Tensor:
     """`product` for a few rows. `then` is a layer to prefetch."""
-    tile = tiles.vec(*layer.weight.shape, norm is not None)
-    return product(x, layer, tile, _start_of(then), norm=norm, add_to=add_to, gelu=gelu, valid=valid)
+    tile = tiles.plan(1, x.size(1), half=True).qkv._replace(ahead=2.5)
+    return product(x, layer, tile, [then] if then else [], norm=norm, add_to=add_to, gelu=gelu, valid=valid)
 
 
 def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bool = False, gelu: str = "",
            valid: int | None = None) -> Tensor:
     """`product` for any number of rows."""
-    tile = tiles.mat(len(x), *layer.weight.shape, split, hardware(x.device), x.element_size() == 2)
-    return product(x, layer, tile, _start_of(then), split=split, gelu=gelu, valid=valid)
-
-
-def _start_of(layer: nn.Linear | None) -> list[Tensor]:
-    return [layer.weight.view(-1)[: 2**20]] if layer else []
+    plan = tiles.plan(max(len(x), 3), max(min(layer.weight.shape), NARROW), x.element_size() == 2)
+    tile = plan.mlp_out if split else plan.mlp_in
+    return product(x, layer, tile, [then] if then else [], split=split, gelu=gelu, valid=valid)

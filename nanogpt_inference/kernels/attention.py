@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 from triton.language import tensor as Value
@@ -84,16 +84,15 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     tl.store(Y + head * D + d, y, d < D)
 
 
-def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, ahead: Sequence[Tensor] = (),
-           tile: tiles.Attention | None = None) -> Tensor:
-    _, B, H, _, D = cache.shape
-    BD = next_power_of_2(D)
-    tile = tile or tiles.attention(B, H, D, tiles.hardware(qkv.device))
+def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, later: Sequence[nn.Linear] = (),
+           ahead: float = 0) -> Tensor:
+    _, B, H, S, D = cache.shape
+    BD, (BS, warps, splits) = next_power_of_2(D), tiles.decode_attention(B * H, S, tiles.hardware(qkv.device))
     y = qkv.new_empty(B, H * D)
-    shared = qkv.new_empty(B * H, tile.splits, 2, BD, dtype=torch.float32) if tile.splits > 1 else None
-    launch(_attend, (B * H, tile.splits), qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2),
-           *prefetch_arguments(ahead, qkv), int(tile.early), H=H, D=D, BD=BD, BS=tile.BS * 64 // max(BD, 64),
-           SPLITS=tile.splits, num_warps=tile.warps)
+    shared = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
+    launch(_attend, (B * H, splits), qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2),
+           *prefetch_arguments(later, ahead, qkv), int(tiles.attention_is_early(B, H * D)), H=H, D=D, BD=BD,
+           BS=BS * 64 // max(BD, 64), SPLITS=splits, num_warps=warps)
     return y
 
 
@@ -150,10 +149,10 @@ def _attend_packed(QKV: Value, KEYS: Value, VALUES: Value, SLOT: Value, POS: Val
         tl.store(Y, values / total[:, None], here & continued)
 
 
-def attend_packed(qkv: Tensor, H: int, slot: Tensor, pos: Tensor, cache: Tensor | None) -> Tensor:
+def attend_packed(qkv: Tensor, H: int, slot: Tensor | None, pos: Tensor, cache: Tensor | None) -> Tensor:
     n, D = len(qkv), qkv.size(1) // 3 // H
     BD = max(16, next_power_of_2(D))
-    BT, warps, stages = tiles.packed_attention(BD, qkv.element_size() == 2)
+    BT, warps, stages = tiles.PACKED_ATTENTION[qkv.element_size() == 2 and BD <= 128]
     y = qkv.new_empty(n, H * D)
     keys, values, strides = (None, None, (0, 0)) if cache is None else (*cache, cache.stride()[1:3])
     launch(_attend_packed, (cdiv(n, BT) * H,), qkv, keys, values, slot, pos, y, *strides, n, H=H, D=D, BD=BD,

@@ -1,16 +1,104 @@
-"""Step 5, fused kernels."""
+"""GPT-2's forward pass in fused kernels.
+
+A captured torch step is about 150 small kernels, and each spends longer starting and draining than
+working. Two things remove that:
+
+* Fusion. Biases, GELU, norms, residuals and the cache write ride along with a neighbour.
+* Dependent launch (Hopper and later). A kernel starts while the one before it still runs, fetches
+  what cannot change (weights, past keys and values), and only then waits for its input.
+
+The residual stream `x` is float32, and the rest is in the model's dtype.
+"""
+
+from collections.abc import Iterator
 
 import torch
 import triton
+from torch import Tensor, nn
 
 from nanogpt_inference.kernels import tiles
 from nanogpt_inference.kernels.attention import attend, attend_packed
 from nanogpt_inference.kernels.launch import compile_together
 from nanogpt_inference.kernels.products import product
 from nanogpt_inference.kernels.rows import add_norm, embed
+from nanogpt_inference.model import GPT, Block, Cache
 
 
-def obstacle(model):
+def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
+    """As `GPT.decode`: seven kernels a layer, or five for the smallest batches."""
+    c, ln_f = model.config, model.transformer.ln_f
+    plan = tiles.plan(len(idx), c.n_embd, cache[0].element_size() == 2)
+    if plan.qkv.BM == 1:
+        return _decode_few(model, idx, pos, cache, plan)
+    x, arrived = embed(model, idx, pos)
+    parts = bias = None
+    for (block, following), kv in zip(_layers(model), cache, strict=True):
+        attn, mlp = block.attn, block.mlp
+        qkv = product(add_norm(x, parts, bias, block.ln_1), attn.c_attn, plan.qkv, [attn.c_proj, mlp.c_fc])
+        y = attend(qkv, kv, pos, arrived)
+        parts = product(y, attn.c_proj, plan.projection, [mlp.c_fc], split=True)
+        y = add_norm(x, parts, attn.c_proj.bias, block.ln_2)
+        y = product(y, mlp.c_fc, plan.mlp_in, [mlp.c_proj], gelu=c.gelu)
+        parts, bias = product(y, mlp.c_proj, plan.mlp_out, [following], split=True), mlp.c_proj.bias
+    return product(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
+
+
+def _decode_few(model: GPT, idx: Tensor, pos: Tensor, cache: Cache, plan: tiles.Plan) -> Tensor:
+    """The norms and the residual sums run within the products."""
+    x, arrived = embed(model, idx, pos)
+    for (block, following), kv in zip(_layers(model), cache, strict=True):
+        attn, mlp = block.attn, block.mlp
+        qkv = product(x, attn.c_attn, plan.qkv, norm=block.ln_1)
+        y = attend(qkv, kv, pos, arrived, [mlp.c_fc], plan.attention_ahead)
+        product(y, attn.c_proj, plan.projection, [mlp.c_fc], add_to=x)
+        y = product(x, mlp.c_fc, plan.mlp_in, [mlp.c_proj], norm=block.ln_2, gelu=model.config.gelu)
+        product(y, mlp.c_proj, plan.mlp_out, [following], add_to=x)
+    return product(x, model.lm_head, plan.head, norm=model.transformer.ln_f, valid=model.config.n_tokens)
+
+
+def _layers(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
+    """Each block, with the linear layer that comes after it."""
+    blocks = list(model.transformer.h)
+    return zip(blocks, [block.attn.c_attn for block in blocks[1:]] + [model.lm_head], strict=True)
+
+
+def packed(model: GPT, idx: Tensor, slot: Tensor | None, pos: Tensor, cache: Cache | None,
+           wanted: Tensor | None = None) -> Tensor | None:
+    """Run texts that lie end to end. Each token has its position, and its row of the cache in `slot`.
+
+    Returns what the head takes, for the tokens numbered `wanted`. Only those pass the end of the last block.
+    """
+    x, _ = embed(model, idx, pos)
+    parts = bias = None
+    for i, block in enumerate(model.transformer.h):
+        attn, mlp = block.attn, block.mlp
+        qkv = product(add_norm(x, parts, bias, block.ln_1), attn.c_attn, tiles.CUBLAS)
+        y = attend_packed(qkv, model.config.n_head, slot, pos, cache[i] if cache else None)
+        if i == model.config.n_layer - 1:
+            if wanted is None:
+                return None
+            x, y = x[wanted], y[wanted]
+        y = add_norm(x, product(y, attn.c_proj, tiles.CUBLAS, split=True), attn.c_proj.bias, block.ln_2)
+        y = product(y, mlp.c_fc, tiles.CUBLAS, gelu=model.config.gelu)
+        parts, bias = product(y, mlp.c_proj, tiles.CUBLAS, split=True), mlp.c_proj.bias
+    return add_norm(x, parts, bias, model.transformer.ln_f)
+
+
+def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
+    """As `GPT.prefill`."""
+    every, T = torch.arange(idx.numel(), device=idx.device), idx.size(1)
+    y = packed(model, idx, every // T, every % T, cache, wanted=every[::T] + pos)
+    assert y is not None
+    return product(y, model.lm_head, tiles.CUBLAS, valid=model.config.n_tokens)
+
+
+# The scheduler looks for these on an engine's parts.
+prefill.packed = packed  # type: ignore[attr-defined]
+decode.compile_together = compile_together  # type: ignore[attr-defined]
+
+
+def obstacle(model: GPT) -> str | None:
+    """Why these kernels cannot run this model on its GPU, if they cannot."""
     c = model.config
     if torch.version.hip or torch.cuda.get_device_capability(model.lm_head.weight.device) < (8, 0):
         return "needs an NVIDIA GPU from Ampere on"
@@ -20,69 +108,3 @@ def obstacle(model):
         return "has no dropout: call model.eval()"
     triton.runtime.driver.active.get_current_target()  # raises if Triton finds no C compiler
     return None
-
-
-def _blocks(model, x, plan, attention, cache=None, pos=None, until_cached=False):
-    blocks, parts, bias = list(model.transformer.h), None, None
-    for i, block in enumerate(blocks):
-        attn, mlp = block.attn, block.mlp
-        layers = dict(qkv=attn.c_attn, proj=attn.c_proj, fc=mlp.c_fc, out=mlp.c_proj, head=model.lm_head,
-                      next=blocks[i + 1].attn.c_attn if i + 1 < len(blocks) else model.lm_head)
-
-        def ahead(role):
-            found = []
-            for name, start, size in plan.get(role + ">", ()):
-                start += size * (len(blocks) - 1 - i) if name == "head" else 0
-                w = layers[name].weight.view(-1)[int(start * 5e5) // 64 * 64 :][: int(size * 5e5)]
-                found += [w] * (len(w) > 0)
-            return found
-
-        def into(role, norm, which, **kw):
-            if plan[role].fold and parts is None:
-                return product(x, layers[role], plan[role], ahead(role), norm=norm, **kw)
-            past, j = plan.get("kv" + which), i + (which == "2")
-            past = (cache[j], pos, *past) if past and j < len(blocks) else None
-            y = add_norm(x, parts, bias, norm, ahead("norm" + which), past, plan["norm_warps"])
-            return product(y, layers[role], plan[role], ahead(role), **kw)
-
-        def back(role, y):
-            if plan[role].fold:
-                product(y, layers[role], plan[role], ahead(role), add_to=x)
-                return None, None
-            return product(y, layers[role], plan[role], ahead(role), split=True), layers[role].bias
-
-        y = attention(i, into("qkv", block.ln_1, "1"), ahead("attn"))
-        if until_cached and i + 1 == len(blocks):
-            break
-        parts, bias = back("proj", y)
-        parts, bias = back("out", into("fc", block.ln_2, "2", gelu=model.config.gelu))
-    return parts, bias
-
-
-def packed(model, idx, slot, pos, cache, wanted=None):
-    x, _ = embed(model, idx, pos)
-    H = model.config.n_head
-    parts, bias = _blocks(model, x, tiles.PREFILL, lambda i, qkv, _: attend_packed(qkv, H, slot, pos, cache[i] if cache else None), until_cached=wanted is None)
-    if wanted is not None:
-        return add_norm(x[wanted], parts[:, wanted], bias, model.transformer.ln_f, warps=4)
-
-
-def prefill(model, idx, pos, cache):
-    B, T = idx.shape
-    every = torch.arange(B * T, device=idx.device)
-    y = packed(model, idx, every // T, every % T, cache, every[::T] + pos)
-    return product(y, model.lm_head, tiles.PREFILL["head"], valid=model.config.n_tokens)
-
-
-def decode(model, idx, pos, cache):
-    plan = tiles.decode(len(idx), model.config, cache[0].element_size() == 2, tiles.hardware(idx.device))
-    x, arrived = embed(model, idx, pos)
-    parts, bias = _blocks(model, x, plan, lambda i, qkv, ahead: attend(qkv, cache[i], pos, arrived, ahead, plan["attn"]), cache, pos)
-    ln_f, valid = model.transformer.ln_f, model.config.n_tokens
-    if plan["head"].fold and parts is None:
-        return product(x, model.lm_head, plan["head"], norm=ln_f, valid=valid)
-    return product(add_norm(x, parts, bias, ln_f, warps=plan["norm_warps"]), model.lm_head, plan["head"], valid=valid)
-
-
-prefill.packed = packed
-decode.compile_together = compile_together

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 from triton.language import constexpr
 from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -94,9 +94,12 @@ def _pull_share(WEIGHTS: Value, size: Value) -> None:
             )
 
 
-def prefetch_arguments(ahead: Sequence[Tensor], stand_in: Tensor) -> list[Any]:
-    """Always two pointers and sizes, so that what is fetched makes no new variant of a kernel."""
+def prefetch_arguments(later: Sequence[nn.Linear], megabytes: float, stand_in: Tensor) -> list[Any]:
+    """The start of these layers' weights. Always two pointers and sizes, so they make no new variant."""
     arguments: list[Any] = []
-    for weights in ahead:
-        arguments += [weights, weights.nbytes // 128 * 128]
-    return arguments + [stand_in, 0] * (2 - len(ahead))
+    left = int(megabytes * 1e6)
+    for layer in later:
+        size = min(left, layer.weight.nbytes) // 128 * 128
+        arguments += [layer.weight, size]
+        left -= size
+    return arguments + [stand_in, 0] * (2 - len(later))

@@ -11,9 +11,9 @@ from triton import cdiv
 from triton.language import constexpr
 from triton.language import tensor as Value
 
+from nanogpt_inference.kernels import tiles
 from nanogpt_inference.kernels.launch import launch, prefetch, prefetch_arguments, wait
 from nanogpt_inference.kernels.rows import normalise
-from nanogpt_inference.kernels.tiles import Tile
 from nanogpt_inference.model import LayerNorm
 
 
@@ -76,116 +76,67 @@ def _matvec(X: Value, W: Value, BIAS: Value, Y: Value, A: Value, a_bytes: Value,
 
 
 @triton.jit(do_not_specialize=["early", "M"])
-def _held(X: Value, W: Value, BIAS: Value, Y: Value, A: Value, a_bytes: Value, B: Value, b_bytes: Value,
-          early: Value, M: Value, GAIN: Value, SHIFT: Value, N: constexpr, K: constexpr, BM: constexpr,
-          BN: constexpr, BK: constexpr, STEPS: constexpr, SLICES: constexpr, EPS: constexpr, ADD: constexpr,
-          GELU: constexpr, VALID: constexpr, PDL: constexpr) -> None:
-    """As `_matvec`, for BM rows, on the tensor cores. With SLICES, each warp sums its own slice of K."""
-    m = tl.program_id(0) % tl.cdiv(M, BM) * BM + tl.arange(0, BM)
-    n = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)
-    part = tl.program_id(1)
-    ws, gains, shifts, xs = (), (), (), ()  # type: (Value, Value, Value, Value)
-    for i in tl.static_range(STEPS):
-        k = (part * STEPS + i) * BK + tl.arange(0, BK)[None, :]
-        w = tl.load(W + n[:, None] * K + k, (n[:, None] < N) & (k < K), 0.0, eviction_policy="evict_first")
-        if SLICES > 1:
-            w = tl.permute(tl.reshape(w, (BN, SLICES, BK // SLICES)), (1, 0, 2))
-        ws += (w,)
-        if GAIN is not None:
-            gains += (tl.load(GAIN + k, k < K, 0.0),)
-        if SHIFT is not None:
-            shifts += (tl.load(SHIFT + k, k < K, 0.0),)
-    bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)[None, :]
-    prefetch(A, a_bytes, B, b_bytes, PDL)
-    wait(early, PDL)
-
-    sums, squares = tl.zeros((BM, BK), tl.float32), tl.zeros((BM, BK), tl.float32)
-    for i in tl.static_range(STEPS):
-        k = (part * STEPS + i) * BK + tl.arange(0, BK)[None, :]
-        xs += (tl.load(X + m[:, None] * K + k, (m[:, None] < M) & (k < K), 0.0),)
-        if GAIN is not None:
-            sums += xs[i]
-            squares += xs[i] * xs[i]
-    Y += (part * M + m[:, None]) * N + n[None, :]
-    inside = (m[:, None] < M) & (n[None, :] < N)
-    residual = tl.load(Y, inside) if ADD else 0.0
-    total = tl.zeros((SLICES, BN, BM) if SLICES > 1 else (BN, BM), tl.float32)
-    for i in tl.static_range(STEPS):
-        x = xs[i]
-        if GAIN is not None:
-            x = normalise(x, tl.sum(sums, 1)[:, None], tl.sum(squares, 1)[:, None], K, EPS) * gains[i]
-        if SHIFT is not None:
-            x += shifts[i]
-        x = x.to(W.dtype.element_ty)
-        if SLICES > 1:
-            total = tl.dot(ws[i], tl.permute(tl.reshape(x, (BM, SLICES, BK // SLICES)), (1, 2, 0)), total)
-        else:
-            total = tl.dot(ws[i], tl.trans(x), total)
-    if SLICES > 1:
-        total = tl.sum(total, 0)
-    tl.store(Y, _activate(tl.trans(total) + bias, n[None, :], GELU, VALID) + residual, inside)
-
-
-@triton.jit(do_not_specialize=["early", "M"])
 def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, A: Value, a_bytes: Value, B: Value, b_bytes: Value,
             early: Value, M: Value, N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
-            STEPS: constexpr, ADD: constexpr, FLIP: constexpr, GELU: constexpr, VALID: constexpr,
-            PDL: constexpr) -> None:
-    """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K.
+            STEPS: constexpr, HELD: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr) -> None:
+    """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K, in STEPS of BK.
 
     It computes the transpose, W @ x.T: Hopper's tensor cores want 64 rows on the left and take few
-    columns on the right, so that way round a small batch wastes little.
+    columns on the right, so that way round a small batch wastes little. The weights of the first HELD steps
+    are in registers before it waits.
     """
-    m = tl.program_id(0) % tl.cdiv(M, BM) * BM + tl.arange(0, BM)
-    n = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)
+    m = tl.program_id(0) % tl.cdiv(M, BM) * BM + tl.arange(0, BM)[:, None]
+    n = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)[:, None]
     part = tl.program_id(1)
-    bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)[None, :]
+    first = part * STEPS * BK + tl.arange(0, BK)[None, :]
+    ws, xs = (), ()  # type: (Value, Value)
+    for i in tl.static_range(HELD):
+        k = first + i * BK
+        ws += (tl.load(W + n * K + k, (n < N) & (k < K), 0.0, eviction_policy="evict_first"),)
+    columns = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)[None, :]
+    bias = 0.0 if BIAS is None else tl.load(BIAS + columns, columns < N)
     prefetch(A, a_bytes, B, b_bytes, PDL)
     wait(early, PDL)  # before the loop: Triton would hoist the loads of x above a wait inside it
 
-    Y += (part * M + m[:, None]) * N + n[None, :]
-    inside = (m[:, None] < M) & (n[None, :] < N)
-    residual = tl.load(Y, inside) if ADD else 0.0
-    total = tl.zeros((BN, BM) if FLIP else (BM, BN), tl.float32)
-    for i in range(STEPS):
-        k = (part * STEPS + i) * BK + tl.arange(0, BK)[None, :]
-        x = tl.load(X + m[:, None] * K + k, (m[:, None] < M) & (k < K), 0.0)
-        w = tl.load(W + n[:, None] * K + k, (n[:, None] < N) & (k < K), 0.0)
-        total = tl.dot(w, tl.trans(x), total) if FLIP else tl.dot(x, tl.trans(w), total)
-    if FLIP:
-        total = tl.trans(total)
-    tl.store(Y, _activate(total + bias, n[None, :], GELU, VALID) + residual, inside)
+    for i in tl.static_range(HELD):
+        xs += (tl.load(X + m * K + first + i * BK, (m < M) & (first + i * BK < K), 0.0),)
+    total = tl.zeros((BN, BM), tl.float32)
+    for step in range(HELD, STEPS):
+        at = first + step * BK
+        x = tl.load(X + m * K + at, (m < M) & (at < K), 0.0)
+        w = tl.load(W + n * K + at, (n < N) & (at < K), 0.0)
+        total = tl.dot(w, tl.trans(x), total)
+    for i in tl.static_range(HELD):
+        total = tl.dot(ws[i], tl.trans(xs[i]), total)
+    y = _activate(tl.trans(total) + bias, columns, GELU, VALID)
+    tl.store(Y + (part * M + m) * N + columns, y, (m < M) & (columns < N))
 
 
-def product(x: Tensor, layer: nn.Linear, tile: Tile, ahead: Sequence[Tensor] = (), *,
+def product(x: Tensor, layer: nn.Linear, tile: tiles.Tile, later: Sequence[nn.Linear] = (), *,
             norm: LayerNorm | None = None, add_to: Tensor | None = None, split: bool = False,
             gelu: str = "", valid: int | None = None) -> Tensor:
     """The layer's output (M, N). With `split`: parts (some, M, N) for `add_norm`, without the bias.
 
-    A projection has too few output tiles to occupy the chip, so programs share each tile's sum.
+    `later` are the layers to prefetch. Only `_matvec` takes `norm` and `add_to`.
     """
-    (M, K), w, bias = x.shape, layer.weight, None if split else layer.bias
-    N = len(w)
-    if tile.kernel == "cublas":
-        if split and tile.parts > 1:
-            return torch.bmm(x.view(M, tile.parts, -1).transpose(0, 1), w.view(N, tile.parts, -1).permute(1, 2, 0))
+    (M, K), N, w, bias = x.shape, len(layer.weight), layer.weight, None if split else layer.bias
+    tile = tiles.fitted(tile, M, N, K, tiles.hardware(x.device))
+    if tile.BM == 0 and tile.parts > 1:
+        return torch.bmm(x.view(M, tile.parts, -1).transpose(0, 1), w.view(N, tile.parts, -1).permute(1, 2, 0))
+    if tile.BM == 0:
         y = _cublas(x, w, bias, gelu, valid)
         return y[None] if split else y
-    steps = cdiv(cdiv(K, tile.BK), tile.parts if split else 1)
-    parts = cdiv(K, steps * tile.BK)
-    y = w.new_empty(parts, M, N) if add_to is None else add_to[None]
-    shared = (x, w, bias, y, *prefetch_arguments(ahead, w), int(tile.early))
-    options = {"N": N, "K": K, "BN": tile.BN, "BK": tile.BK, "ADD": add_to is not None, "GELU": gelu,
-               "VALID": valid, "num_warps": tile.warps}
-    gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
-    grid = (cdiv(M, tile.BM) * cdiv(N, tile.BN), parts)
-    if tile.kernel == "matvec":
-        launch(_matvec, (M, cdiv(N, tile.BN)), *shared, gain, shift, EPS=eps, **options)
-    elif tile.kernel == "held":
-        launch(_held, grid, *shared, M, gain, shift, BM=tile.BM, STEPS=steps, SLICES=tile.stages, EPS=eps, **options)
+    steps = cdiv(cdiv(K, tile.BK), tile.parts)
+    y = w.new_empty(cdiv(K, steps * tile.BK), M, N) if add_to is None else add_to[None]
+    arguments = (x, w, bias, y, *prefetch_arguments(later, tile.ahead, w), int(tile.early))
+    constants: Any = {"N": N, "K": K, "BN": tile.BN, "BK": tile.BK, "GELU": gelu, "VALID": valid}
+    if tile.BM == 1:
+        gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
+        launch(_matvec, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **constants, EPS=eps,
+               ADD=add_to is not None, num_warps=tile.warps)
     else:
-        launch(_matmul, grid, *shared, M, BM=tile.BM, STEPS=steps, FLIP=tile.kernel == "matmul",
-               num_stages=tile.stages, **options)
+        launch(_matmul, (cdiv(M, tile.BM) * cdiv(N, tile.BN), len(y)), *arguments, M, **constants, BM=tile.BM,
+               STEPS=steps, HELD=min(tile.held, steps), num_warps=tile.warps, num_stages=tile.stages)
     return y if split else y[0]
 
 

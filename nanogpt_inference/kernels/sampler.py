@@ -206,7 +206,7 @@ def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
     maxima, short_list = logits.new_empty(B, groups), logits.new_empty(B, groups, dtype=torch.int32)
     launch(_maxima, (B, triton.cdiv(V, SIZE.value * TILE.value)), logits, maxima, V=V, GROUPS=groups)
     launch(kernel, (B,), logits, maxima, short_list, batch.tokens, batch.length, batch.last, batch.pos,
-           batch.tokens.size(1), *settings, V=V, GROUPS=groups, num_warps=tiles.sampler(B)[1])
+           batch.tokens.size(1), *settings, V=V, GROUPS=groups, **tiles.SAMPLER)
 
 
 def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:

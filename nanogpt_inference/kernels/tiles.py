@@ -1,12 +1,89 @@
-"""Every tile choice."""
+"""Every tile choice, in one table, so that nothing is tuned at run time.
+
+Tuned on an NVIDIA H100 80GB HBM3 with Triton 3.6, by timing whole decode steps of gpt2 (narrow) and
+gpt2-xl (wide). `plan` fits a row of the table to another width or card.
+"""
 
 from functools import cache as memoize
 from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
-NARROW = 1024
+NARROW = 1024  # up to this n_embd a step waits on the chain of kernels; above it, on memory
+SHORT = 256  # slots: in a cache of up to this many, attention takes small tiles
+
+
+class Tile(NamedTuple):
+    """How a product runs. With BM 0 it goes to cuBLAS, with BM 1 to `_matvec`, and else to `_matmul`."""
+
+    BM: int = 0
+    BN: int = 64
+    BK: int = 128
+    stages: int = 1  # tiles of K on their way from memory
+    parts: int = 1  # programs that share a tile's sum: a projection alone has too few tiles to fill the chip
+    held: int = 0  # tiles of the weights that are loaded before the kernel waits
+    warps: int = 4
+    early: bool = False  # see `wait`
+    ahead: float = 0  # MB of the next weights to prefetch: a few fill a pause, and more hold up real loads
+
+
+class Plan(NamedTuple):
+    qkv: Tile
+    projection: Tile
+    mlp_in: Tile
+    mlp_out: Tile
+    head: Tile
+    attention_ahead: float = 0  # MB of mlp_in
+
+
+def _vector(BN: int, warps: int, **more: Any) -> Tile:
+    return Tile(1, BN, 256 * warps, warps=warps, **more)  # one 16-byte load a thread; one warp needs no barrier
+
+
+CUBLAS, HALVES = Tile(), Tile(parts=2)
+ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
+PRODUCTS = {  # (wide, the most rows): the plan
+    (False, 1): Plan(_vector(4, 1, early=True), _vector(4, 1, ahead=2.5), _vector(4, 1, early=True),
+                     _vector(2, 4, ahead=2.5), _vector(4, 1)),
+    (False, 8): Plan(Tile(8, BK=256, held=3, early=True, ahead=1.2), Tile(16, parts=6, held=1, early=True, ahead=4.7),
+                     Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, early=True, ahead=3.5),
+                     Tile(16, stages=4)),
+    (False, 16): Plan(Tile(16, stages=7, ahead=1.2), Tile(16, stages=7, parts=3, ahead=4),
+                      Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, ahead=3.5), Tile(16, stages=4)),
+    (False, 32): Plan(Tile(16, stages=7, ahead=3.7), Tile(16, parts=6, held=1, ahead=1.2),
+                      Tile(16, stages=7, ahead=4), Tile(32, stages=5, parts=6, ahead=3.5), Tile(32, stages=4)),
+    (False, 64): Plan(Tile(32, stages=5, ahead=1.2), Tile(32, stages=5, parts=3, ahead=4),
+                      Tile(32, stages=5, ahead=4), Tile(32, stages=5, parts=5, ahead=3.5), CUBLAS),
+    (False, 128): Plan(Tile(64, stages=5, ahead=3.7), Tile(32, stages=6, parts=2, ahead=4),
+                       Tile(64, BK=64, stages=8, ahead=4), Tile(64, BK=64, stages=8, parts=5, early=True, ahead=3.5),
+                       CUBLAS),
+    (False, 256): Plan(CUBLAS, Tile(128, stages=4, parts=3, ahead=4), CUBLAS,
+                       Tile(128, stages=4, parts=5, ahead=3.5), CUBLAS),
+    (False, 512): Plan(CUBLAS, Tile(128, BK=64, stages=6, parts=2, ahead=4), CUBLAS, HALVES, CUBLAS),
+    (True, 1): Plan(_vector(4, 4), _vector(2, 1, early=True), _vector(8, 4, ahead=2.5), _vector(4, 8, early=True),
+                    _vector(4, 2), attention_ahead=2.5),
+    (True, 8): Plan(Tile(16, stages=7, early=True, ahead=5), Tile(16, parts=7, held=2, early=True, ahead=5),
+                    Tile(16, stages=7, early=True, ahead=4), Tile(8, parts=10, held=5, ahead=5), Tile(16, stages=4)),
+    (True, 16): Plan(Tile(16, stages=7, early=True, ahead=4), Tile(16, stages=7, parts=5, ahead=4),
+                     Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=5, ahead=4), Tile(16, stages=4)),
+    (True, 32): Plan(Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=5),
+                     Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=4),
+                     Tile(32, stages=4)),
+    (True, 64): Plan(Tile(64, stages=5, early=True, ahead=4), Tile(64, stages=5, parts=5, ahead=4),
+                     Tile(64, stages=5, ahead=4), Tile(64, stages=5, parts=5, ahead=4), CUBLAS),
+    (True, 128): Plan(CUBLAS, Tile(64, BK=64, stages=8, parts=2, ahead=4), CUBLAS,
+                      Tile(128, stages=4, parts=5, ahead=4), CUBLAS),
+    (True, 512): Plan(CUBLAS, CUBLAS, CUBLAS, HALVES, CUBLAS),
+}
+# Few heads get large programs, which finish in one turn; many get small ones, which pack well.
+DECODE_ATTENTION = {  # (long cache, the most heads a multiprocessor): slots a turn, warps
+    (False, 1): (128, 8), (False, 2): (64, 4), (False, 6.5): (32, 2), (False, 32): (8, 1), (False, 1e9): (32, 2),
+    (True, 1.5): (128, 8), (True, 12): (64, 4), (True, 1e9): (32, 2),
+}
+PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}  # 16-bit heads up to 128 wide: tokens, warps, stages
+NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
+SAMPLER = {"num_warps": 8, "maxnreg": 64}  # so that 512 rows run at once
 
 
 class Hardware(NamedTuple):
@@ -23,68 +100,45 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 
-class Tile(NamedTuple):
-    kernel: str
-    BM: int = 1
-    BN: int = 64
-    BK: int = 128
-    warps: int = 4
-    stages: int = 1
-    parts: int = 1
-    fold: bool = False
-    early: bool = False
+def plan(rows: int, n_embd: int, half: bool) -> Plan:
+    wide = n_embd > NARROW
+    if rows <= max(1, 2048 // n_embd):  # `_matvec` reads the weights again for each row
+        return PRODUCTS[wide, 1]
+    for (for_wide, most), found in PRODUCTS.items():
+        if half and for_wide == wide and rows <= most:
+            return found
+    return ALL_CUBLAS
 
 
-class Attention(NamedTuple):
-    BS: int
-    warps: int
-    splits: int
-    early: bool
+def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
+    """The tile, within what this product and card can take."""
+    if tile.BM == 0:
+        return tile if K % (8 * tile.parts) == 0 else CUBLAS
+    if tile.BM == 1:
+        while tile.BN * K > 8192 * tile.warps and tile.warps < 16:  # its weights must fit in registers
+            tile = tile._replace(warps=2 * tile.warps, BK=2 * tile.BK)
+        return tile
+    at_once = gpu.sms * (2 if tile.held else 1)
+    parts = max(1, min(tile.parts, at_once // (cdiv(M, tile.BM) * cdiv(N, tile.BN))))
+    stages = min(tile.stages, gpu.shared_bytes // ((tile.BM + tile.BN) * tile.BK * 2))
+    if tile.held and cdiv(K, tile.BK * parts) > tile.held:  # the rest of K needs a pipeline
+        stages = 2
+    return tile._replace(parts=parts, stages=stages)
 
 
-def attention(B, H, D, gpu):
-    sizes = ((1, 128, 8), (2, 64, 4), (6.5, 32, 2), (12, 16, 2))
-    BS, warps = next(((s, w) for crowd, s, w in sizes if B * H <= crowd * gpu.sms), (8, 1))
-    return Attention(BS, warps, next((s for s in (8, 4, 2) if s * B * H <= gpu.sms), 1), B > 2 or H * D > NARROW)
+def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, int]:
+    """Slots a turn, warps, and how many programs may share a head."""
+    rows = DECODE_ATTENTION.items()
+    BS, warps = next(tile for (long, most), tile in rows if long == (slots > SHORT) and heads <= most * gpu.sms)
+    splits = 8 if slots > SHORT else 2
+    while splits > 1 and splits * heads > gpu.sms:
+        splits //= 2
+    return BS, warps, splits
 
 
-def packed_attention(BD, half):
-    return (64, 4, 3) if half and BD <= 128 else (16, 8, 1)
+def attention_is_early(rows: int, n_embd: int) -> bool:
+    return n_embd > NARROW or not (rows <= 2 or 16 < rows <= 32)
 
 
-def sampler(B):
-    return True, 8
-
-
-def vec(N, K, norm):
-    warps = min(16, next_power_of_2(cdiv(K, 1024)))
-    return Tile("matvec", 1, 4 if K <= 1024 or N >= 4 * K else 2, 256 * warps, warps, fold=True, early=min(N, K) > NARROW or norm)
-
-
-def mat(M, N, K, split, gpu, half):
-    BN, BK = 64, 128
-    heights, room = ((16, 32, 64, 128), gpu.sms // 4) if split else ((16, 32, 64), gpu.sms)
-    BM = next((h for h in heights if cdiv(M, h) * cdiv(N, BN) <= room or M <= h <= 32), None)
-    if BM is None or not half:
-        return Tile("cublas", parts=2 if split and M <= 512 and K > N and K % 16 == 0 else 1)
-    tiles = cdiv(M, BM) * cdiv(N, BN)
-    sharers = max(1, min(6, gpu.sms // tiles, K // 256)) if split else 1
-    stages = min(4 if tiles > gpu.sms else 7 if BM == 16 else 5, gpu.shared_bytes // ((BM + BN) * BK * 2))
-    return Tile("matmul", BM, BN, BK, 4, stages, sharers, early=K > NARROW and N == 3 * K)
-
-
-def decode(M, c, half, gpu):
-    C, I, V = c.n_embd, c.n_inner or 4 * c.n_embd, c.vocab_size
-    shapes = dict(qkv=(3 * C, C), proj=(C, C), fc=(I, C), out=(C, I), head=(V, C))
-    plan = {"attn": attention(M, c.n_head, C // c.n_head, gpu), "kv1": None, "kv2": None, "norm_warps": 0}
-    if M <= max(1, 2048 // C):
-        plan |= {k: vec(*s, k not in ("proj", "out")) for k, s in shapes.items()}
-        if C <= NARROW:
-            plan |= {"proj>": (("fc", 0, 2.5),), "out>": (("next", 0, 2.5),)}
-    else:
-        plan |= {k: mat(M, *s, k in ("proj", "out"), gpu, half) for k, s in shapes.items()}
-        plan |= {"qkv>": (("proj", 0, 4),), "proj>": (("fc", 0, 4),), "fc>": (("out", 0, 4),), "out>": (("next", 0, 4),)}
-    return plan
-
-
-PREFILL = dict.fromkeys(("qkv", "proj", "fc", "out", "head"), Tile("cublas")) | {"norm_warps": 4}
+def norm_warps(rows: int) -> int:
+    return next(warps for most, warps in NORM_WARPS.items() if rows <= most)
