@@ -101,7 +101,7 @@ class GPT(nn.Module):
         super().__init__()
         if config.n_embd % config.n_head or config.gelu not in GELUS.values():
             raise ValueError(f"n_embd must be a multiple of n_head, and gelu 'exact' or 'tanh': {config}")
-        self.config = config
+        self.config, self.centre = config, torch.tensor(0.0, device="cpu")  # see for_inference
         self.transformer: Any = nn.ModuleDict({
             "wte": nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.n_embd), freeze=False),
             "wpe": nn.Embedding.from_pretrained(torch.empty(config.block_size, config.n_embd), freeze=False),
@@ -224,7 +224,7 @@ class GPT(nn.Module):
         # GPT-2's logits lie near -100, where floats are coarse. Moving the mean embedding from wte
         # to wpe leaves wte + wpe alone, and shifts all of a position's logits alike, to around zero.
         mean = wte.data[: c.n_tokens].mean(0)
-        wte.data, wpe.data, self.centre = wte.data - mean, wpe.data + mean, getattr(self, "centre", 0) + mean
+        wte.data, wpe.data, self.centre = wte.data - mean, wpe.data + mean, self.centre + mean.cpu()
         if torch.device(device).type == "cuda":
             wte.data = F.pad(wte.data, (0, 0, 0, -len(wte) % 64))
             c.n_tokens, c.vocab_size = c.n_tokens or c.vocab_size, len(wte)

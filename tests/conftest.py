@@ -97,6 +97,7 @@ def cli(monkeypatch, capsys):
     """Run a command's main() in this process: (exit status, standard output, lines of standard error)."""
 
     def run(module, *arguments):
+        capsys.readouterr()
         monkeypatch.setattr(sys, "argv", [module.__name__, *map(str, arguments)])
         try:
             module.main()

@@ -1,5 +1,7 @@
+import json
 import math
 import os
+import shutil
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -11,6 +13,7 @@ import torch
 from model import GPT, Decoder, Engine, GPTConfig, Sampling, sample_by_sorting
 from nanogpt_inference import engines
 from nanogpt_inference.batching import draws
+from nanogpt_inference.loading.hub import pretrained_file
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parent.parent
@@ -95,6 +98,32 @@ def with_logits(model, engine, prompts, n, sampling, rows):
         engine.sampler(logits, sampling, batch)
 
     return collect(Decoder(model, replace(engine, sampler=recording)), prompts, n, sampling), log
+
+
+def copy_gpt2_vocabulary(folder):
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(pretrained_file(GPT2, name), folder)
+
+
+def records(out):
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def say(model, script):
+    """Make a model follow position t with script[t], whatever came before."""
+    net = model.transformer
+    for name, p in model.named_parameters():
+        if "c_proj" in name or "ln_f" in name:
+            p.data.fill_(name == "transformer.ln_f.weight")
+    net.wte.weight.data.copy_(torch.nn.functional.layer_norm(net.wte.weight.data, [model.config.n_embd]))
+    net.wpe.weight.data[: len(script)] = 100 * net.wte.weight.data[script]
+    return model
+
+
+def scripted_checkpoint(out_dir, text):
+    saved = torch.load(out_dir / "ckpt.pt")
+    model = say(tiny_model(device="cpu", **saved["model_args"]), [ALPHABET.index(c) for c in text])
+    torch.save(saved | {"model": model.state_dict()}, out_dir / "ckpt.pt")
 
 
 def spelled(prompts):

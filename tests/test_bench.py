@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +12,12 @@ from helpers import CUDA, ROOT, assert_refused
 from matplotlib.image import imread
 
 import bench
+import sample
 from model import GPT, GPTConfig
-from nanogpt_inference import engines
 from nanogpt_inference.benchmark import floor as bench_floor
 from nanogpt_inference.benchmark import report as bench_report
 
-FIGURES = ["decode_tokens_per_s", "step_us", "floor_us", "ttft_ms", "peak_memory_gb", "spread", "startup_s"]
+FIGURES = ["decode_tokens_per_s", "gb_per_s", "step_us", "floor_us", "ttft_ms", "peak_memory_gb", "spread", "startup_s"]
 
 
 @pytest.fixture
@@ -31,6 +32,7 @@ def sweep(cli, out_dir, tmp_path, monkeypatch):
             "--prompt_length=4",
             "--max_new_tokens=12",
             "--repeats=2",
+            "--ragged=0",
             *arguments,
         )
         assert status == 0
@@ -63,8 +65,8 @@ def test_a_plot_of_every_engine_is_not_cut_off(tmp_path):
 
 
 def broken(monkeypatch, decode):
-    engine = replace(engines.ENGINES["kv_cache"](), decode=decode)
-    monkeypatch.setitem(engines.ENGINES, "kv_cache", lambda: engine)
+    engine = replace(sample.ENGINES["kv_cache"](), decode=decode)
+    monkeypatch.setitem(sample.ENGINES, "kv_cache", lambda: engine)
 
 
 def test_a_wrong_engine_gets_no_speed(sweep, monkeypatch):
@@ -93,6 +95,28 @@ def test_profile(sweep):
         part for part in row["profile"] if "_attend" in part["kernel"] or "attention" in part["kernel"]
     ]
     assert [part["calls"] for part in attention] == [2] and attention[0]["us"] > 0
+
+
+def test_the_ragged_job_runs_on_the_last_engine_that_ran(sweep):
+    out, results = sweep("--engines=kv_cache,baseline", "--batch_sizes=1", "--ragged=30")
+    job = results["ragged"]
+    assert (job["engine"], job["prompts"], job["kept_share"]) == ("kv_cache", 30, 1) and "ragged job" in out
+    assert 30 < job["tokens"] < 30 * 8 and job["tokens_per_s"] > 0
+
+
+def test_the_defaults_fit_a_short_window_and_an_earlier_run_is_kept(cli, sweep, out_dir, tmp_path):
+    earlier = sweep("--engines=kv_cache", "--batch_sizes=1")[1]
+    arguments = [f"--out_dir={out_dir}", f"--results_dir={tmp_path}", "--engines=kv_cache", "--batch_sizes=2", "--ragged=0"]
+    assert cli(bench, *arguments)[0] == 0
+    workload = json.loads((tmp_path / "results.json").read_text())["setup"]["workload"]
+    assert (workload["prompt_length"], workload["max_new_tokens"]) == (4, 12)
+    assert json.loads((tmp_path / "results-1.json").read_text()) == earlier and (tmp_path / "bench-1.png").exists()
+    assert_refused(cli(bench, *arguments, "--max_new_tokens=50"), "block_size")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="even root cannot write in /proc")
+def test_a_read_only_folder_is_refused_before_the_model_loads(cli):
+    assert_refused(cli(bench, "--results_dir=/proc", "--init_from=./absent"), "--results_dir")
 
 
 def test_the_floor():

@@ -2,25 +2,23 @@
 
 import dataclasses
 import io
-import json
 import os
-import signal
 import subprocess
 import sys
+import sysconfig
+import types
 
 import pytest
 import torch
-from helpers import CUDA, GPT2, ROOT, assert_refused
+from helpers import CUDA, GPT2, ROOT, assert_refused, records, scripted_checkpoint
 
 import sample
+from nanogpt_inference import engines
+from nanogpt_inference.loading.hub import pretrained_file
 from nanogpt_inference.terminal.output import SEPARATOR
 
 SAMPLE = [sys.executable, str(ROOT / "sample.py")]
 SHORT = ["--device=cpu", "--max_new_tokens=20"]
-
-
-def records(out):
-    return [json.loads(line) for line in out.splitlines()]
 
 
 def test_real_gpt2_from_another_folder(tmp_path):
@@ -31,14 +29,12 @@ def test_real_gpt2_from_another_folder(tmp_path):
         "--max_new_tokens=8",
     ]
     arguments += [f"--init_from={GPT2}"] * (GPT2 != "gpt2")
-    for offline in ("0", "1"):  # the first run fills the cache
-        env = os.environ | {"HF_HUB_OFFLINE": offline}
-        done = subprocess.run(SAMPLE + arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert (
-            done.stdout == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
-        )
+    pretrained_file(GPT2, "model.safetensors")  # which fills the cache
+    env = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(SAMPLE + arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.stdout == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
     *notices, last = done.stderr.splitlines()
-    assert len(notices) == (0 if CUDA else 1)
+    assert len([notice for notice in notices if "compiling" not in notice]) == (0 if CUDA else 1)
     assert last.startswith(f"engine {'fused' if CUDA else 'kv_cache'}: 16 tokens") and "first token" in last
 
 
@@ -57,7 +53,13 @@ def test_help_lists_every_setting(cli):
         ("--temperature=nan", "temperature"),
         ("--temperature=hot", "a number"),
         ("--top_p=1.5", "top_p"),
-        ("--top_p=0", "top_p"),
+        ("--top_p=-0.1", "top_p"),
+        ("--repetition_penalty=0", "repetition_penalty"),
+        ("--logprobs --format=text", "JSON Lines"),
+        ("--per_prompt", "--prompts"),
+        ("--output=", "needs a file"),
+        ("--output=. --engine=kv_cache", "regular file"),
+        ("--output=no/such/folder/rows --engine=kv_cache", "cannot write"),
         ("--top_k=-1", "top_k"),
         ("--top_k", "needs a value"),
         ("--num_samples=0", "num_samples"),
@@ -80,7 +82,6 @@ def test_help_lists_every_setting(cli):
         ("--prompts=nowhere", "nowhere"),
         ("--prompts=", "needs a file"),
         ("--start=a --prompts=-", "only one"),
-        ("--init_from=./no/such/folder", "no folder"),
         ("--stop=\udcff", "--stop"),
     ],
 )
@@ -137,7 +138,7 @@ def test_overflow_names_the_dtype(cli, out_dir):
 
 
 def test_interactive_survives_a_bad_prompt(cli, out_dir, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("ab\nQ\ncd\r\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffab\nQ\ncd\r\n"))
     status, out, err = cli(sample, f"--out_dir={out_dir}", *SHORT, "--interactive=True")
     assert status == 0 and [(text[:2], len(text)) for text in out.split(SEPARATOR)[:-1]] == [
         ("ab", 22),
@@ -146,24 +147,49 @@ def test_interactive_survives_a_bad_prompt(cli, out_dir, monkeypatch):
     assert sum("'Q'" in line for line in err) == 1
 
 
-@pytest.mark.parametrize(("ending", "status"), [("pipe closes", 0), ("ctrl-c", 130)])
-def test_quiet_endings(out_dir, ending, status):
-    arguments = [f"--out_dir={out_dir}", *SHORT, "--prompts=-", "--format=jsonl", "--engine=kv_cache"]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(
-        SAMPLE + arguments,
-        text=True,
-        **pipes,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-    ) as process:
-        process.stdin.write("ab\n" * 20000)
-        process.stdin.close()
-        assert json.loads(process.stdout.readline())["prompt"] == "ab"
-        if ending == "ctrl-c":
-            process.send_signal(signal.SIGINT)
-            assert len(records(process.stdout.read())) < 199_999  # and every line is whole
-        process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == ("", status)
+def test_a_new_seed_is_shown_and_repeats_the_run(cli, out_dir):
+    (_, out, err), other = (cli(sample, f"--out_dir={out_dir}", *SHORT, "--seed=None") for _ in range(2))
+    assert other[1] != out == cli(sample, f"--out_dir={out_dir}", *SHORT, f"--seed={err[-1].split('seed ')[1]}")[1]
+
+
+def test_stops_from_flags_and_files_and_a_typed_backslash(cli, out_dir, tmp_path):
+    scripted_checkpoint(out_dir, "abc,def.")
+    (tmp_path / "config.py").write_text('stop = [".", ","]')
+    given = [f"--out_dir={out_dir}", "--start=a", "--num_samples=1", "--max_new_tokens=8", "--engine=kv_cache"]
+    for stops in (["--stop=,", "--stop=."], ["--stop=.", "--stop=,"], [tmp_path / "config.py"]):
+        assert cli(sample, *given, *stops)[1] == "aabc" + SEPARATOR
+    assert cli(sample, *given, tmp_path / "config.py", "--stop=e")[1] == "aabc,d" + SEPARATOR
+    _, out, err = cli(sample, *given, "--stop=\\n", "--top_p=0", "--temperature=1e6")
+    assert out == "aabc,def." + SEPARATOR and "$'\\n'" in err[0]
+
+
+def test_init_from_overrides_out_dir_with_a_notice(cli, out_dir):
+    status, _, err = cli(sample, "--out_dir=elsewhere", f"--init_from={out_dir}", *SHORT)
+    assert status == 0 and "--init_from overrides --out_dir" in err[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("settings.json", '{"top_k": 5, "compile": true}'), ("settings.yaml", "top_k: 5\nstart: Hello"),
+     ("s.yml", "start: two words"), ("prompts.jsonl", '{"prompt": "a"}\n{"prompt": "b"}'), ("prompts.txt", "Hello")],
+)
+def test_data_is_no_config_file(cli, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert_refused(cli(sample, tmp_path / name), name, "top_k = 50", "--prompts")
+
+
+def test_a_switch_shows_the_traceback(cli, monkeypatch):
+    monkeypatch.setenv("NANOGPT_TRACEBACK", "1")
+    with pytest.raises(ValueError, match="top_k"):
+        cli(sample, "--top_k=-1")
+
+
+def test_flashinfer_finds_ninja_without_an_activated_environment(monkeypatch):
+    paths, flashinfer = [], types.ModuleType("flashinfer.sampling")
+    flashinfer.get_sampling_module = lambda: paths.extend(os.get_exec_path())
+    monkeypatch.setitem(sys.modules, "flashinfer.sampling", flashinfer)
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert engines._try_flashinfer() is None and paths == ["/nowhere", sysconfig.get_path("scripts")]
 
 
 def test_compile_without_a_compiler_is_refused(out_dir, tmp_path):
@@ -171,36 +197,3 @@ def test_compile_without_a_compiler_is_refused(out_dir, tmp_path):
     arguments = [f"--out_dir={out_dir}", *SHORT, "--engine=kv_cache", "--compile"]
     done = subprocess.run(SAMPLE + arguments, env=env, capture_output=True, text=True)
     assert_refused((done.returncode, done.stdout, done.stderr.splitlines()), "--compile")
-
-
-def torchrun(*arguments, stdin):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--rdzv_backend=c10d",
-        "--rdzv_endpoint=127.0.0.1:0",
-        "--local_addr=127.0.0.1",
-    ]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    command = [*launcher, SAMPLE[1], *SHORT, "--prompts=-", "--format=jsonl", *arguments]
-    return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=200)
-
-
-def test_two_ranks_write_one_ordered_output(cli, out_dir, tmp_path):
-    lines = "".join(f"{letter * (i + 1)}\n" for i, letter in enumerate("abcde"))
-    (tmp_path / "p.txt").write_text(lines)
-    arguments = [f"--out_dir={out_dir}", "--temperature=0", "--num_samples=1", "--batch_size=2"]
-    alone = cli(sample, *arguments, *SHORT, f"--prompts={tmp_path / 'p.txt'}", "--format=jsonl")[1]
-    assert torchrun(*arguments, stdin=lines).stdout == alone != ""
-
-
-def test_ranks_draw_differently(out_dir):
-    done = torchrun(f"--out_dir={out_dir}", "--temperature=9", "--num_samples=4", stdin="a\na\n")
-    assert len({r["text"] for r in records(done.stdout)}) == 8
-
-
-def test_ranks_refuse_together(out_dir):
-    done = torchrun(f"--out_dir={out_dir}", stdin='{"text": "a"}\n')
-    assert done.returncode and done.stderr.count("error: standard input line 1") == 1

@@ -65,7 +65,7 @@ def with_shift_column(model: GPT, view: GPT | None) -> GPT:
     logit, the shift reaches the sampler through any engine. An earlier `view` is refreshed in place.
     """
     weight = model.transformer.wte.weight
-    centre = getattr(model, "centre", weight.new_zeros(weight.size(1))).to(weight)
+    centre = model.centre.to(weight)
     if view is None:
         view = copy.copy(model)
         view._modules = dict(model._modules)

@@ -5,36 +5,73 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
+from nanogpt_inference.loading.weights import adopt, read_tensors
+from nanogpt_inference.model import GELUS, GPT, GPTConfig
 
-from nanogpt_inference.loading.weights import adopt
-from nanogpt_inference.model import GPT, GPTConfig
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "tokenizer_config.json",
+               "special_tokens_map.json", "added_tokens.json", "merges.txt", "tokenizer.json", "vocab.json")
+ACTIVATIONS = GELUS | {"gelu_python": "exact", "gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
+SUPPORTED: dict[str, list] = {  # the settings that change GPT-2's logits and that we lack; the default is first
+    "model_type": ["gpt2"], "activation_function": ["gelu_new", *ACTIVATIONS], "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False], "is_causal": [True, None], "sliding_window": [None],
+    "quantization_config": [None], "transformers_weights": [None], "auto_map": [None],
+}
+FIELDS = {  # ours: theirs, with its default, and the alias that overrides it
+    "block_size": ("n_positions", 1024, "max_position_embeddings"), "n_layer": ("n_layer", 12, "num_hidden_layers"),
+    "n_head": ("n_head", 12, "num_attention_heads"), "n_embd": ("n_embd", 768, "hidden_size"),
+    "vocab_size": ("vocab_size", 50257, ""), "n_inner": ("n_inner", None, ""), "eps": ("layer_norm_epsilon", 1e-5, ""),
+}
+UNUSED = ("crossattention.", "ln_cross_attn.", "multiple_choice_head.")  # by a language model that runs alone
 
 
-def read_model(name: str) -> GPT:
-    """What `GPT.from_pretrained` gives."""
-    return adopt(_pretrained_config(name), _pretrained_weights(name))
+def read_model(name: str, file: Path | None = None) -> GPT:
+    """What `GPT.from_pretrained` gives. `file` holds the weights, if they are not under a usual name."""
+    hf = read_json(config_file := pretrained_file(name, "config.json"))
+    for key, values in SUPPORTED.items():
+        if hf.get(key, values[0]) not in values:
+            raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
+    if config_file.with_name("adapter_config.json").exists():
+        raise ValueError(f"expected a whole GPT-2, but {name} has an adapter: merge it into the weights first")
+    fields = {ours: hf.get(alias, hf.get(key, default)) for ours, (key, default, alias) in FIELDS.items()}
+    files = [file or pretrained_file(name, *WEIGHTS)]
+    if files[0].suffix == ".json":
+        files = [pretrained_file(name, shard) for shard in set(read_json(files[0]).get("weight_map", {}).values())]
+    weights = {}
+    for shard in files:
+        for key, w in read_tensors(shard).items():
+            # The blocks' matrices are stored (in, out), and nn.Linear wants (out, in). The rest is
+            # copied too, or the whole file would stay mapped.
+            if not any(part in key for part in UNUSED):
+                key = key if key.startswith(("transformer.", "lm_head.")) else f"transformer.{key}"
+                weights[key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w.clone()
+    if not hf.get("tie_word_embeddings", True) and "lm_head.weight" not in weights:
+        raise ValueError(f"expected a GPT-2 with tie_word_embeddings=True, since {name} has no lm_head")
+    if hf.get("tie_word_embeddings", True) and "lm_head.weight" in weights:
+        weights.setdefault("transformer.wte.weight", weights["lm_head.weight"])
+    return adopt(GPTConfig(**fields, gelu=ACTIVATIONS[hf.get("activation_function", "gelu_new")]), weights)
 
 
 def pretrained_file(name: str, *choices: str) -> Path:
     """The first of `choices` that a model has. A cached copy is used without asking the hub."""
     if Path(name).is_dir():
-        for file in choices:
-            if Path(name, file).is_file():
-                return Path(name, file)
+        found = [Path(name, file) for file in choices if Path(name, file).is_file()]
     else:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
-        for cached in (True, False):
-            for file in choices:
-                try:
-                    return Path(hf_hub_download(name, file, local_files_only=cached))
-                except (errors.EntryNotFoundError, errors.HfHubHTTPError, ValueError) as error:
-                    if not cached and not isinstance(error, errors.RemoteEntryNotFoundError):
-                        why = f"{name} is no folder, and the Hugging Face hub did not supply it"
-                        raise ValueError(f"{why}: check the name and the network") from error
-    raise ValueError(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
+        try:
+            found = [Path(path) for file in choices if isinstance(path := try_to_load_from_cache(name, file), str)]
+            if not found:  # the small files come first, so that a cached file vouches for those before it
+                listed = list_repo_files(name)
+                chosen = [file for file in choices if file in listed][:1]
+                paths = {file: hf_hub_download(name, file) for file in (*SMALL_FILES, *chosen) if file in listed}
+                found = [Path(paths[file]) for file in chosen]
+        except Exception as error:  # the hub's client passes on those of its HTTP library
+            raise ValueError(f"{name} is no folder, and the Hugging Face hub did not supply it "
+                             f"({type(error).__name__}): check the name and the network") from error
+    if not found:
+        raise ValueError(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
+    return found[0]
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -42,45 +79,3 @@ def read_json(file: Path) -> dict[str, Any]:
         if isinstance(content := json.loads(file.read_bytes()), dict):
             return content
     raise ValueError(f"expected a JSON object in {file}")
-
-
-def _pretrained_config(name: str) -> GPTConfig:
-    hf = read_json(pretrained_file(name, "config.json"))
-    supported: dict[str, list[Any]] = {
-        "model_type": ["gpt2"],
-        "activation_function": ["gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu"],
-        "scale_attn_weights": [True],
-        "scale_attn_by_inverse_layer_idx": [False],
-    }
-    for key, values in supported.items():
-        if hf.get(key, values[0]) not in values:
-            raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
-    return GPTConfig(
-        block_size=hf.get("n_positions", 1024),
-        vocab_size=hf.get("vocab_size", 50257),
-        gelu="exact" if hf.get("activation_function") == "gelu" else "tanh",
-        eps=hf.get("layer_norm_epsilon", 1e-5),
-        **{key: hf[key] for key in ("n_layer", "n_head", "n_embd", "n_inner") if key in hf},
-    )
-
-
-def _pretrained_weights(name: str) -> dict[str, Tensor]:
-    from safetensors.torch import load_file
-
-    kinds = ("model.safetensors", "pytorch_model.bin")
-    files = [pretrained_file(name, *(k + end for k in kinds for end in ("", ".index.json")))]
-    if files[0].suffix == ".json":
-        shards = set(read_json(files[0])["weight_map"].values())
-        files = [pretrained_file(name, shard) for shard in shards]
-    weights = {}
-    for file in files:
-        try:
-            state = torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
-        except Exception as error:  # each format has errors of its own
-            raise ValueError(f"expected plain weights in {file}, but they cannot be read") from error
-        for key, w in state.items():
-            full_key = key if key.startswith(("transformer.", "lm_head.")) else f"transformer.{key}"
-            # The blocks' matrices are stored (in, out), and nn.Linear wants (out, in). The rest is
-            # copied too, or the whole file would stay mapped.
-            weights[full_key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w.clone()
-    return weights

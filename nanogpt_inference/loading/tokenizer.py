@@ -1,8 +1,11 @@
-"""Text to ids and back: GPT-2's byte-pair encoding, or the characters of a nanoGPT meta.pkl."""
+"""Text to ids and back: a byte-level BPE, or the characters of a nanoGPT meta.pkl."""
 
+import hashlib
 import pickle
+import re
+import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,14 +15,21 @@ from nanogpt_inference.loading.hub import pretrained_file, read_json
 END_OF_TEXT = "<|endoftext|>"
 # GPT-2 splits text by this pattern before it merges pairs.
 WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
+GPT2_FILES = {"tokenizer.json": "8414cab924d8b9b3", "vocab.json": "196139668be63f3b", "merges.txt": "1ce1664773c50f3e"}
+# A vocabulary spells each byte as one visible character: itself if it is one, else from 256 up.
+VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTES = {chr(b): b for b in VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted(set(range(256)) - {*VISIBLE}))}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Tokenizer:
     encode: Callable[[str], list[int]]
     pieces: list[bytes]  # of each id; one may hold only part of a character
     eot: int | None = None  # the id of end-of-text
     more_ends: tuple[int, ...] = ()  # other ids at which the model is meant to stop
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({len(self.pieces):,} tokens, eot={self.eot})"
 
     @cached_property
     def ends(self) -> tuple[int, ...]:
@@ -33,64 +43,60 @@ class Tokenizer:
 
 
 def from_pretrained(name: str) -> Tokenizer:
-    """tiktoken, built from the model's own files: its usual download is from a second host."""
+    file = pretrained_file(name, "tokenizer.json", "vocab.json")
+    config, generation, settings, special, added = (
+        read_json(path) if (path := file.with_name(f"{kind}.json")).is_file() else {}
+        for kind in ("config", "generation_config", "tokenizer_config", "special_tokens_map", "added_tokens")
+    )
+    files = [path for path in map(file.with_name, GPT2_FILES) if path.is_file()]
+    own = all(hashlib.sha256(path.read_bytes()).hexdigest().startswith(GPT2_FILES[path.name]) for path in files)
+    changed = special or added or config.get("tokenizer_class") or settings.keys() - {"model_max_length"}
+    tokenizer = _gpt2s_own(file) if own and not changed else _through_transformers(file, bool(config or settings))
+
+    # transformers stops by the generation file if there is one. People also name a new end in the tokenizer alone.
+    listed = (generation or config).get("eos_token_id")
+    ends = [i for i in (listed if isinstance(listed, list) else [listed]) if i in range(len(tokenizer.pieces))]
+    if tokenizer.eot is not None and (not ends or tokenizer.decode([tokenizer.eot]) != END_OF_TEXT):
+        ends = [tokenizer.eot, *(i for i in ends if i != tokenizer.eot)]
+    harmless = r"_.*|(bos|eos|pad)_token_id|transformers_version|use_cache|do_sample|max_length"
+    if ignored := [key for key, value in generation.items() if value and not re.fullmatch(harmless, key)]:
+        warnings.warn(f"{name}'s generation settings are not applied: {', '.join(ignored)}", stacklevel=2)
+    return replace(tokenizer, eot=ends[0] if ends else None, more_ends=tuple(ends[1:]))
+
+
+def _bytes_of(token: str) -> bytes:
+    return bytes(map(BYTES.__getitem__, token)) if BYTES.keys() >= set(token) else token.encode()
+
+
+def _gpt2s_own(file: Path) -> Tokenizer:
+    """tiktoken, built from the model's file: its usual download is from a second host."""
     import tiktoken
 
-    # The files spell each byte as one visible character: itself if it is one, else from 256 up.
-    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    hidden = dict(enumerate((byte for byte in range(256) if byte not in visible), start=256))
+    vocab = read_json(file)["model"]["vocab"] if file.name == "tokenizer.json" else read_json(file)
+    pieces = [_bytes_of(token) for token in sorted(vocab, key=vocab.__getitem__)]
+    ranks = {piece: i for i, piece in enumerate(pieces[:-1])}
+    encoding = tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={END_OF_TEXT: 50256})
+    return Tokenizer(lambda text: encoding.encode(text, allowed_special="all"), pieces, 50256)
 
-    def spelled(token: str) -> bytes:
-        return token.translate(hidden).encode("latin-1")
 
+def _through_transformers(file: Path, has_config: bool) -> Tokenizer:
+    from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast
+
+    bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer  # beside a nanoGPT checkpoint
     try:
-        vocab, merges, added = _read_bpe(name)
-        ids = {spelled(token): i for token, i in vocab.items() if token not in added}
-        # tiktoken merges in order of rank, which need not be the order of the model's ids.
-        ranked = list(dict.fromkeys([bytes([b]) for b in range(256)] + list(map(spelled, merges))))
-        id_of_rank = [ids[piece] for piece in ranked] + list(added.values())
-    except (KeyError, TypeError, UnicodeError) as error:
-        raise ValueError(f"expected GPT-2's byte-level BPE files in {name}: {error!r}") from error
-    encoding = tiktoken.Encoding(
-        name,
-        pat_str=WORDS,
-        mergeable_ranks={piece: rank for rank, piece in enumerate(ranked)},
-        special_tokens={token: rank for rank, token in enumerate(added, start=len(ranked))},
-    )
-    pieces = {i: piece for piece, i in ids.items()} | {i: t.encode() for t, i in added.items()}
-    eos = _optional(name, "config.json").get("eos_token_id") if set(added) != {END_OF_TEXT} else None
-    return Tokenizer(
-        lambda text: [id_of_rank[rank] for rank in encoding.encode(text, allowed_special="all")],
-        [pieces.get(i, b"") for i in range(max(pieces) + 1)],
-        eos if eos in added.values() else added.get(END_OF_TEXT),
-    )
-
-
-def _read_bpe(name: str) -> tuple[dict[str, int], list[str], dict[str, int]]:
-    """The vocabulary, the result of each merge in order, and the tokens that are matched whole."""
-    file = pretrained_file(name, "tokenizer.json", "vocab.json")
-    if file.name == "tokenizer.json":
-        spec = read_json(file)
-        splitter = spec["pre_tokenizer"]
-        if spec["normalizer"] or splitter["type"] != "ByteLevel" or splitter["add_prefix_space"]:
-            raise ValueError(f"expected GPT-2's byte-level BPE in {file}, but it changes the text")
-        vocab, pairs = spec["model"]["vocab"], spec["model"]["merges"]
-        added = {token["content"]: token["id"] for token in spec["added_tokens"]}
-    else:
-        vocab, added = read_json(file), _optional(name, "added_tokens.json")
-        lines = pretrained_file(name, "merges.txt").read_text(encoding="utf-8").split("\n")
-        pairs = [line for line in lines if line and not line.startswith("#version")]
-    if END_OF_TEXT in vocab:
-        added[END_OF_TEXT] = vocab[END_OF_TEXT]
-    return vocab, ["".join(pair).replace(" ", "") for pair in pairs], added
-
-
-def _optional(name: str, file: str) -> dict[str, Any]:
-    try:
-        path = pretrained_file(name, file)
-    except ValueError:
-        return {}
-    return read_json(path)
+        theirs = (AutoTokenizer if has_config else bare).from_pretrained(file.parent, trust_remote_code=False)
+        backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
+        probe = [*ids, *theirs.encode("a . it 's")]  # the call also readies the backend, as the settings say
+        cleans = getattr(theirs, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
+        text = theirs.decode(probe, clean_up_tokenization_spaces=None if cleans else False)
+    except Exception as error:
+        raise ValueError(f"expected a tokenizer in {file.parent}, but: {repr(error)[:200]}") from error
+    eot = backend.token_to_id(theirs.eos_token or END_OF_TEXT)
+    tokenizer = Tokenizer(lambda text: backend.encode(text).ids, [_bytes_of(backend.id_to_token(i) or "") for i in ids], eot)
+    if tokenizer.decode(probe) != text:  # streaming and stop strings need each token's own bytes
+        cause = "cleans up spaces" if cleans else f"has the decoder {type(backend.decoder).__name__}"
+        raise ValueError(f"expected a byte-level tokenizer in {file.parent}, but it {cause}")
+    return tokenizer
 
 
 class _PlainData(pickle.Unpickler):
@@ -101,13 +107,18 @@ class _PlainData(pickle.Unpickler):
 
 
 def from_meta(path: Path) -> Tokenizer:
+    """A meta.pkl without tables gives a tokenizer without pieces."""
     try:
         with path.open("rb") as file:
-            meta = _PlainData(file).load()
-        stoi = dict(meta["stoi"])
-        pieces = [meta["itos"][i].encode() for i in range(len(meta["itos"]))]
+            meta: Any = _PlainData(file).load()
+        stoi, itos = dict(meta.get("stoi") or {}), meta.get("itos") or []
+        pieces = [itos[i].encode() for i in range(len(itos))]
+        words = [entry for entry in stoi if len(entry) > 1 and not re.fullmatch(r"<.*>|\[.*\]", entry)]
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"expected plain stoi and itos tables in {path}: {error!r}") from error
+    if words:
+        raise ValueError(f"{path} has words such as {words[0]!r}, and does not tell how to split text into them: "
+                         "put a tokenizer.json in its place")
 
     def encode(text: str) -> list[int]:
         try:

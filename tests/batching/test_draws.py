@@ -4,7 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import CUDA, DEVICE, ENGINES, GREEDY, NUMBERS, assert_fits, decoder, engine, exact, spelled, tiny_model
+from helpers import (
+    CUDA,
+    DEVICE,
+    ENGINES,
+    GREEDY,
+    NUMBERS,
+    assert_fits,
+    decoder,
+    engine,
+    exact,
+    spelled,
+    tiny_model,
+)
 
 from model import Decoder, Engine, Sampling
 from nanogpt_inference.batching.job import Job

@@ -6,7 +6,9 @@ from helpers import DEVICE, ENGINES, GREEDY, decoder, plain_greedy, tiny_model
 
 from model import Decoder, Engine
 from nanogpt_inference.batching import memory
-from nanogpt_inference.batching.job import Job, Request
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.ranks import Ranks
+from nanogpt_inference.batching.request import Request, Sample
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.terminal.output import SEPARATOR, Output
 
@@ -20,12 +22,14 @@ BYTES = Tokenizer(
 
 def scripted(*scripts):
     """A decoder whose row i says scripts[i] and then full stops, and the list of its steps."""
-    steps = []
+    steps, first_keys = [], []
 
     def sampler(logits, sampling, batch):
-        said = [[*script, *b"." * 99][len(steps)] for script in scripts]
-        steps.append(said)
-        batch.append(torch.tensor(said, device=DEVICE), logits)
+        if not steps:  # a row's key counts its steps, and moves with it
+            first_keys.extend(batch.key.tolist())
+        rows = [first_keys.index(key - len(steps)) for key in batch.key.tolist()]
+        steps.append([[*scripts[row], *b"." * 99][len(steps)] for row in rows])
+        batch.append(torch.tensor(steps[-1], device=DEVICE), logits)
 
     return Decoder(tiny_model(vocab_size=259), Engine(cache=True, sampler=sampler)), steps
 
@@ -62,6 +66,9 @@ def test_going_on_past_end_of_text():
         (b"END", "END", "", []),
         ("a你好".encode(), "好", "a你", list("a你".encode())),
         (b"1234567!", "!", "1234567", list(b"1234567")),
+        (b"ab?c.", [".", "?"], "ab", list(b"ab")),
+        (b"xabc", ["abc", "b"], "xa", list(b"xa")),
+        ([256, 257], ["two", "e E"], "on", [256]),
     ],
 )
 def test_stop_strings(script, stop, text, tokens):
@@ -114,7 +121,7 @@ def test_a_sliding_row_does_not_slow_the_others():
     model.transformer.wte.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
     prompts = ["a", "x" * 24, "bc"]
     samples = list(Job(decoder("kv_cache", model), BYTES, prompts, Request(1, 3, GREEDY, stop_at_eot=False)))
-    assert shapes == [(2, 2), (2, 1), (2, 1)] + [(1, 24)] * 3
+    assert shapes == [(2, 23), (3, 1)] + [(1, 23), (3, 1)] * 2
     assert [s.tokens for s in samples] == [plain_greedy(model, BYTES.encode(p), 3) for p in prompts]
 
 
@@ -128,17 +135,38 @@ def test_ctrl_c_keeps_the_samples_that_ended(capsys):
 
     with pytest.raises(KeyboardInterrupt), Output(job, "text", "test") as output:
         job.run(0, watch)
-    assert capsys.readouterr() == ("> a" + SEPARATOR, "")
+    assert capsys.readouterr() == (f"> goi{SEPARATOR}> a{SEPARATOR}", "interrupted: sample 1 is cut short\n")
+
+
+def test_each_sample_appears_as_soon_as_those_before_it_are_out(capsys):
+    job, shown = Job(scripted([97, 98, 258], b"wxyz!", [99, 258])[0], BYTES, [">"], Request(3, 5)), []
+    Ranks().run(job, Output(job, "text", "test"), check=lambda: shown.append(capsys.readouterr().out))
+    assert [*shown, capsys.readouterr().out] == [">a", "b", "", f"{SEPARATOR}>wxyz", "!", f"{SEPARATOR}>c{SEPARATOR}"]
+
+
+def test_a_long_stop_string_is_looked_at_only_where_it_could_begin():
+    class Counted(bytes):
+        calls = 0
+
+        def startswith(self, prefix):
+            Counted.calls += 1
+            return super().startswith(prefix)
+
+    request = Request(stop="ab" * 50_000)
+    vars(request)["stops"] = (Counted(request.stops[0]),)
+    assert Sample(0, 0, "", data=b"x" * 200_000 + b"acaba").settled(request) == b"x" * 200_000 + b"ac"
+    assert Counted.calls == 2
 
 
 def test_the_batch_size_follows_memory(monkeypatch):
     d = decoder("kv_cache", tiny_model(vocab_size=259))
-    monkeypatch.setattr(memory, "free_memory", lambda device: 3e6)
+    monkeypatch.setattr(memory, "free_memory", lambda device: 4e6)
     size = Job(d, BYTES, ["a"] * 500, Request(num_samples=4)).batch_size
     assert 4 <= size < 64 and size % 4 == 0
-    with pytest.raises(ValueError, match="lower --batch_size"):
+    with pytest.raises(ValueError, match="lower `batch_size`"):
         Job(d, BYTES, ["a"] * 500, Request(batch_size=500))
-    with pytest.raises(ValueError, match="lower --max_new_tokens"):
+    monkeypatch.setattr(memory, "free_memory", lambda device: 5e4)
+    with pytest.raises(ValueError, match="lower `max_new_tokens`"):
         Job(d, BYTES, ["a"], Request(max_new_tokens=10**6))
 
 
@@ -150,3 +178,5 @@ def test_prompts_at_the_limits():
     for prompts in (["a" * 1_000_001], ["\ud800"], [], "a string"):
         with pytest.raises(ValueError, match="prompt"):
             Job(d, BYTES, prompts, Request())
+    with pytest.raises(ValueError, match="prompt 1 has the token id 122"):
+        Job(decoder("kv_cache", tiny_model(vocab_size=128, n_tokens=100)), BYTES, ["a", "z"], Request())

@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from helpers import CUDA, DEVICE, ENGINES, GPT2, NUMBERS, ROOT, decoder, plain_greedy, random_prompts, spelled, tiny_model
+from helpers import (
+    CUDA,
+    DEVICE,
+    ENGINES,
+    GPT2,
+    NUMBERS,
+    ROOT,
+    decoder,
+    plain_greedy,
+    random_prompts,
+    spelled,
+    tiny_model,
+)
 
 from nanogpt_inference.batching import scoring
 from nanogpt_inference.batching.scoring import Scoring

@@ -7,14 +7,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from model import GPT, Batch, GPTConfig, Sampling
-from nanogpt_inference.kernels import forward as fused
-from nanogpt_inference.kernels import sampler as fused_sampler
+from nanogpt_inference.batching.rows import Rows
+from nanogpt_inference.kernels import forward, products, sampler, tiles
 
 architecture = int(sys.argv[1])
 gpu = {
-    80: fused.Hardware(108, 163 * 1024, False),
-    89: fused.Hardware(128, 99 * 1024, False),
-    90: fused.Hardware(132, 227 * 1024, True),
+    80: tiles.Hardware(108, 163 * 1024, False),
+    89: tiles.Hardware(128, 99 * 1024, False),
+    90: tiles.Hardware(132, 227 * 1024, True),
 }[architecture]
 
 
@@ -41,10 +41,14 @@ def compile_instead_of_launching(kernel, grid):
 
 triton.runtime.driver.set_active(Driver())
 triton.JITFunction.__getitem__ = compile_instead_of_launching
-fused.hardware = lambda device: gpu
-fused._cublas = lambda x, w, *_: x.new_empty(len(x), len(w))
-for rows, dtype, gelu in [(1, torch.half, "tanh"), (10, torch.bfloat16, "exact"), (256, torch.half, "tanh")]:
+tiles.hardware = lambda device: gpu
+products._cublas = lambda x, w, *_: x.new_empty(len(x), len(w))
+for rows, dtype, gelu in [(1, torch.half, "tanh"), (8, torch.bfloat16, "exact"), (256, torch.half, "tanh")]:
     model = GPT(GPTConfig(vocab_size=4096, n_layer=1, gelu=gelu, n_tokens=4090)).to(dtype)
-    batch = Batch(rows, 8, torch.device("cpu"))
-    logits = fused.decode(model, batch.last, batch.pos, [torch.empty(2, rows, 12, 8, 64, dtype=dtype)])
-    fused_sampler.sample(logits, Sampling(float(rows > 1), 200, 0.9), batch)
+    batch, cache = Batch(rows, 8, torch.device("cpu")), model.new_cache(rows, 8)
+    logits = forward.decode(model, batch.last, batch.pos, cache)
+    if rows == 1:
+        sampler.sample(logits, Sampling(1, 200, 0.9), batch)
+    if rows == 8:
+        sampler.sample_rows(logits, Rows(rows, 8, torch.device("cpu")))
+        forward.prefill(model, batch.tokens, batch.pos, cache)

@@ -3,13 +3,18 @@
 from dataclasses import replace
 
 import torch
-from helpers import collect, engine, random_prompts, tiny_model
+from helpers import NUMBERS, collect, engine, random_prompts, spelled, tiny_model
 
 from model import Decoder, Sampling
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
 
 model = tiny_model(dtype=torch.float16, n_head=3, n_embd=144, vocab_size=5003, block_size=136)
 decoder = Decoder(model, replace(engine("fused", model), graphs=False))
 collect(decoder, random_prompts([132]), 7, Sampling(1, 200, 0.9))
 collect(decoder, random_prompts([132, 1, 9] * 6), 7, Sampling(1, None, 0.5))
 collect(decoder, random_prompts([2]), 6)
+prompts = spelled(random_prompts([132, 1, 9, 70] * 5))
+request = Request(2, 7, Sampling(1, 20, 0.9), stride=2, batch_size=12)
+list(Job(decoder, replace(NUMBERS, pieces=[b"x"] * 5003), prompts, request))
 print("finished")

@@ -93,6 +93,16 @@ def test_matmul(dtype, M, N, K, bias, gelu):
     assert_close(parts.float().sum(0), x.float() @ layer.weight.float().T, dtype)
 
 
+@pytest.mark.parametrize(("wide", "rows"), [key for key in fused.tiles.PRODUCTS if CUDA or key[1] <= 8])
+def test_every_row_of_the_tile_table(wide, rows):
+    plan, C, dtype = fused.tiles.PRODUCTS[wide, rows], (1600 if wide else 768), torch.float16
+    for tile, N, K in zip(plan[:4], (3 * C, C, 4 * C, C), (C, C, C, 4 * C), strict=True):
+        layer, x = randomised(Linear(K, N if CUDA else 20), dtype), torch.randn(rows, K, device=DEVICE).to(dtype)
+        split = tile.parts > 1
+        y = fused.product(x, layer, tile, [layer, layer], split=split)
+        assert_close(y.float().sum(0) + layer.bias if split else y, linear(x, layer), dtype)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(("n_parts", "bias"), [(0, False), (3, True)])
 def test_add_norm(dtype, n_parts, bias):
@@ -191,7 +201,8 @@ def run_script(name, *arguments, wrapper=(), **env):
 @pytest.mark.parametrize("architecture", ["80", "89", "90"])
 def test_the_kernels_compile(architecture):
     kernels = run_script("compile_offline.py", architecture).split()
-    assert set(kernels) == {"_embed", "_matvec", "_matmul", "_add_norm", "_attend", "_sample"}
+    assert set(kernels) == {"_embed", "_matvec", "_matmul", "_add_norm", "_attend", "_attend_packed", "_maxima",
+                            "_sample", "_sample_rows"}
 
 
 @needs_gpu

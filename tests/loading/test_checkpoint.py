@@ -1,20 +1,21 @@
-"""nanoGPT checkpoints and Hugging Face folders, sound and broken."""
+"""Training checkpoints, sound and broken."""
 
-import json
+import dataclasses
 import os
 import pickle
+import random
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import ALPHABET, GPT2, ROOT, assert_refused, tiny_model
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from helpers import ALPHABET, GPT2, ROOT, assert_refused, copy_gpt2_vocabulary, tiny_model
 
 import sample
-from model import GPT, pretrained_file
-from nanogpt_inference.loading import checkpoint, tokenizer
+from model import GPT, GPTConfig
+from nanogpt_inference.loading import checkpoint
 
 
 def resume(out_dir):
@@ -24,11 +25,6 @@ def resume(out_dir):
 def rewrite(out_dir, change):
     saved = torch.load(out_dir / "ckpt.pt")
     torch.save(change(saved) or saved, out_dir / "ckpt.pt")
-
-
-def copy_gpt2_vocabulary(folder):
-    for name in ("vocab.json", "merges.txt"):
-        shutil.copy(pretrained_file(GPT2, name), folder)
 
 
 def test_compiled_keys_and_old_masks(out_dir):
@@ -63,7 +59,7 @@ def test_the_optimizer_state_is_not_read(out_dir):
     rewrite(out_dir, lambda saved: saved.update(optimizer={"state": torch.ones(50_000_000)}))
     code = (
         "import bench, checkpoint, torch; peak = bench.watch_memory(torch.device('cpu')); before = peak()\n"
-        f"checkpoint._resume(checkpoint.Path({str(out_dir)!r})); print(peak() - before)"
+        f"checkpoint.load({str(out_dir)!r}, device='cpu'); print(peak() - before)"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 100e6  # half the state
 
@@ -77,8 +73,12 @@ def test_meta_in_the_data_folder(out_dir, monkeypatch, tmp_path_factory, where):
     assert len(resume(out_dir)[1].pieces) == len(ALPHABET)
 
 
-def test_a_padded_vocabulary_with_gpt2s_tokenizer(out_dir):
-    (out_dir / "meta.pkl").unlink()
+@pytest.mark.parametrize("meta", [None, {"vocab_size": 50257}, {"vocab_size": 50304, "stoi": {}, "itos": {}}, "kept"])
+def test_a_padded_vocabulary(out_dir, meta):
+    if meta is None:
+        (out_dir / "meta.pkl").unlink()
+    elif meta != "kept":
+        (out_dir / "meta.pkl").write_bytes(pickle.dumps(meta))
     if GPT2 != "gpt2":
         copy_gpt2_vocabulary(out_dir)
     args = {"vocab_size": 50304, "n_embd": 8, "n_layer": 1, "n_head": 1, "block_size": 8}
@@ -86,10 +86,12 @@ def test_a_padded_vocabulary_with_gpt2s_tokenizer(out_dir):
         out_dir,
         lambda saved: saved.update(model_args=args, model=tiny_model(device="cpu", **args).state_dict()),
     )
-    model, tokens = resume(out_dir)
-    assert tokens.encode("Hello") == [15496]
+    with pytest.warns(UserWarning, match="using the 40 tokens") if meta == "kept" else nullcontext():
+        model, tokens = resume(out_dir)
+    n = len(ALPHABET) if meta == "kept" else 50257
+    assert tokens.encode("ab") == ([2, 3] if meta == "kept" else [397])
     logits = model.prefill(torch.tensor([[1]]), torch.tensor([0]), None)[0]
-    assert logits[:50257].isfinite().all() and logits[50257:].isneginf().all()
+    assert logits[:n].isfinite().all() and logits[n:].isneginf().all()
 
 
 class Trap:
@@ -123,6 +125,10 @@ DAMAGE = {
     "code in meta": (lambda d: (d / "meta.pkl").write_bytes(pickle.dumps(Trap(d / "ran"))), "would run"),
     "no meta": (lambda d: (d / "meta.pkl").unlink(), "needs its meta.pkl"),
     "empty meta": (lambda d: (d / "meta.pkl").write_bytes(b""), "stoi"),
+    "words": (
+        lambda d: (d / "meta.pkl").write_bytes(pickle.dumps({"stoi": {"the": 0}, "itos": ["the"]})),
+        "does not tell how to split text",
+    ),
     "small meta": (
         lambda d: (d / "meta.pkl").write_bytes(pickle.dumps({"stoi": {}, "itos": ["a"]})),
         "has 1 tokens",
@@ -138,70 +144,76 @@ def test_damaged_checkpoints_are_refused(cli, out_dir, kind):
     assert not (out_dir / "ran").exists()
 
 
-@pytest.mark.parametrize("layout", ["single", "sharded", "pickled"])
-def test_any_gpt2_folder(tmp_path, layout):
-    torch.manual_seed(0)
-    config = GPT2Config(
-        vocab_size=99,
-        n_positions=12,
-        n_embd=24,
-        n_layer=2,
-        n_head=3,
-        n_inner=40,
-        layer_norm_epsilon=0.01,
-        initializer_range=0.4,
-        activation_function="gelu" if layout == "sharded" else "gelu_new",
-    )
-    theirs = GPT2LMHeadModel(config).eval()
-    theirs.save_pretrained(tmp_path, max_shard_size="10KB" if layout == "sharded" else "1GB")
-    if layout == "pickled":
-        (tmp_path / "model.safetensors").unlink()
-        torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
-    ours, idx = GPT.from_pretrained(str(tmp_path), {"dropout": 0.1}).eval(), torch.randint(99, (2, 12))
-    torch.testing.assert_close(ours(idx, idx)[0], theirs(idx).logits, atol=2e-5, rtol=1e-5)
-    assert ours.config.dropout == 0.1
+def test_eps_and_n_inner_survive_nanogpts_train_py(out_dir):
+    args = torch.load(out_dir / "ckpt.pt")["model_args"]
+    tuned, idx = tiny_model(device="cpu", eps=0.1, n_inner=20, **args), torch.tensor([[1, 2, 3]])
+    rewrite(out_dir, lambda saved: saved.update(model=tuned.state_dict()))
+    resumed = GPT(GPTConfig(**args)).eval()  # as train.py resumes
+    resumed.load_state_dict(torch.load(out_dir / "ckpt.pt")["model"])
+    for model in (resumed, resume(out_dir)[0]):
+        torch.testing.assert_close(model(idx)[0].log_softmax(2), tuned(idx)[0].log_softmax(2))
 
 
-@pytest.mark.parametrize(
-    ("config", "weights", "words"),
-    [
-        ({"model_type": "llama"}, None, "llama"),
-        ({"scale_attn_weights": False}, None, "scale_attn"),
-        ({"model_type": "gpt2"}, None, "model.safetensors"),
-        ({"model_type": "gpt2"}, b"cut", "cannot be read"),
-        ([], None, "config.json"),
-    ],
-)
-def test_other_folders_are_refused(cli, tmp_path, config, weights, words):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    if weights:
-        (tmp_path / "model.safetensors").write_bytes(weights)
-    assert_refused(cli(sample, f"--init_from={tmp_path}"), "expected", words)
+def test_a_file_or_folder_under_any_name_and_either_flag(out_dir):
+    expected = resume(out_dir)[0].state_dict()
+    file = (out_dir / "ckpt.pt").rename(out_dir / "ckpt_2000.pt")
+    for given in (file, out_dir):
+        for model, _ in (checkpoint.load(given, device="cpu"), checkpoint.load(out_dir=str(given), device="cpu")):
+            torch.testing.assert_close(model.state_dict(), expected)
+    shutil.copy(file, out_dir / "best.pt")
+    with pytest.raises(ValueError, match="several checkpoints: name one of best.pt, ckpt_2000.pt"):
+        resume(out_dir)
+    with pytest.warns(UserWarning, match="not elsewhere"):
+        assert checkpoint.load(file.rename(out_dir / "weights"), "elsewhere", "cpu")[0].config.block_size == 16
 
 
-def test_a_tokenizer_with_its_own_ids_and_added_tokens(tmp_path):
-    text = (ROOT / "LICENSE").read_text()
-    theirs = AutoTokenizer.from_pretrained(GPT2).train_new_from_iterator([text], 400)
-    theirs.add_tokens(["<|user|>"])
-    theirs.save_pretrained(tmp_path)
-    ours, text = tokenizer.from_pretrained(str(tmp_path)), f"<|user|>{text}🙂<|endoftext|>"
-    assert ours.encode(text) == theirs.encode(text)
-    assert ours.decode(ours.encode(text)) == text and ours.eot == theirs.eos_token_id
+@pytest.mark.parametrize("given", ["./absent", "absent/best.pt", "a/b/c", "notes.txt"])
+@pytest.mark.parametrize("flag", ["init_from", "out_dir"])
+def test_a_wrong_path_is_named(cli, tmp_path, monkeypatch, given, flag):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("hello")
+    result = cli(sample, f"--{flag}={given}")
+    assert_refused(result, given)
+    assert "network" not in result[2][0]
 
 
-def test_added_tokens_and_the_models_own_end_of_text(tmp_path):
-    copy_gpt2_vocabulary(tmp_path)
-    (tmp_path / "added_tokens.json").write_text('{"<|end|>": 50257}')
-    (tmp_path / "config.json").write_text('{"eos_token_id": 50257}')
-    ours = tokenizer.from_pretrained(str(tmp_path))
-    assert ours.encode("<|end|>") == [ours.eot] == [50257]
+@dataclasses.dataclass
+class TheirConfig:
+    block_size: int = 16
+    vocab_size: int = len(ALPHABET)
+    n_layer: int = 1
+    n_head: int = 2
+    n_embd: int = 8
 
 
-def test_vocab_and_merges_alone(tmp_path):
-    copy_gpt2_vocabulary(tmp_path)
-    assert tokenizer.from_pretrained(str(tmp_path)).encode("Hello #world<|endoftext|>") == [
-        15496,
-        1303,
-        6894,
-        50256,
-    ]
+def test_build_nanogpts_checkpoint_loads_and_its_class_does_not_run(out_dir, monkeypatch):
+    theirs, idx = tiny_model(device="cpu", gelu="tanh", **vars(TheirConfig())), torch.tensor([[1, 2, 3]])
+    monkeypatch.setattr(sys.modules["__main__"], "GPTConfig", TheirConfig, raising=False)
+    TheirConfig.__module__, TheirConfig.__qualname__ = "__main__", "GPTConfig"
+    saved = {"model": dict(theirs.state_dict()), "config": TheirConfig(), "step": 500, "val_loss": 4.5}
+    torch.save(saved, out_dir / "model_00500.pt")
+    monkeypatch.setattr(sys.modules["__main__"], "GPTConfig", None)
+    model = resume(out_dir / "model_00500.pt")[0]
+    torch.testing.assert_close(model(idx)[0].log_softmax(2), theirs(idx)[0].log_softmax(2))
+
+
+def test_a_flipped_byte_anywhere_is_refused_or_changes_nothing(out_dir):
+    file, expected = out_dir / "ckpt.pt", resume(out_dir)[0].state_dict()
+    sound, pick, refused = file.read_bytes(), random.Random(0), 0
+    for at in [*pick.sample(range(len(sound)), 20), *range(0, 3000, 150), *range(-1, -1500, -75)]:
+        damaged = bytearray(sound)
+        damaged[at] ^= 1 << at % 8
+        file.unlink()
+        file.write_bytes(damaged)
+        try:  # the zip's padding and dates have no checksum, and no effect
+            torch.testing.assert_close(resume(out_dir)[0].state_dict(), expected, atol=0, rtol=0)
+        except ValueError as error:
+            refused += "damaged" in str(error)
+    assert refused >= 35
+
+
+def test_a_driver_too_old_for_torch_means_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="using the CPU"):
+        assert checkpoint.placement() == (torch.device("cpu"), torch.float32)

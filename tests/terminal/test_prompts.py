@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from nanogpt_inference.terminal import prompts
@@ -36,6 +38,14 @@ def test_files_as_people_save_them(tmp_path, how):
         assert list(read_prompts(saved(tmp_path, name, save(JSONL))).values()) == ["Café 你好", "a\nb", ""]
     if how in SAVED_AS:
         assert read_text(saved(tmp_path, "start.txt", save(PLAIN))) == PLAIN
+
+
+def test_blank_lines_take_no_memory(tmp_path):
+    path = saved(tmp_path, "p.txt", b"a" + b"\r\n" * 10**6 + b"b")
+    tracemalloc.start()
+    found, peak = read_prompts(path), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == {f"{path} line 1": "a", f"{path} line 1000001": "b"} and peak < 10e6
 
 
 @pytest.mark.parametrize(

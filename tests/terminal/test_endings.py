@@ -1,0 +1,118 @@
+"""Signals, closed streams, terminals and several ranks, in real processes."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import ROOT, records, scripted_checkpoint
+
+import sample
+from nanogpt_inference.terminal.output import SEPARATOR
+
+SAMPLE = [sys.executable, str(ROOT / "sample.py")]
+SHORT = ["--device=cpu", "--max_new_tokens=20", "--engine=kv_cache"]
+ALONE = ["--device=cpu", "--max_new_tokens=20", "--prompts=-", "--format=jsonl"]
+
+
+def start(*arguments, **options):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(
+        [*SAMPLE, *arguments], text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        **pipes | options,
+    )
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pipe closes", 0), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
+    prompt = "ab" * 3000  # so that a batch overfills the pipe, and each line takes several writes
+    with start(f"--out_dir={out_dir}", *SHORT, *ALONE, "--num_samples=64", "--batch_size=64",
+               env=os.environ | {"PYTHONUNBUFFERED": "1"}) as process:
+        process.stdin.write(f"{prompt}\n" * 300)
+        process.stdin.close()
+        first = process.stdout.readline()
+        assert records(first)[0]["prompt"] == prompt
+        if status:
+            process.send_signal(ending)
+            assert [row["sample_index"] for row in records(first + process.stdout.read())] == list(range(64))
+        process.stdout.close()
+        assert (process.stderr.read().count("\n"), process.wait()) == (1, status)  # the notice of long prompts
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", ">/dev/full"])
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_closed_broken_and_full_streams(cli, out_dir, redirection):
+    arguments = [f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=5"]
+    done = subprocess.run(["bash", "-c", f'"$@" {redirection}', "-", *SAMPLE, *arguments], capture_output=True, text=True)
+    if redirection == ">/dev/full":
+        assert done.returncode == 2 and re.fullmatch(r"using engine.*\nerror: .*No space left.*\n", done.stderr)
+    else:
+        assert (done.returncode, done.stdout) == (0, cli(sample, *arguments)[1])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_on_a_terminal_arrows_edit_and_ctrl_c_ends_one_answer(out_dir):
+    scripted_checkpoint(out_dir, "b" * 16)
+    ours, theirs = os.openpty()
+
+    def read_until(file, text):
+        seen, deadline = "", time.monotonic() + 120
+        while text not in seen:
+            assert select.select([file], [], [], deadline - time.monotonic())[0], seen
+            seen += os.read(file, 4096).decode()
+        return seen
+
+    arguments = [f"--out_dir={out_dir}", *SHORT, "--interactive", "--max_new_tokens=1000000"]
+    with start(*arguments, stdin=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        try:
+            for typed, prompt in (("ad\x1b[Dc\n", "acd"), ("\x1b[Ae\n", "acde")):
+                read_until(ours, "> ")
+                os.write(ours, typed.encode())
+                assert read_until(process.stdout.fileno(), "bbb").startswith(prompt + "b")
+                process.send_signal(signal.SIGINT)
+                read_until(process.stdout.fileno(), SEPARATOR)
+            read_until(ours, "> ")
+            os.write(ours, b"\x04")
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+def torchrun(*arguments, stdin=""):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d",
+                "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", "--"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    command = [*launcher, SAMPLE[1], *arguments]
+    return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=200)
+
+
+def test_two_ranks_write_what_one_does_and_take_start(cli, out_dir):
+    arguments = [f"--out_dir={out_dir}", *SHORT, "--start=ab", "--temperature=9", "--num_samples=9", "--batch_size=2"]
+    alone = cli(sample, *arguments)[1]
+    assert torchrun(*arguments).stdout == alone and len(set(alone.split(SEPARATOR))) == 10
+
+
+def test_two_ranks_go_on_after_sigkill(cli, out_dir, tmp_path):
+    lines = "".join(f"{letter * (i + 1)}\n" for i, letter in enumerate("abcde")) * 60
+    (tmp_path / "p.txt").write_text(lines)
+    arguments = [f"--out_dir={out_dir}", *SHORT, "--dtype=float32", "--num_samples=2", "--temperature=3", "--stop=a"]
+    whole, cut = tmp_path / "whole.jsonl", tmp_path / "cut.jsonl"
+    assert cli(sample, *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={whole}")[0] == 0
+    with start(*arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}", "--batch_size=1") as process:
+        while not (cut.exists() and cut.stat().st_size) and process.poll() is None:
+            time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)
+        refusal = cli(sample, *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}")
+        process.kill()
+    assert "another run is writing" in refusal[2][-1] and 0 < cut.stat().st_size < whole.stat().st_size
+    torchrun(*arguments, "--prompts=-", f"--output={cut}", stdin=lines)
+    assert cut.read_bytes() == whole.read_bytes()
+
+
+def test_ranks_refuse_together(out_dir):
+    done = torchrun(f"--out_dir={out_dir}", *ALONE, stdin='{"text": "a"}\n')
+    assert done.returncode and done.stderr.count("error: standard input line 1") == 1

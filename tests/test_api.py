@@ -1,0 +1,69 @@
+"""The front door."""
+
+import pytest
+import torch
+from helpers import CUDA
+
+import sample
+from nanogpt_inference import load
+from nanogpt_inference.terminal.output import SEPARATOR
+
+pytestmark = pytest.mark.filterwarnings("ignore:using engine")
+
+
+def test_generate_stream_and_the_command_agree(out_dir, cli):
+    gpt, options = load(out_dir / "ckpt.pt"), {"max_new_tokens": 30, "temperature": 3, "seed": 1, "stop": ["E", "=1"]}
+    (one,) = gpt.generate("ab", **options)
+    assert gpt.generate(["你", "ab"], **options)[1].text == one.text != ""
+    pieces = list(gpt.stream("ab", **options))
+    assert "".join(pieces) == one.text and (len(pieces) > 1 or CUDA)
+    flags = ["--max_new_tokens=30", "--temperature=3", "--seed=1", "--stop=E", "--stop==1", "--num_samples=1"]
+    assert cli(sample, f"--out_dir={out_dir}", "--start=ab", *flags)[1] == "ab" + one.text + SEPARATOR
+
+
+def test_scores_agree_with_generated_logprobs(out_dir):
+    gpt = load(out_dir, dtype=torch.float32)
+    made, greedy = (gpt.generate("ab", max_new_tokens=9, temperature=t, logprobs=True, seed=0)[0] for t in (9, 0))
+    first, second = gpt.score(["ab", "ab"], continuations=[made.text, greedy.text])
+    assert (first.tokens, first.greedy, second.greedy) == (made.tokens, False, True)
+    assert first.logprobs == pytest.approx(made.logprobs, abs=1e-3)
+    assert gpt.score("ab", made.text)[0].logprobs == pytest.approx(gpt.score("ab" + made.text)[0].logprobs[1:], abs=1e-3)
+
+
+def test_it_keeps_its_cache_and_survives_an_abandoned_stream(out_dir):
+    gpt = load(out_dir)
+    expected, cache, graphs = gpt.generate("ab", seed=0, max_new_tokens=40), gpt.decoder.cache, dict(gpt.decoder.graphs)
+    stream = gpt.stream("ab", seed=0, max_new_tokens=40)
+    first = next(stream)
+    assert gpt.generate("ab", seed=0, max_new_tokens=40) == expected
+    assert gpt.decoder.cache is cache and gpt.decoder.graphs == graphs
+    assert first + "".join(stream) == expected[0].text or CUDA  # there, the second prefill may round differently
+    assert max(len(repr(x)) for x in (gpt, gpt.tokenizer, *expected, *gpt.score("ab" * 500))) < 200
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("num_samples", 2.0), ("max_new_tokens", "5"), ("max_new_tokens", True), ("temperature", "1"), ("top_k", 2.5),
+     ("top_k", True), ("top_p", "0.9"), ("stop", 7), ("stop", ["a", None]), ("stop_at_eot", "no"), ("stride", 1.5),
+     ("batch_size", 2.0), ("seed", 1.5), ("repetition_penalty", 0), ("logprobs", "yes")],
+)
+def test_a_wrong_type_is_refused_by_name(out_dir, name, value):
+    with pytest.raises(ValueError, match=name):
+        load(out_dir, engine="kv_cache").stream("ab", **{name: value})
+
+
+def test_other_mistakes(out_dir):
+    gpt = load(out_dir, engine="kv_cache")
+    for call, words in [
+        (lambda: gpt.generate(["a", 7]), "prompt 1 must be a string"),
+        (lambda: gpt.generate(None), "list of one or more"),
+        (lambda: gpt.stream(["a"]), "must be a string"),
+        (lambda: gpt.stream("a", num_samples=2), "one sample"),
+        (lambda: gpt.score(["a", "b"], "c"), "as many continuations"),
+        (lambda: gpt.score("a", [1]), "continuation of prompt 0"),
+        (lambda: load(7), "name or a path"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
+    with pytest.raises(TypeError, match="'max_tokens'.*max_new_tokens"):
+        gpt.generate("a", max_tokens=5)

@@ -1,0 +1,64 @@
+"""Float16 weights on a CPU."""
+
+import pytest
+import torch
+from helpers import GPT2, GREEDY, NUMBERS, ROOT, tiny_model
+
+import sample
+from model import Decoder, Engine
+from nanogpt_inference import cpu
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.loading import checkpoint
+
+pytestmark = pytest.mark.skipif(not cpu.has_half_products(), reason="needs FBGEMM")
+
+
+def halved(model):
+    cpu.use_onednn(model)
+    cpu.use_half_weights(model)
+    return model
+
+
+@torch.no_grad()
+def test_real_gpt2_stays_close_to_float32_and_packing_changes_no_value(reference, record_property):
+    model, tokenizer = checkpoint.load(GPT2, device="cpu")
+    assert {(p.dtype, p.is_meta) for p in model.parameters()} == {(torch.float32, False)}
+    idx = torch.tensor([tokenizer.encode((ROOT / "LICENSE").read_text())[:100]])
+    before, theirs = halved(model)(idx, idx)[0].log_softmax(2), reference(idx).logits.double().log_softmax(2)
+    cpu.pack(model)
+    logits = model(idx, idx)[0]
+    divergence = (theirs.exp() * (theirs - logits.double().log_softmax(2))).sum(2).mean().item()
+    record_property("mean_kl", divergence)
+    assert divergence < 1e-5 and (logits.log_softmax(2) - before).abs().max() < 1e-3
+    assert cpu.remarks(model) == ["float16 weights (49 packed)"]
+
+
+def test_a_matrix_outside_float16s_range_stays_in_float32():
+    model = tiny_model(device="cpu")
+    model.transformer.h[0].mlp.c_fc.weight.data[0, 0] = 1e5
+    model.transformer.h[1].mlp.c_fc.weight.data *= 1e-6
+    exact = {name: w.clone() for name, w in model.state_dict().items()}
+    cpu.pack(halved(model))
+    assert cpu.remarks(model) == ["float16 weights in 7 of 9 matrices (7 packed)"]
+    for name, w in model.state_dict().items():
+        rounded = w.dim() == 2 and "c_fc" not in name and "wpe" not in name
+        assert torch.equal(w, exact[name].half().float() if rounded else exact[name]), name
+
+
+@pytest.mark.parametrize(("n", "cache", "packed"), [(100, True, 0), (200, True, 9), (200, False, 0), (300, True, 0)])
+def test_only_a_job_of_many_cached_steps_packs_and_its_text_is_the_same(n, cache, packed):
+    model, request = halved(tiny_model(device="cpu", block_size=250)), Request(1, n, GREEDY, stop_at_eot=False)
+    job = Job(Decoder(model, Engine(cache=cache)), NUMBERS, ["1 2"], request)
+    first = list(job)
+    assert cpu.remarks(model) == [f"float16 weights ({packed} packed)"]
+    assert not packed or list(job) == first
+
+
+def test_the_last_line_says_which_ran(cli, out_dir, monkeypatch):
+    def last_line(*arguments):
+        return cli(sample, f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=2", *arguments)[2][-1]
+
+    assert "float16 weights" in last_line() and "float32 weights" in last_line("--dtype=float32")
+    monkeypatch.setattr(cpu, "has_half_products", lambda: False)
+    assert "float32 weights" in last_line()

@@ -1,0 +1,72 @@
+"""What 0.1.0 released still works, and the package works beside a user's own files."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT
+
+import bench
+import sample
+from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.released import OldModules
+
+SAVED = ROOT / "tests/released"
+(FIRST_ROW, _) = SAMPLES = (SAVED / "samples.jsonl").read_text().splitlines()
+LOGPROBS = [-4.333704, -0.015001, -10.570752, -6.885907, -7.233404]  # that it gave after "abc"
+
+
+def python(folder, *arguments):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_program_written_against_it_runs_beside_data_folders(tmp_path):
+    pytest.importorskip("triton")
+    for name in ("prompts", "output"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "data.txt").touch()
+    for name in ("program.py", "names.txt"):
+        shutil.copy(SAVED / name, tmp_path)
+    row, text = python(tmp_path, "program.py", SAVED).split("\n", 1)
+    assert list(json.loads(row)) == list(json.loads(FIRST_ROW)) and text == json.loads(FIRST_ROW)["text"] + "\n"
+
+
+def test_its_checkpoint_gives_the_same_numbers_and_rows(cli):
+    model = checkpoint.load(SAVED, device="cpu")[0]
+    assert model(torch.tensor([[0, 1, 2]]))[0].log_softmax(2)[0, 0].tolist() == pytest.approx(LOGPROBS, abs=1e-5)
+    arguments = ["--start=ab", "--temperature=0", "--num_samples=2", "--max_new_tokens=20", "--format=jsonl"]
+    assert cli(sample, f"--out_dir={SAVED}", *arguments)[1].splitlines() == SAMPLES
+
+
+def test_its_results_file_opens(cli, tmp_path):
+    assert cli(bench, f"--plot={shutil.copy(SAVED / 'results.json', tmp_path)}")[0] == 0
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_package_beside_a_users_own_files(tmp_path):
+    for name in ("model", "sample", "configurator", "tokenizer", "bench"):
+        (tmp_path / f"{name}.py").write_text(f"OWN = True\nprint('their {name}')\n")
+    code = (
+        "import model, checkpoint, engines, tokenizer, completion, pickle\n"
+        "from nanogpt_inference import load\n"
+        f"gpt = load({str(SAVED)!r}, engine='baseline')\n"
+        "assert model.OWN and tokenizer.OWN and 'sampling' in engines.ENGINES\n"
+        "assert pickle.loads(pickle.dumps(gpt.model.config)) == gpt.model.config\n"
+        "print(gpt.generate('ab', max_new_tokens=20, temperature=0)[0].text)"
+    )
+    assert python(tmp_path, "-c", code) == f"their model\ntheir tokenizer\n{json.loads(FIRST_ROW)['text']}\n"
+
+
+def test_an_old_name_hides_nobodys_package(tmp_path, monkeypatch):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / "memory/mine.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    (finder,) = [finder for finder in sys.meta_path if isinstance(finder, OldModules)]
+    assert list(finder.find_spec("memory").submodule_search_locations) == [str(tmp_path / "memory")]
