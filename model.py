@@ -316,13 +316,13 @@ def sample_by_sorting(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
     k, p = sampling.limits(logits.size(1))
     x = logits.float() / sampling.temperature
     if k < x.size(1) or p < 1:
-        ranked = x.topk(k).values  # (B, k), descending; without top-k, this sorts the vocabulary
+        ranked, ids = x.topk(k)  # (B, k), descending; without top-k, this sorts the vocabulary
         x.masked_fill_(x < ranked[:, -1:], -torch.inf)
         if p < 1:  # keep tokens up to the one that brings the running mass to p
-            mass = (ranked - x.logsumexp(1, keepdim=True)).exp().cumsum(1)
+            mass = x.softmax(1).gather(1, ids).cumsum(1)
             x.masked_fill_(x < ranked.gather(1, (mass[:, :-1] < p).sum(1, keepdim=True)), -torch.inf)
-    time = -torch.rand_like(x).clamp_(min=1e-30).log_()  # in a race, the best of p / time is a fair draw
-    batch.append((x.softmax(1) / time).argmax(1), logits)
+    time = torch.rand_like(x).clamp_(min=1e-30).log_().neg_()  # in a race, the best p / time is a fair draw
+    batch.append(x.softmax(1).div_(time).argmax(1), logits)
 
 
 @dataclass(frozen=True)

@@ -44,13 +44,18 @@ class HalfLinear(Linear):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(self.stored, Tensor):
             return self._product(x, self.stored)
-        return torch.ops.quantized.linear_dynamic_fp16(x, self.stored)
+        return _packed_product(x, self.stored)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.weight.is_meta:
             plain = isinstance(self.stored, Tensor)
             destination[f"{prefix}weight"] = self.stored if plain else self.stored.unpack()[0]
+
+
+def _packed_product(x: Tensor, packed: Any) -> Tensor:
+    with torch._C.DisableTorchFunction():  # asking `packed` for an override throws in C++, which is slow
+        return torch.ops.quantized.linear_dynamic_fp16(x, packed)
 
 
 def use_half_weights(model: Any) -> None:
@@ -108,6 +113,6 @@ def has_half_products() -> bool:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # it says so once
             packed = torch.ops.quantized.linear_prepack_fp16(torch.ones(1, 1), None)
-            return bool(torch.ops.quantized.linear_dynamic_fp16(torch.ones(1, 1), packed) == 1)
+            return bool(_packed_product(torch.ones(1, 1), packed) == 1)
     except (AttributeError, RuntimeError):
         return False

@@ -63,7 +63,7 @@ def _compiled(engine: Engine, device: torch.device) -> Engine:
     try:
         torch.compile(lambda x: x + 1)(torch.ones(1, device=device))
     except RuntimeError as error:
-        raise Unavailable(f"compile needs a working compiler ({str(error)[:120]}); leave it out") from error
+        raise Unavailable(f"`compile` needs a working compiler ({str(error)[:120]}); leave it out") from error
     if not engine.cache:
         return replace(engine, prefill=torch.compile(engine.prefill))
     return replace(engine, decode=torch.compile(engine.decode), whole_cache=True)
@@ -75,7 +75,7 @@ def _obstacle(name: str, model: GPT, compile: bool) -> str | None:
     if not model.lm_head.weight.is_cuda:
         return "needs a CUDA GPU"
     if name == "fused" and compile:
-        return "has nothing for torch.compile to compile"
+        return "has nothing for `compile` to compile"
     return _try_triton(model) if name == "fused" else _try_flashinfer()
 
 

@@ -19,9 +19,9 @@ def filtered(logits: Tensor, rows: Rows, ranks: int) -> Tensor:
     greedy, V = rows.temperature[:, None] == 0, logits.size(1)
     x = logits.float() / rows.temperature[:, None].where(~greedy, 1.0)
     if ranks:
-        ranked, k, p = x.topk(ranks).values, rows.top_k[:, None], rows.top_p[:, None]
+        (ranked, ids), k, p = x.topk(ranks), rows.top_k[:, None], rows.top_p[:, None]
         x.masked_fill_(x < ranked.gather(1, k.clamp(1, ranks) - 1).where(k < V, -torch.inf), -torch.inf)
-        mass = (ranked - x.logsumexp(1, keepdim=True)).exp().cumsum(1)
+        mass = x.softmax(1).gather(1, ids).cumsum(1)
         cut = ranked.gather(1, (mass[:, :-1] < p).sum(1, keepdim=True))
         x.masked_fill_(x < cut.where(p < 1, -torch.inf), -torch.inf)
     return x

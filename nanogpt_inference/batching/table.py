@@ -85,7 +85,8 @@ class Table:
         """Copy the start of some slots' caches to others."""
         self._wipe(targets)
         kv = self.kv.view(torch.int64) if self.kv.size(5) % 4 == 0 else self.kv  # wider elements copy faster
-        for group in passes.groups(np.maximum(lengths, 1), self.scratch_tokens, self.device):
+        sources, targets, lengths = sources[lengths > 0], targets[lengths > 0], lengths[lengths > 0]
+        for group in passes.groups(lengths, self.scratch_tokens, self.device):
             source, target = self.rows.put(np.stack([sources[group], targets[group]]))
             width = int(lengths[group[0]])
             kv[:, :, target, :, :width] = kv[:, :, source, :, :width]

@@ -120,10 +120,11 @@ def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
         return tile
     at_once = gpu.sms * (2 if tile.held else 1)
     parts = max(1, min(tile.parts, at_once // (cdiv(M, tile.BM) * cdiv(N, tile.BN))))
-    stages = min(tile.stages, gpu.shared_bytes // ((tile.BM + tile.BN) * tile.BK * 2))
-    if tile.held and cdiv(K, tile.BK * parts) > tile.held:  # the rest of K needs a pipeline
-        stages = 2
-    return tile._replace(parts=parts, stages=stages)
+    room = gpu.shared_bytes // ((tile.BM + tile.BN) * tile.BK * 2)  # for tiles of K, held or on their way
+    held = min(tile.held, room - 1)
+    streamed = cdiv(K, tile.BK * parts) > held
+    stages = min(max(tile.stages, 2), room - held) if streamed else 1
+    return tile._replace(parts=parts, held=held, stages=stages)
 
 
 def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, int]:

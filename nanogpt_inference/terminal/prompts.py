@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ def read_text(path: str) -> str:
     """A file, or standard input for "-", without a byte-order mark and with \\n for line ends."""
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = b"".join(islice(iter(lambda: file.read(2**20), b""), MAX_FILE_BYTES // 2**20 + 1))
     except OSError as error:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from error
     if len(data) > MAX_FILE_BYTES:

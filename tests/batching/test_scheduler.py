@@ -171,6 +171,16 @@ def test_samples_of_one_prompt_share_one_prefill(batch_size):
     assert shapes == [2, 1]
 
 
+@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+def test_many_short_prompts_share_their_prefills_and_move(name):
+    model, prompts = tiny_model(), random_prompts([1, 2, 3, 4, 5] * 8)
+    request, lengths = Request(2, 1, GREEDY, stop_at_eot=False, batch_size=80), [1, 1, 2, 1, 1, 1, 6] * 6
+    own = {i: replace(request, max_new_tokens=lengths[i]) for i in range(40)}
+    expected = [plain_greedy(model, prompt, n) for prompt, n in zip(prompts, lengths, strict=False)]
+    made = tokens(decoder(name, model), prompts, request, own)
+    assert made[::2] == made[1::2] == expected
+
+
 def test_a_large_prefill_runs_in_parts(monkeypatch):
     monkeypatch.setattr(memory, "PREFILL_TOKENS", 12)
     d, passes = counted(tiny_model())
