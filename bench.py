@@ -46,7 +46,7 @@ class Settings:
     max_new_tokens: int = setting(100, "tokens made for each prompt; without a GPU, 32")
     top_k: int | None = setting(200, "as in sample.py; the temperature is 1")
     top_p: float | None = setting(0.9, "as in sample.py")
-    init_from: str = setting("gpt2", "a GPT-2 hub name, folder or file; resume if out_dir is given", path=True)
+    init_from: str = setting("gpt2", "a hub name, folder or file; resume if out_dir is given", path=True)
     out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt", path=True)
     random_weights: bool = setting(False, f"no download: init_from is one of {', '.join(SIZES)}")
     device: str = setting("auto", "as in sample.py")

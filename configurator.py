@@ -26,11 +26,11 @@ def setting(default: Any, meaning: str, path: bool = False) -> Any:
 def parse(settings: type, argv: list[str]) -> dict[str, Any]:
     """The values that the arguments give to fields of the dataclass `settings`."""
     types = {k: typing.get_args(t) or (t,) for k, t in typing.get_type_hints(settings).items()}
-    defaults, given = dataclasses.asdict(settings()), {}
+    defaults, given = dataclasses.asdict(settings()), dict[str, Any]()
     flagged = set()
     for key, value in _arguments(argv, types):
         if key is not None:
-            several = list[str] in types[key] and key in flagged and value != ""  # such a flag may be repeated
+            several = list[str] in types[key] and key in flagged and value != ""  # a repeated flag
             given[key] = [*_as_list(given[key]), value] if several else value
             flagged.add(key)
             continue
@@ -122,7 +122,8 @@ def _is_data(source: bytes) -> bool:
     for statement in statements:
         if not isinstance(statement, ast.Expr | ast.AnnAssign):
             return False
-        if isinstance(statement.value, ast.Call) or (isinstance(statement, ast.AnnAssign) and statement.value):
+        assigns = isinstance(statement, ast.AnnAssign) and statement.value
+        if assigns or isinstance(statement.value, ast.Call):
             return False
     return bool(statements)
 

@@ -110,7 +110,7 @@ class GPT(nn.Module):
             "ln_f": LayerNorm(config.n_embd, config.bias, config.eps),
         })
         self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
-        self.lm_head.weight = self.transformer.wte.weight
+        self.lm_head.weight = self.get_parameter("transformer.wte.weight")
         if not self.lm_head.weight.is_meta:  # on the meta device, weights are about to be loaded
             self._init_weights()
 
@@ -137,7 +137,7 @@ class GPT(nn.Module):
         self.transformer.wpe.weight = nn.Parameter(self.transformer.wpe.weight[:block_size].clone())
 
     @classmethod
-    def from_pretrained(cls, model_type: str, override_args: dict[str, float] | None = None) -> GPT:
+    def from_pretrained(cls, model_type: str, override_args: dict[str, Any] | None = None) -> GPT:
         from transformers import GPT2LMHeadModel
 
         if set(override_args or {}) - {"dropout"}:

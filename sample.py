@@ -49,8 +49,8 @@ ENGINES = {  # each is the one before it with one thing changed
 class Settings:
     """Generate text from GPT-2 or a nanoGPT checkpoint."""
 
-    init_from: str = setting("auto", "a hub name, folder or file; auto: out_dir's model, else gpt2", path=True)
-    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt, or any model's folder or file", path=True)
+    init_from: str = setting("auto", "a hub name, folder or file; auto: out_dir's, else gpt2", path=True)
+    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt, or a model's folder or file", path=True)
     start: str = setting("\n", "the prompt, or FILE:path to read it from a file")
     prompts: str = setting("", "a file of prompts: one a line, or JSON Lines; - for stdin", path=True)
     interactive: bool = setting(False, "load once, then answer each line of standard input")

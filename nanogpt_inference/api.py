@@ -73,13 +73,15 @@ class LanguageModel:
 
     def score(self, prompts: str | Sequence[str],
               continuations: str | Sequence[str | None] | None = None) -> list[Score]:
-        """Log-probabilities of each continuation after its prompt, or of each prompt after its first token."""
+        """Log-probabilities of each continuation after its prompt, or else of the prompt itself."""
         return list(Scoring(self.decoder, self.tokenizer, _as_list(prompts), _as_list(continuations)))
 
     def _job(self, prompts: Sequence[str], options: dict[str, Any]) -> Job:
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise TypeError(f"unknown keyword {min(unknown)!r}: choose from {', '.join(Options.__annotations__)}")
-        sampling = Sampling(options.pop("temperature", 0.8), options.pop("top_k", 200), options.pop("top_p", None))
+        known = Options.__annotations__.keys()
+        if unknown := options.keys() - known:
+            raise TypeError(f"unknown keyword {min(unknown)!r}: choose from {', '.join(known)}")
+        temperature, top_k = options.pop("temperature", 0.8), options.pop("top_k", 200)
+        sampling = Sampling(temperature, top_k, options.pop("top_p", None))
         return Job(self.decoder, self.tokenizer, prompts, Request(sampling=sampling, **options))
 
 

@@ -35,8 +35,8 @@ def use_onednn(model: nn.Module) -> None:
 class HalfLinear(Linear):
     """Weights that float16 holds exactly, and float32 arithmetic.
 
-    Packed for FBGEMM, they take half the bytes. They have the same values before, so packing changes no result
-    beyond the order of sums.
+    Packed for FBGEMM, they take half the bytes. Their values are the same before, so packing changes nothing
+    but the order of sums.
     """
 
     stored: Any  # a float32 tensor, or FBGEMM's packed form
@@ -90,7 +90,8 @@ def pack_as_it_pays(model: Any, steps_left: float) -> None:
     """
     if getattr(model, "unpacked", None):
         model.steps_taken += 1
-        if min(steps_left, 4 * model.steps_taken) >= PAYBACK or (model.steps_taken >= 4 * PAYBACK and steps_left > 0):
+        likely = steps_left > 0 and model.steps_taken >= 4 * PAYBACK
+        if likely or min(steps_left, 4 * model.steps_taken) >= PAYBACK:
             pack(model, 1)
 
 

@@ -12,7 +12,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 
 
 def test_generate_stream_and_the_command_agree(out_dir, cli):
-    gpt, options = load(out_dir / "ckpt.pt"), {"max_new_tokens": 30, "temperature": 3, "seed": 1, "stop": ["E", "=1"]}
+    gpt, options = (
+        load(out_dir / "ckpt.pt"),
+        {"max_new_tokens": 30, "temperature": 3, "seed": 1, "stop": ["E", "=1"]},
+    )
     (one,) = gpt.generate("ab", **options)
     assert gpt.generate(["你", "ab"], **options)[1].text == one.text != ""
     pieces = list(gpt.stream("ab", **options))
@@ -23,29 +26,53 @@ def test_generate_stream_and_the_command_agree(out_dir, cli):
 
 def test_scores_agree_with_generated_logprobs(out_dir):
     gpt = load(out_dir, dtype=torch.float32)
-    made, greedy = (gpt.generate("ab", max_new_tokens=9, temperature=t, logprobs=True, seed=0)[0] for t in (9, 0))
+    made, greedy = (
+        gpt.generate("ab", max_new_tokens=9, temperature=t, logprobs=True, seed=0)[0] for t in (9, 0)
+    )
     first, second = gpt.score(["ab", "ab"], continuations=[made.text, greedy.text])
     assert (first.tokens, first.greedy, second.greedy) == (made.tokens, False, True)
     assert first.logprobs == pytest.approx(made.logprobs, abs=1e-3)
-    assert gpt.score("ab", made.text)[0].logprobs == pytest.approx(gpt.score("ab" + made.text)[0].logprobs[1:], abs=1e-3)
+    assert gpt.score("ab", made.text)[0].logprobs == pytest.approx(
+        gpt.score("ab" + made.text)[0].logprobs[1:], abs=1e-3
+    )
 
 
 def test_it_keeps_its_cache_and_survives_an_abandoned_stream(out_dir):
     gpt = load(out_dir)
-    expected, cache, graphs = gpt.generate("ab", seed=0, max_new_tokens=40), gpt.decoder.cache, dict(gpt.decoder.graphs)
+    expected, cache, graphs = (
+        gpt.generate("ab", seed=0, max_new_tokens=40),
+        gpt.decoder.cache,
+        dict(gpt.decoder.graphs),
+    )
     stream = gpt.stream("ab", seed=0, max_new_tokens=40)
     first = next(stream)
     assert gpt.generate("ab", seed=0, max_new_tokens=40) == expected
     assert gpt.decoder.cache is cache and gpt.decoder.graphs == graphs
-    assert first + "".join(stream) == expected[0].text or CUDA  # there, the second prefill may round differently
+    assert (
+        first + "".join(stream) == expected[0].text or CUDA
+    )  # there, the second prefill may round differently
     assert max(len(repr(x)) for x in (gpt, gpt.tokenizer, *expected, *gpt.score("ab" * 500))) < 200
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("num_samples", 2.0), ("max_new_tokens", "5"), ("max_new_tokens", True), ("temperature", "1"), ("top_k", 2.5),
-     ("top_k", True), ("top_p", "0.9"), ("stop", 7), ("stop", ["a", None]), ("stop_at_eot", "no"), ("stride", 1.5),
-     ("batch_size", 2.0), ("seed", 1.5), ("repetition_penalty", 0), ("logprobs", "yes")],
+    [
+        ("num_samples", 2.0),
+        ("max_new_tokens", "5"),
+        ("max_new_tokens", True),
+        ("temperature", "1"),
+        ("top_k", 2.5),
+        ("top_k", True),
+        ("top_p", "0.9"),
+        ("stop", 7),
+        ("stop", ["a", None]),
+        ("stop_at_eot", "no"),
+        ("stride", 1.5),
+        ("batch_size", 2.0),
+        ("seed", 1.5),
+        ("repetition_penalty", 0),
+        ("logprobs", "yes"),
+    ],
 )
 def test_a_wrong_type_is_refused_by_name(out_dir, name, value):
     with pytest.raises(ValueError, match=name):

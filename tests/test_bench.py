@@ -17,7 +17,16 @@ from model import GPT, GPTConfig
 from nanogpt_inference.benchmark import floor as bench_floor
 from nanogpt_inference.benchmark import report as bench_report
 
-FIGURES = ["decode_tokens_per_s", "gb_per_s", "step_us", "floor_us", "ttft_ms", "peak_memory_gb", "spread", "startup_s"]
+FIGURES = [
+    "decode_tokens_per_s",
+    "gb_per_s",
+    "step_us",
+    "floor_us",
+    "ttft_ms",
+    "peak_memory_gb",
+    "spread",
+    "startup_s",
+]
 
 
 @pytest.fixture
@@ -106,11 +115,20 @@ def test_the_ragged_job_runs_on_the_last_engine_that_ran(sweep):
 
 def test_the_defaults_fit_a_short_window_and_an_earlier_run_is_kept(cli, sweep, out_dir, tmp_path):
     earlier = sweep("--engines=kv_cache", "--batch_sizes=1")[1]
-    arguments = [f"--out_dir={out_dir}", f"--results_dir={tmp_path}", "--engines=kv_cache", "--batch_sizes=2", "--ragged=0"]
+    arguments = [
+        f"--out_dir={out_dir}",
+        f"--results_dir={tmp_path}",
+        "--engines=kv_cache",
+        "--batch_sizes=2",
+        "--ragged=0",
+    ]
     assert cli(bench, *arguments)[0] == 0
     workload = json.loads((tmp_path / "results.json").read_text())["setup"]["workload"]
     assert (workload["prompt_length"], workload["max_new_tokens"]) == (4, 12)
-    assert json.loads((tmp_path / "results-1.json").read_text()) == earlier and (tmp_path / "bench-1.png").exists()
+    assert (
+        json.loads((tmp_path / "results-1.json").read_text()) == earlier
+        and (tmp_path / "bench-1.png").exists()
+    )
     assert_refused(cli(bench, *arguments, "--max_new_tokens=50"), "block_size")
 
 

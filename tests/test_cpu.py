@@ -46,9 +46,14 @@ def test_a_matrix_outside_float16s_range_stays_in_float32():
         assert torch.equal(w, exact[name].half().float() if rounded else exact[name]), name
 
 
-@pytest.mark.parametrize(("n", "cache", "packed"), [(100, True, 0), (200, True, 9), (200, False, 0), (300, True, 0)])
+@pytest.mark.parametrize(
+    ("n", "cache", "packed"), [(100, True, 0), (200, True, 9), (200, False, 0), (300, True, 0)]
+)
 def test_only_a_job_of_many_cached_steps_packs_and_its_text_is_the_same(n, cache, packed):
-    model, request = halved(tiny_model(device="cpu", block_size=250)), Request(1, n, GREEDY, stop_at_eot=False)
+    model, request = (
+        halved(tiny_model(device="cpu", block_size=250)),
+        Request(1, n, GREEDY, stop_at_eot=False),
+    )
     job = Job(Decoder(model, Engine(cache=cache)), NUMBERS, ["1 2"], request)
     first = list(job)
     assert cpu.remarks(model) == [f"float16 weights ({packed} packed)"]

@@ -170,8 +170,19 @@ def test_overflow_is_an_error_and_leaves_no_trace(name, sampling):
 
 @pytest.mark.parametrize(
     ("prompts", "n", "stride"),
-    [([], 1, 1), ([[]], 1, 1), ([[65]], 1, 1), ([[-1]], 1, 1), ([[1]], -1, 1), ([[1]], 1, 0), ([[1]], 1, 25),
-     ([[1]], 2.0, 1), ([[1]], True, 1), ([[1]], 1, "1"), ([[1.0]], 1, 1)],
+    [
+        ([], 1, 1),
+        ([[]], 1, 1),
+        ([[65]], 1, 1),
+        ([[-1]], 1, 1),
+        ([[1]], -1, 1),
+        ([[1]], 1, 0),
+        ([[1]], 1, 25),
+        ([[1]], 2.0, 1),
+        ([[1]], True, 1),
+        ([[1]], 1, "1"),
+        ([[1.0]], 1, 1),
+    ],
 )
 def test_bad_arguments(prompts, n, stride):
     with pytest.raises(ValueError, match=r"needs|must"):

@@ -35,12 +35,16 @@ def test_a_program_written_against_it_runs_beside_data_folders(tmp_path):
     for name in ("program.py", "names.txt"):
         shutil.copy(SAVED / name, tmp_path)
     row, text = python(tmp_path, "program.py", SAVED).split("\n", 1)
-    assert list(json.loads(row)) == list(json.loads(FIRST_ROW)) and text == json.loads(FIRST_ROW)["text"] + "\n"
+    assert (
+        list(json.loads(row)) == list(json.loads(FIRST_ROW)) and text == json.loads(FIRST_ROW)["text"] + "\n"
+    )
 
 
 def test_its_checkpoint_gives_the_same_numbers_and_rows(cli):
     model = checkpoint.load(SAVED, device="cpu")[0]
-    assert model(torch.tensor([[0, 1, 2]]))[0].log_softmax(2)[0, 0].tolist() == pytest.approx(LOGPROBS, abs=1e-5)
+    assert model(torch.tensor([[0, 1, 2]]))[0].log_softmax(2)[0, 0].tolist() == pytest.approx(
+        LOGPROBS, abs=1e-5
+    )
     arguments = ["--start=ab", "--temperature=0", "--num_samples=2", "--max_new_tokens=20", "--format=jsonl"]
     assert cli(sample, f"--out_dir={SAVED}", *arguments)[1].splitlines() == SAMPLES
 

@@ -149,13 +149,23 @@ def test_interactive_survives_a_bad_prompt(cli, out_dir, monkeypatch):
 
 def test_a_new_seed_is_shown_and_repeats_the_run(cli, out_dir):
     (_, out, err), other = (cli(sample, f"--out_dir={out_dir}", *SHORT, "--seed=None") for _ in range(2))
-    assert other[1] != out == cli(sample, f"--out_dir={out_dir}", *SHORT, f"--seed={err[-1].split('seed ')[1]}")[1]
+    assert (
+        other[1]
+        != out
+        == cli(sample, f"--out_dir={out_dir}", *SHORT, f"--seed={err[-1].split('seed ')[1]}")[1]
+    )
 
 
 def test_stops_from_flags_and_files_and_a_typed_backslash(cli, out_dir, tmp_path):
     scripted_checkpoint(out_dir, "abc,def.")
     (tmp_path / "config.py").write_text('stop = [".", ","]')
-    given = [f"--out_dir={out_dir}", "--start=a", "--num_samples=1", "--max_new_tokens=8", "--engine=kv_cache"]
+    given = [
+        f"--out_dir={out_dir}",
+        "--start=a",
+        "--num_samples=1",
+        "--max_new_tokens=8",
+        "--engine=kv_cache",
+    ]
     for stops in (["--stop=,", "--stop=."], ["--stop=.", "--stop=,"], [tmp_path / "config.py"]):
         assert cli(sample, *given, *stops)[1] == "aabc" + SEPARATOR
     assert cli(sample, *given, tmp_path / "config.py", "--stop=e")[1] == "aabc,d" + SEPARATOR
@@ -170,8 +180,13 @@ def test_init_from_overrides_out_dir_with_a_notice(cli, out_dir):
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("settings.json", '{"top_k": 5, "compile": true}'), ("settings.yaml", "top_k: 5\nstart: Hello"),
-     ("s.yml", "start: two words"), ("prompts.jsonl", '{"prompt": "a"}\n{"prompt": "b"}'), ("prompts.txt", "Hello")],
+    [
+        ("settings.json", '{"top_k": 5, "compile": true}'),
+        ("settings.yaml", "top_k: 5\nstart: Hello"),
+        ("s.yml", "start: two words"),
+        ("prompts.jsonl", '{"prompt": "a"}\n{"prompt": "b"}'),
+        ("prompts.txt", "Hello"),
+    ],
 )
 def test_data_is_no_config_file(cli, tmp_path, name, text):
     (tmp_path / name).write_text(text)

@@ -81,7 +81,9 @@ def test_top_k_keeps_exactly_k(name):
 
 def test_draws_vary_by_step_row_and_seed_and_repeat(name):
     n = 10 if name == "fused" and not CUDA else 100
-    first, again, other = (draws(name, torch.ones(5003).half(), Sampling(1, 200, 0.9), 2, n, s) for s in (1, 1, 2))
+    first, again, other = (
+        draws(name, torch.ones(5003).half(), Sampling(1, 200, 0.9), 2, n, s) for s in (1, 1, 2)
+    )
     assert first == again != other
     assert len(set(first[0] + first[1])) > 1.8 * n
 

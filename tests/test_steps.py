@@ -62,10 +62,15 @@ def test_each_stage_gives_the_reference_logits_and_greedy_tokens(n, tmp_path, mo
 
 def test_step_1_is_nanogpts_classes_and_methods_in_its_order(tmp_path, monkeypatch):
     stage(1, tmp_path, monkeypatch)
-    classes = [node for node in ast.parse((tmp_path / "model.py").read_text()).body if isinstance(node, ast.ClassDef)]
+    classes = [
+        node for node in ast.parse((tmp_path / "model.py").read_text()).body if isinstance(node, ast.ClassDef)
+    ]
     assert [node.name for node in classes] == list(NANOGPT)
     for node in classes:
-        methods, wanted = [m.name for m in node.body if isinstance(m, ast.FunctionDef)], NANOGPT[node.name].split()
+        methods, wanted = (
+            [m.name for m in node.body if isinstance(m, ast.FunctionDef)],
+            NANOGPT[node.name].split(),
+        )
         assert methods[: len(wanted)] == wanted
 
 

@@ -69,7 +69,7 @@ def with_shift_column(model: GPT, view: GPT | None) -> GPT:
     if view is None:
         view = copy.copy(model)
         view._modules = dict(model._modules)
-        view.config = replace(model.config, vocab_size=len(weight) + 64, n_tokens=None)  # 64 keep rows aligned
+        view.config = replace(model.config, vocab_size=len(weight) + 64, n_tokens=None)  # 64, for alignment
         view.lm_head = Linear(weight.size(1), len(weight) + 64, bias=False, device="meta")
         view.lm_head.weight = nn.Parameter(weight.new_empty(len(weight) + 64, weight.size(1)))
     view.lm_head.weight.data[:-64], view.lm_head.weight.data[-64:] = weight.data, centre

@@ -35,7 +35,7 @@ def encode_all(tokenizer: Tokenizer, texts: Mapping[str, str]) -> list[list[int]
                 raise ValueError(f"{name}: {error}") from None
         return encoded
 
-    # Tokenizers let go of Python's lock as they work. On short texts, taking it back costs more than that gives.
+    # Tokenizers let go of Python's lock as they work. On short texts, taking it back costs more.
     items, average = list(texts.items()), sum(map(len, texts.values())) // max(1, len(texts))
     threads = min(torch.get_num_threads(), 8, average // 100, len(items) // 64)
     if threads < 2:

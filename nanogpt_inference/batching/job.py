@@ -54,7 +54,7 @@ class Job:
         self.batch_size = self._plan()
         self.seed: int | None = None  # of the latest run
         self.row_steps = 0  # of all runs: the steps taken, times the rows in each
-        self._origins: list[tuple[bytes, int]] = []  # each prompt's hash, and how many of its samples came before
+        self._origins: list[tuple[bytes, int]] = []  # each prompt's hash, and its earlier samples
         self._repeats: Counter[bytes] = Counter()
 
     def request_of(self, prompt_index: int) -> Request:
@@ -129,15 +129,16 @@ class Job:
         scheduler.turn(show_all)
         self.row_steps += scheduler.row_steps - before
         if self.decoder.device.type == "cpu":
-            cpu.pack_as_it_pays(self.decoder.model, self._cached_steps - scheduler.row_steps / self.batch_size)
+            steps_left = self._cached_steps - scheduler.row_steps / self.batch_size
+            cpu.pack_as_it_pays(self.decoder.model, steps_left)
 
     @cached_property
     def _cached_steps(self) -> float:
         """The most decode steps that the job can take, less what its prefills lose with packed weights."""
         if not self.decoder.engine.cache or self.length > self.decoder.model.config.block_size + 1:
             return 0  # whole windows, run again and again, outweigh any such steps
-        tokens = sum(self.request_of(i).max_new_tokens for i in range(len(self.ids))) * self.request.num_samples
-        return tokens / self.batch_size - sum(map(len, self.ids)) / 64
+        tokens = sum(self.request_of(i).max_new_tokens for i in range(len(self.ids)))
+        return tokens * self.request.num_samples / self.batch_size - sum(map(len, self.ids)) / 64
 
     def _start(self, anew: bool) -> None:
         if self.seed is None or (anew and self.request.seed is None):
@@ -146,12 +147,13 @@ class Job:
             self._origins, self._repeats = [], Counter()
 
     def _entry(self, number: int) -> Entry:
-        """A sample's key depends on the seed, its prompt's tokens, and its number among that prompt's samples."""
+        """A sample's key comes from the seed, its prompt's tokens, and its number among their samples."""
         index, n = divmod(number, self.request.num_samples)
         while len(self._origins) <= index:  # hashed only now, while the device is busy
             i = len(self._origins)
             seed = self.seed if self.request_of(i).seed is None else self.request_of(i).seed
-            origin = hashlib.blake2b(b"%d " % seed + array("i", self.ids[i]).tobytes(), digest_size=16).digest()
+            source = f"{seed} ".encode() + array("i", self.ids[i]).tobytes()
+            origin = hashlib.blake2b(source, digest_size=16).digest()
             self._origins.append((origin, self._repeats[origin]))
             self._repeats[origin] += self.request.num_samples
         origin, earlier = self._origins[index]

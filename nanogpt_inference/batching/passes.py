@@ -44,7 +44,7 @@ def groups(lengths: np.ndarray, budget: int, device: torch.device) -> Iterator[n
 
 def in_groups(lengths: np.ndarray, budget: int, device: torch.device,
               run: Callable[[np.ndarray, int], Tensor]) -> None:
-    """Call `run(indices, width)` on each group. It returns a tensor that is finite unless something overflowed.
+    """Call `run(indices, width)` on each group. Its result is finite unless something overflowed.
 
     A NaN spreads even from padding that is masked, so the texts of such a group run again one by one.
     """
@@ -63,7 +63,9 @@ class RaggedSlots(NamedTuple):
     runs: list[tuple[slice, Slots]]
 
     def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        parts = [slots.attend(qkv[rows], cache[:, rows, :, : slots.mask.size(3)]) for rows, slots in self.runs]
+        parts = []
+        for rows, slots in self.runs:
+            parts.append(slots.attend(qkv[rows], cache[:, rows, :, : slots.mask.size(3)]))
         return torch.cat(parts)
 
 

@@ -71,10 +71,12 @@ class Ranks:
                 output.write(batch)
             return
         # The ranks take blocks in turn and meet after each. A rank's later blocks are under way by then.
-        block = job.batch_size = max(1, min(*self.gather(job.batch_size), -(-(job.total - first) // self.size)))
+        even_share = -(-(job.total - first) // self.size)
+        block = job.batch_size = max(1, min(*self.gather(job.batch_size), even_share))
         rounds = range(first, job.total, block * self.size)
         blocks = [range(job.total)[start + self.rank * block :][:block] for start in rounds]
-        batches, made = job.batches((number for numbers in blocks for number in numbers), watch), []
+        batches = job.batches((number for numbers in blocks for number in numbers), watch)
+        made: list[Any] = []
         for numbers in blocks:
             failure = None
             try:

@@ -81,7 +81,7 @@ class Sample:
 
     def extend(self, ids: list[int], tokenizer: Tokenizer, request: Request,
                logprobs: Sequence[float] = ()) -> None:
-        """Add tokens, and end the sample if they call for it. How they are split into calls does not matter."""
+        """Add tokens, and end the sample if they call for it. How they come in chunks does not matter."""
         for end in tokenizer.ends if request.stop_at_eot else ():
             if end in ids:
                 ids, self.finish_reason = ids[: ids.index(end)], "stop"

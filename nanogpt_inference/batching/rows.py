@@ -25,7 +25,7 @@ class Rows(Batch):
         aligned = slots + -slots % 16
         self.whole = self.tokens.new_zeros(8, aligned)
         self.real = torch.zeros(3, aligned, dtype=torch.float32, device=device)
-        self.made = self.tokens.new_zeros(slots, CHUNK)  # the tokens since the last read; -1 for broken logits
+        self.made = self.tokens.new_zeros(slots, CHUNK)  # tokens since the last read; -1 for broken logits
         self.logprobs = self.real.new_zeros(slots, CHUNK)
         self._name_the_fields(slots)
 

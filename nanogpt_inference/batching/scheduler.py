@@ -26,7 +26,7 @@ BACKLOG = 64  # times the slots, and at least 4,096: samples that may wait for a
 class Scheduler:
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer, entries: Iterator[Entry],
                  requests: Sequence[Request], slots: int, length: int, spare: bool) -> None:
-        """`requests` are all that the entries have. With `spare`, one more slot keeps a prompt for its samples."""
+        """`requests` are those of all entries. A `spare` slot keeps a prompt for its later samples."""
         self.decoder, self.tokenizer, self.pending = decoder, tokenizer, entries
         self.slots, self.length, self.spare, self.stride = slots, length, spare, requests[0].stride
         self.block, self.vocab_size = decoder.model.config.block_size, decoder.model.config.vocab_size

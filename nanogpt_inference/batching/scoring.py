@@ -33,7 +33,8 @@ class Score:
 
     def __repr__(self) -> str:
         text = shortened(self.prompt if self.continuation is None else self.continuation)
-        return f"Score({text}, {len(self.tokens)} tokens, logprobs sum to {sum(self.logprobs):.3f}, greedy={self.greedy})"
+        total = f"{len(self.tokens)} tokens, logprobs sum to {sum(self.logprobs):.3f}"
+        return f"Score({text}, {total}, greedy={self.greedy})"
 
 
 class Window(NamedTuple):
@@ -52,11 +53,11 @@ class Scoring:
         self.total, self.batch_size = len(prompts), 4096 if decoder.device.type == "cuda" else 64
         self.continuations = [None] * self.total if continuations is None else list(continuations)
         if len(self.continuations) != self.total:
-            raise ValueError(f"{self.total} prompts need as many continuations, not {len(self.continuations)}")
+            raise ValueError(f"{self.total} prompts need as many continuations")
         self.ids = encode_prompts(tokenizer, prompts)
         self.given = [1] * self.total  # how many of each text's ids are not scored
         continued = [i for i, text in enumerate(self.continuations) if text is not None]
-        texts: dict[str, Any] = {f"the continuation of {self.names[i]}": self.continuations[i] for i in continued}
+        texts: Any = {f"the continuation of {self.names[i]}": self.continuations[i] for i in continued}
         for i, ids, text in zip(continued, encode_all(tokenizer, texts), texts.values(), strict=True):
             self.given[i] = len(self.ids[i])
             if tokenizer.to_bytes(ids) != text.encode():  # it begins each text with a space or a token
@@ -117,7 +118,8 @@ class Scoring:
         device, packed = model.lm_head.weight.device, getattr(self.decoder.engine.prefill, "packed", None)
         lengths, scored = np.array([(len(w.ids) - 1, w.scored) for w in windows]).T
         ids = torch.from_numpy(np.fromiter(chain.from_iterable(w.ids for w in windows), np.int64)).to(device)
-        starts, firsts = (lengths + 1).cumsum() - (lengths + 1), scored.cumsum() - scored  # in ids, and in results
+        starts = (lengths + 1).cumsum() - (lengths + 1)  # of each window, in ids
+        firsts = scored.cumsum() - scored  # and in the results
         results = torch.empty(2, int(scored.sum()), dtype=torch.float32, device=device)
 
         def put(values: np.ndarray) -> Tensor:
@@ -125,7 +127,8 @@ class Scoring:
 
         def finish(group: np.ndarray, states: Tensor) -> Tensor:
             window, nth = spread(group, scored[group])
-            targets, places = put(np.stack([(starts + lengths + 1 - scored)[window] + nth, firsts[window] + nth]))
+            targets = put((starts + lengths + 1 - scored)[window] + nth)
+            places = put(firsts[window] + nth)
             for first in range(0, len(states), HEAD_ROWS):
                 rows = slice(first, first + HEAD_ROWS)
                 logits = model.lm_head(states[rows])[:, : model.config.n_tokens]

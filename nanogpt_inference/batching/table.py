@@ -40,7 +40,7 @@ class Table:
         shape = (c.n_layer * self.engine.cache, 2, slots, c.n_head, capacity, c.n_embd // c.n_head)
         self.kv = self.model.lm_head.weight.new_zeros(shape)
         self.reach = np.zeros(slots, np.int64)  # how far each slot's cache has been written
-        self.places = self.rows.tokens.new_zeros(2, max(memory.PREFILL_TOKENS, capacity))  # for `_fill_packed`
+        self.places = self.rows.tokens.new_zeros(2, max(memory.PREFILL_TOKENS, capacity))  # of packed tokens
         self.scratch_tokens = memory.scratch_tokens(self.model)
         self.shifted: GPT | None = None
         self.user: object = None  # the scheduler whose rows these are
@@ -54,7 +54,7 @@ class Table:
             self.shifted = draws.with_shift_column(self.model, self.shifted)
 
     def fill(self, decoder: Decoder, slots: np.ndarray, lengths: np.ndarray) -> None:
-        """Cache the first `lengths` tokens of these slots. The last of a window is left to the decode step."""
+        """Cache the first `lengths` tokens of these slots. A window's last is left to the decode step."""
         self._wipe(slots)
         slots, lengths = slots[lengths > 0], lengths[lengths > 0]
         if self.packed:
@@ -100,8 +100,8 @@ class Table:
 
     def decode(self, decoder: Decoder, n: int, width: int, mode: Mode) -> None:
         """One step for the first `n` slots, of which the longest window has `width` tokens."""
-        width = self.whole_width if self.engine.whole_cache else min(decoder.bucket(width, 64, 8), self.capacity)
-        self._run(decoder, self._decode_rows, n, width, self._frozen(mode))
+        width = self.whole_width if self.engine.whole_cache else decoder.bucket(width, 64, 8)
+        self._run(decoder, self._decode_rows, n, min(width, self.capacity), self._frozen(mode))
 
     def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
         rows, decode = self.rows.first(n), self.engine.decode
@@ -119,7 +119,8 @@ class Table:
         rows.slide(block, 1)
         parts = []
         for pack in passes.packs(np.full(n, block), memory.PREFILL_TOKENS):
-            parts.append(self.engine.prefill(self._model(mode), rows.tokens[pack, :block], rows.pos[pack], None))
+            idx = rows.tokens[pack, :block]
+            parts.append(self.engine.prefill(self._model(mode), idx, rows.pos[pack], None))
         self._sample(torch.cat(parts), rows, mode)
 
     def recompute(self, n: int, slots: np.ndarray, lengths: np.ndarray, mode: Mode) -> None:
@@ -177,7 +178,7 @@ class Table:
         decoder.run(step, *args)
 
     def read_later(self, n: int, steps: int, mode: Mode) -> Wait:
-        """Queue a copy of the new tokens (n, steps), and any log-probabilities. Call the result to wait for it."""
+        """Queue a copy of the new tokens (n, steps) and any log-probabilities. Call the result to wait."""
         cuda, wanted = self.device.type == "cuda", [self.rows.made, self.rows.logprobs][: 1 + mode.logprobs]
         copies = [tensor[:n].to("cpu", non_blocking=cuda, copy=True) for tensor in wanted]
         copied = torch.cuda.current_stream(self.device).record_event() if cuda else None

@@ -49,7 +49,7 @@ class Results:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            raise ValueError(f"cannot write in {folder}: {error.strerror}; choose another `results_dir`") from error
+            raise ValueError(f"cannot write in {folder} ({error.strerror}): change `results_dir`") from error
 
     def begin(self, setup: dict[str, Any]) -> None:
         """An earlier run's files stay, under a number."""
@@ -64,7 +64,7 @@ class Results:
     @contextmanager
     def row(self, engine: str, batch_size: int, floor_us: float) -> Iterator[dict[str, Any]]:
         """A row to fill in. If the engine cannot run or runs out of memory, its status says so."""
-        row = {"engine": engine, "batch_size": batch_size, "status": "ok"} | NO_FIGURES | {"floor_us": floor_us}
+        row = {"engine": engine, "batch_size": batch_size, "status": "ok", **NO_FIGURES, "floor_us": floor_us}
         try:
             yield row
         except Unavailable as error:
@@ -80,7 +80,8 @@ class Results:
         return {row["status"] for row in self.rows if row["engine"] == engine} == {"ok"}
 
     def add_ragged(self, job: dict[str, Any]) -> None:
-        self._save(f"ragged job, {job['engine']}: {job['prompts']:,} prompts, {job['tokens_per_s']:,.1f} tokens/s; "
+        speed = f"{job['prompts']:,} prompts, {job['tokens_per_s']:,.1f} tokens/s"
+        self._save(f"ragged job, {job['engine']}: {speed}; "
                    f"{job['kept_share']:.1%} of row-steps made a kept token", ragged=job)
 
     def _save(self, shown: str, **more: Any) -> None:

@@ -25,8 +25,9 @@ def _past(KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: co
 
 @triton.jit(do_not_specialize=["early"])
 def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED: Value, ARRIVED: Value,
-            head_stride: Value, A: Value, a_bytes: Value, B: Value, b_bytes: Value, early: Value, H: constexpr,
-            D: constexpr, BD: constexpr, BS: constexpr, SPLITS: constexpr, PDL: constexpr) -> None:
+            head_stride: Value, A: Value, a_bytes: Value, B: Value, b_bytes: Value, early: Value,
+            H: constexpr, D: constexpr, BD: constexpr, BS: constexpr, SPLITS: constexpr,
+            PDL: constexpr) -> None:
     """Attention for one head of one new token, which it also writes to the cache.
 
     It reads the live slots only, BS at a time. Each of the BS lanes keeps a running softmax of its

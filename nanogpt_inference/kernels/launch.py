@@ -34,12 +34,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True,
         kernel[grid](*args, **options)
     else:  # callers pass constants by name, and those tell a kernel's variants apart
         pointers = [arg.dtype if isinstance(arg, Tensor) else arg is None for arg in args]
-        launches[kernel.__name__, args[0].device, *pointers, *options.items()] = kernel, args, options
+        launches[(kernel.__name__, args[0].device, *pointers, *options.items())] = kernel, args, options
 
 
 def compile_together(step: Callable[[], Any]) -> None:
     """Run `step` without launching its kernels, and compile those side by side: Triton would take turns."""
-    _rehearsal.launches = launches = {}
+    launches: dict[tuple, tuple] = {}
+    _rehearsal.launches = launches
     try:
         step()
     finally:

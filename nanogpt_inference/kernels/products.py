@@ -1,6 +1,7 @@
 """Matrix products, with the bias, GELU, norm and residual that ride along."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -122,7 +123,8 @@ def product(x: Tensor, layer: nn.Linear, tile: tiles.Tile, later: Sequence[nn.Li
     (M, K), N, w, bias = x.shape, len(layer.weight), layer.weight, None if split else layer.bias
     tile = tiles.fitted(tile, M, N, K, tiles.hardware(x.device))
     if tile.BM == 0 and tile.parts > 1:
-        return torch.bmm(x.view(M, tile.parts, -1).transpose(0, 1), w.view(N, tile.parts, -1).permute(1, 2, 0))
+        pieces = x.view(M, tile.parts, -1).transpose(0, 1)
+        return torch.bmm(pieces, w.view(N, tile.parts, -1).permute(1, 2, 0))
     if tile.BM == 0:
         y = _cublas(x, w, bias, gelu, valid)
         return y[None] if split else y

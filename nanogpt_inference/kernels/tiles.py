@@ -38,52 +38,67 @@ class Plan(NamedTuple):
 
 
 def _vector(BN: int, warps: int, **more: Any) -> Tile:
-    return Tile(1, BN, 256 * warps, warps=warps, **more)  # one 16-byte load a thread; one warp needs no barrier
+    return Tile(1, BN, 256 * warps, warps=warps, **more)  # one 16-byte load a thread
 
 
 CUBLAS, HALVES = Tile(), Tile(parts=2)
 ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
 PRODUCTS = {  # (wide, the most rows): the plan
-    (False, 1): Plan(_vector(4, 1, early=True), _vector(4, 1, ahead=2.5), _vector(4, 1, early=True),
-                     _vector(2, 4, ahead=2.5), _vector(4, 1)),
-    (False, 8): Plan(Tile(8, BK=256, held=3, early=True, ahead=1.2), Tile(16, parts=6, held=1, early=True, ahead=4.7),
-                     Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, early=True, ahead=3.5),
-                     Tile(16, stages=4)),
-    (False, 16): Plan(Tile(16, stages=7, ahead=1.2), Tile(16, stages=7, parts=3, ahead=4),
-                      Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, ahead=3.5), Tile(16, stages=4)),
-    (False, 32): Plan(Tile(16, stages=7, ahead=3.7), Tile(16, parts=6, held=1, ahead=1.2),
-                      Tile(16, stages=7, ahead=4), Tile(32, stages=5, parts=6, ahead=3.5), Tile(32, stages=4)),
-    (False, 64): Plan(Tile(32, stages=5, ahead=1.2), Tile(32, stages=5, parts=3, ahead=4),
-                      Tile(32, stages=5, ahead=4), Tile(32, stages=5, parts=5, ahead=3.5), CUBLAS),
-    (False, 128): Plan(Tile(64, stages=5, ahead=3.7), Tile(32, stages=6, parts=2, ahead=4),
-                       Tile(64, BK=64, stages=8, ahead=4), Tile(64, BK=64, stages=8, parts=5, early=True, ahead=3.5),
-                       CUBLAS),
-    (False, 256): Plan(CUBLAS, Tile(128, stages=4, parts=3, ahead=4), CUBLAS,
-                       Tile(128, stages=4, parts=5, ahead=3.5), CUBLAS),
-    (False, 512): Plan(CUBLAS, Tile(128, BK=64, stages=6, parts=2, ahead=4), CUBLAS, HALVES, CUBLAS),
-    (True, 1): Plan(_vector(4, 4), _vector(2, 1, early=True), _vector(8, 4, ahead=2.5), _vector(4, 8, early=True),
-                    _vector(4, 2), attention_ahead=2.5),
-    (True, 8): Plan(Tile(16, stages=7, early=True, ahead=5), Tile(16, parts=7, held=2, early=True, ahead=5),
-                    Tile(16, stages=7, early=True, ahead=4), Tile(8, parts=10, held=5, ahead=5), Tile(16, stages=4)),
-    (True, 16): Plan(Tile(16, stages=7, early=True, ahead=4), Tile(16, stages=7, parts=5, ahead=4),
-                     Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=5, ahead=4), Tile(16, stages=4)),
-    (True, 32): Plan(Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=5),
-                     Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=4),
-                     Tile(32, stages=4)),
-    (True, 64): Plan(Tile(64, stages=5, early=True, ahead=4), Tile(64, stages=5, parts=5, ahead=4),
-                     Tile(64, stages=5, ahead=4), Tile(64, stages=5, parts=5, ahead=4), CUBLAS),
-    (True, 128): Plan(CUBLAS, Tile(64, BK=64, stages=8, parts=2, ahead=4), CUBLAS,
-                      Tile(128, stages=4, parts=5, ahead=4), CUBLAS),
-    (True, 512): Plan(CUBLAS, CUBLAS, CUBLAS, HALVES, CUBLAS),
+    (False, 1): Plan(
+        _vector(4, 1, early=True), _vector(4, 1, ahead=2.5),
+        _vector(4, 1, early=True), _vector(2, 4, ahead=2.5), _vector(4, 1)),
+    (False, 8): Plan(
+        Tile(8, BK=256, held=3, early=True, ahead=1.2), Tile(16, parts=6, held=1, early=True, ahead=4.7),
+        Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, early=True, ahead=3.5), Tile(16, stages=4)),
+    (False, 16): Plan(
+        Tile(16, stages=7, ahead=1.2), Tile(16, stages=7, parts=3, ahead=4),
+        Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, ahead=3.5), Tile(16, stages=4)),
+    (False, 32): Plan(
+        Tile(16, stages=7, ahead=3.7), Tile(16, parts=6, held=1, ahead=1.2),
+        Tile(16, stages=7, ahead=4), Tile(32, stages=5, parts=6, ahead=3.5), Tile(32, stages=4)),
+    (False, 64): Plan(
+        Tile(32, stages=5, ahead=1.2), Tile(32, stages=5, parts=3, ahead=4),
+        Tile(32, stages=5, ahead=4), Tile(32, stages=5, parts=5, ahead=3.5), CUBLAS),
+    (False, 128): Plan(
+        Tile(64, stages=5, ahead=3.7), Tile(32, stages=6, parts=2, ahead=4),
+        Tile(64, BK=64, stages=8, ahead=4), Tile(64, BK=64, stages=8, parts=5, early=True, ahead=3.5),
+        CUBLAS),
+    (False, 256): Plan(
+        CUBLAS, Tile(128, stages=4, parts=3, ahead=4),
+        CUBLAS, Tile(128, stages=4, parts=5, ahead=3.5), CUBLAS),
+    (False, 512): Plan(
+        CUBLAS, Tile(128, BK=64, stages=6, parts=2, ahead=4),
+        CUBLAS, HALVES, CUBLAS),
+    (True, 1): Plan(
+        _vector(4, 4), _vector(2, 1, early=True),
+        _vector(8, 4, ahead=2.5), _vector(4, 8, early=True), _vector(4, 2), attention_ahead=2.5),
+    (True, 8): Plan(
+        Tile(16, stages=7, early=True, ahead=5), Tile(16, parts=7, held=2, early=True, ahead=5),
+        Tile(16, stages=7, early=True, ahead=4), Tile(8, parts=10, held=5, ahead=5), Tile(16, stages=4)),
+    (True, 16): Plan(
+        Tile(16, stages=7, early=True, ahead=4), Tile(16, stages=7, parts=5, ahead=4),
+        Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=5, ahead=4), Tile(16, stages=4)),
+    (True, 32): Plan(
+        Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=5),
+        Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=4), Tile(32, stages=4)),
+    (True, 64): Plan(
+        Tile(64, stages=5, early=True, ahead=4), Tile(64, stages=5, parts=5, ahead=4),
+        Tile(64, stages=5, ahead=4), Tile(64, stages=5, parts=5, ahead=4), CUBLAS),
+    (True, 128): Plan(
+        CUBLAS, Tile(64, BK=64, stages=8, parts=2, ahead=4),
+        CUBLAS, Tile(128, stages=4, parts=5, ahead=4), CUBLAS),
+    (True, 512): Plan(
+        CUBLAS, CUBLAS,
+        CUBLAS, HALVES, CUBLAS),
 }
 # Few heads get large programs, which finish in one turn; many get small ones, which pack well.
 DECODE_ATTENTION = {  # (long cache, the most heads a multiprocessor): slots a turn, warps
-    (False, 1): (128, 8), (False, 2): (64, 4), (False, 6.5): (32, 2), (False, 32): (8, 1), (False, 1e9): (32, 2),
-    (True, 1.5): (128, 8), (True, 12): (64, 4), (True, 1e9): (32, 2),
+    (False, 1): (128, 8), (False, 2): (64, 4), (False, 6.5): (32, 2), (False, 32): (8, 1),
+    (False, 1e9): (32, 2), (True, 1.5): (128, 8), (True, 12): (64, 4), (True, 1e9): (32, 2),
 }
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}  # 16-bit heads up to 128 wide: tokens, warps, stages
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
-SAMPLER = {"num_warps": 8, "maxnreg": 64}  # so that 512 rows run at once
+SAMPLER: dict[str, Any] = {"num_warps": 8, "maxnreg": 64}  # so that 512 rows run at once
 
 
 class Hardware(NamedTuple):
@@ -129,8 +144,10 @@ def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
 
 def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, int]:
     """Slots a turn, warps, and how many programs may share a head."""
-    rows = DECODE_ATTENTION.items()
-    BS, warps = next(tile for (long, most), tile in rows if long == (slots > SHORT) and heads <= most * gpu.sms)
+    for (long, most), tile in DECODE_ATTENTION.items():
+        if long == (slots > SHORT) and heads <= most * gpu.sms:
+            BS, warps = tile
+            break
     splits = 8 if slots > SHORT else 2
     while splits > 1 and splits * heads > gpu.sms:
         splits //= 2

@@ -54,9 +54,9 @@ def load(init_from: str | os.PathLike[str] | None = None, out_dir: str | os.Path
     if not isinstance(given, str | os.PathLike) or not given:
         raise ValueError(f"the model must be given as a name or a path, not {given!r}")
     path = Path(given).expanduser()
-    looks_like_a_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(given)) and path.suffix not in CHECKPOINTS
-    if not path.exists() and (resume or not looks_like_a_hub_name):
-        raise ValueError(f"there is no folder or file {given}: check `{'out_dir' if resume else 'init_from'}`")
+    hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(given)) and path.suffix not in CHECKPOINTS
+    if not path.exists() and (resume or not hub_name):
+        raise ValueError(f"there is no folder or file {given}: check the path")
     if file := _checkpoint_at(path, resume):
         model, tokenizer = _resume(file)
     else:
@@ -79,7 +79,7 @@ def _checkpoint_at(path: Path, resume: bool) -> Path | None:
         return path / "ckpt.pt"
     found = [] if has_theirs else sorted(file for file in path.glob("*") if file.suffix in CHECKPOINTS)
     if len(found) > 1:
-        raise ValueError(f"{path} holds several checkpoints: name one of {', '.join(file.name for file in found)}")
+        raise ValueError(f"{path} holds several checkpoints: name one of {', '.join(f.name for f in found)}")
     if not found and path.is_dir() and not (path / "config.json").is_file():
         raise ValueError(f"there is no checkpoint or config.json in {path}: name a model's folder or file")
     return found[0] if found else None
@@ -104,13 +104,14 @@ def _resume(path: Path) -> tuple[GPT, Tokenizer]:
 def _find_tokenizer(folder: Path, dataset: str | None, vocab_size: int) -> Tokenizer:
     roots = (Path(), folder.resolve().parent) if dataset else ()
     places = [folder / "meta.pkl", *(root / f"data/{dataset}/meta.pkl" for root in roots)]
-    if (path := next(filter(Path.is_file, places), None)) and (tokenizer := tokenizers.from_meta(path)).pieces:
+    path = next(filter(Path.is_file, places), None)
+    if path and (tokenizer := tokenizers.from_meta(path)).pieces:
         n = len(tokenizer.pieces)
         if n > vocab_size or vocab_size not in (n, n + -n % 64, 50257, 50304):  # padded, or nanoGPT's default
             raise ValueError(f"{path} has {n} tokens and the model has {vocab_size}: "
                              f"put the meta.pkl that it was trained with in {folder}")
         if n < vocab_size:
-            warnings.warn(f"using the {n} tokens of {path}, though the model has {vocab_size:,}", stacklevel=4)
+            warnings.warn(f"using the {n} tokens of {path}, though the model has {vocab_size}", stacklevel=4)
         return tokenizer
     if (folder / "vocab.json").is_file() or (folder / "tokenizer.json").is_file():
         return tokenizers.from_pretrained(str(folder))

@@ -8,19 +8,20 @@ from typing import Any
 from nanogpt_inference.loading.weights import adopt, read_tensors
 from nanogpt_inference.model import GELUS, GPT, GPTConfig
 
-WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "tokenizer_config.json",
                "special_tokens_map.json", "added_tokens.json", "merges.txt", "tokenizer.json", "vocab.json")
 ACTIVATIONS = GELUS | {"gelu_python": "exact", "gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
-SUPPORTED: dict[str, list] = {  # the settings that change GPT-2's logits and that we lack; the default is first
+SUPPORTED: dict[str, list] = {  # settings that change the logits, with the values we serve; the default first
     "model_type": ["gpt2"], "activation_function": ["gelu_new", *ACTIVATIONS], "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False], "is_causal": [True, None], "sliding_window": [None],
     "quantization_config": [None], "transformers_weights": [None], "auto_map": [None],
 }
 FIELDS = {  # ours: theirs, with its default, and the alias that overrides it
-    "block_size": ("n_positions", 1024, "max_position_embeddings"), "n_layer": ("n_layer", 12, "num_hidden_layers"),
-    "n_head": ("n_head", 12, "num_attention_heads"), "n_embd": ("n_embd", 768, "hidden_size"),
-    "vocab_size": ("vocab_size", 50257, ""), "n_inner": ("n_inner", None, ""), "eps": ("layer_norm_epsilon", 1e-5, ""),
+    "block_size": ("n_positions", 1024, "max_position_embeddings"), "vocab_size": ("vocab_size", 50257, ""),
+    "n_layer": ("n_layer", 12, "num_hidden_layers"), "n_head": ("n_head", 12, "num_attention_heads"),
+    "n_embd": ("n_embd", 768, "hidden_size"), "n_inner": ("n_inner", None, ""),
+    "eps": ("layer_norm_epsilon", 1e-5, ""),
 }
 UNUSED = ("crossattention.", "ln_cross_attn.", "multiple_choice_head.")  # by a language model that runs alone
 
@@ -32,11 +33,12 @@ def read_model(name: str, file: Path | None = None) -> GPT:
         if hf.get(key, values[0]) not in values:
             raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
     if config_file.with_name("adapter_config.json").exists():
-        raise ValueError(f"expected a whole GPT-2, but {name} has an adapter: merge it into the weights first")
-    fields = {ours: hf.get(alias, hf.get(key, default)) for ours, (key, default, alias) in FIELDS.items()}
+        raise ValueError(f"expected a whole GPT-2, but {name} has an adapter: merge it into the weights")
+    fields: Any = {ours: hf.get(alias, hf.get(key, usual)) for ours, (key, usual, alias) in FIELDS.items()}
     files = [file or pretrained_file(name, *WEIGHTS)]
     if files[0].suffix == ".json":
-        files = [pretrained_file(name, shard) for shard in set(read_json(files[0]).get("weight_map", {}).values())]
+        shards = set(read_json(files[0]).get("weight_map", {}).values())
+        files = [pretrained_file(name, shard) for shard in shards]
     weights = {}
     for shard in files:
         for key, w in read_tensors(shard).items():
@@ -60,11 +62,11 @@ def pretrained_file(name: str, *choices: str) -> Path:
         from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
         try:
-            found = [Path(path) for file in choices if isinstance(path := try_to_load_from_cache(name, file), str)]
+            found = [Path(p) for file in choices if isinstance(p := try_to_load_from_cache(name, file), str)]
             if not found:  # the small files come first, so that a cached file vouches for those before it
                 listed = list_repo_files(name)
                 chosen = [file for file in choices if file in listed][:1]
-                paths = {file: hf_hub_download(name, file) for file in (*SMALL_FILES, *chosen) if file in listed}
+                paths = {f: hf_hub_download(name, f) for f in (*SMALL_FILES, *chosen) if f in listed}
                 found = [Path(paths[file]) for file in chosen]
         except Exception as error:  # the hub's client passes on those of its HTTP library
             raise ValueError(f"{name} is no folder, and the Hugging Face hub did not supply it "

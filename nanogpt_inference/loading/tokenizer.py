@@ -15,10 +15,12 @@ from nanogpt_inference.loading.hub import pretrained_file, read_json
 END_OF_TEXT = "<|endoftext|>"
 # GPT-2 splits text by this pattern before it merges pairs.
 WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
-GPT2_FILES = {"tokenizer.json": "8414cab924d8b9b3", "vocab.json": "196139668be63f3b", "merges.txt": "1ce1664773c50f3e"}
+# How the digests of GPT-2's own files begin.
+SHA256 = {"tokenizer.json": "8414cab924d8", "vocab.json": "196139668be6", "merges.txt": "1ce1664773c5"}
 # A vocabulary spells each byte as one visible character: itself if it is one, else from 256 up.
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTES = {chr(b): b for b in VISIBLE} | {chr(256 + i): b for i, b in enumerate(sorted(set(range(256)) - {*VISIBLE}))}
+HIDDEN = [byte for byte in range(256) if byte not in VISIBLE]
+BYTES = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(HIDDEN)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,14 +50,15 @@ def from_pretrained(name: str) -> Tokenizer:
         read_json(path) if (path := file.with_name(f"{kind}.json")).is_file() else {}
         for kind in ("config", "generation_config", "tokenizer_config", "special_tokens_map", "added_tokens")
     )
-    files = [path for path in map(file.with_name, GPT2_FILES) if path.is_file()]
-    own = all(hashlib.sha256(path.read_bytes()).hexdigest().startswith(GPT2_FILES[path.name]) for path in files)
+    files = [path for path in map(file.with_name, SHA256) if path.is_file()]
+    own = all(hashlib.sha256(path.read_bytes()).hexdigest().startswith(SHA256[path.name]) for path in files)
     changed = special or added or config.get("tokenizer_class") or settings.keys() - {"model_max_length"}
-    tokenizer = _gpt2s_own(file) if own and not changed else _through_transformers(file, bool(config or settings))
+    tokenizer = _gpt2s_own(file) if own and not changed else _by_transformers(file, bool(config or settings))
 
-    # transformers stops by the generation file if there is one. People also name a new end in the tokenizer alone.
+    # transformers stops by the generation file, if any. People also name an end only in the tokenizer.
     listed = (generation or config).get("eos_token_id")
-    ends = [i for i in (listed if isinstance(listed, list) else [listed]) if i in range(len(tokenizer.pieces))]
+    ends: Any = listed if isinstance(listed, list) else [listed]
+    ends = [i for i in ends if i in range(len(tokenizer.pieces))]
     if tokenizer.eot is not None and (not ends or tokenizer.decode([tokenizer.eot]) != END_OF_TEXT):
         ends = [tokenizer.eot, *(i for i in ends if i != tokenizer.eot)]
     harmless = r"_.*|(bos|eos|pad)_token_id|transformers_version|use_cache|do_sample|max_length"
@@ -75,24 +78,27 @@ def _gpt2s_own(file: Path) -> Tokenizer:
     vocab = read_json(file)["model"]["vocab"] if file.name == "tokenizer.json" else read_json(file)
     pieces = [_bytes_of(token) for token in sorted(vocab, key=vocab.__getitem__)]
     ranks = {piece: i for i, piece in enumerate(pieces[:-1])}
-    encoding = tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens={END_OF_TEXT: 50256})
+    special = {END_OF_TEXT: 50256}
+    encoding = tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens=special)
     return Tokenizer(lambda text: encoding.encode(text, allowed_special="all"), pieces, 50256)
 
 
-def _through_transformers(file: Path, has_config: bool) -> Tokenizer:
+def _by_transformers(file: Path, has_config: bool) -> Tokenizer:
     from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast
 
-    bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer  # beside a nanoGPT checkpoint
+    bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer  # beside a ckpt.pt
     try:
         theirs = (AutoTokenizer if has_config else bare).from_pretrained(file.parent, trust_remote_code=False)
         backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
         probe = [*ids, *theirs.encode("a . it 's")]  # the call also readies the backend, as the settings say
-        cleans = getattr(theirs, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
+        flag = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+        cleans = getattr(theirs, flag, False)
         text = theirs.decode(probe, clean_up_tokenization_spaces=None if cleans else False)
     except Exception as error:
         raise ValueError(f"expected a tokenizer in {file.parent}, but: {repr(error)[:200]}") from error
     eot = backend.token_to_id(theirs.eos_token or END_OF_TEXT)
-    tokenizer = Tokenizer(lambda text: backend.encode(text).ids, [_bytes_of(backend.id_to_token(i) or "") for i in ids], eot)
+    pieces = [_bytes_of(backend.id_to_token(i) or "") for i in ids]
+    tokenizer = Tokenizer(lambda text: backend.encode(text).ids, pieces, eot)
     if tokenizer.decode(probe) != text:  # streaming and stop strings need each token's own bytes
         cause = "cleans up spaces" if cleans else f"has the decoder {type(backend.decoder).__name__}"
         raise ValueError(f"expected a byte-level tokenizer in {file.parent}, but it {cause}")
@@ -117,7 +123,7 @@ def from_meta(path: Path) -> Tokenizer:
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"expected plain stoi and itos tables in {path}: {error!r}") from error
     if words:
-        raise ValueError(f"{path} has words such as {words[0]!r}, and does not tell how to split text into them: "
+        raise ValueError(f"{path} has words such as {words[0]!r}, and does not tell how to split text: "
                          "put a tokenizer.json in its place")
 
     def encode(text: str) -> list[int]:

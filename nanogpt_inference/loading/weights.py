@@ -32,9 +32,9 @@ def read_tensors(path: Path) -> Any:
             return torch.load(path, "cpu", weights_only=True, mmap=True)
     except Exception as error:  # each format has errors of its own
         if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
-            raise ValueError(f"expected plain weights in {path}, but its {unsafe[1]} could run code") from error
+            raise ValueError(f"expected plain weights in {path}, but {unsafe[1]} could run code") from error
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:120]
-        raise ValueError(f"expected weights in {path}, but they cannot be read: the file is damaged, cut short "
+        raise ValueError(f"expected weights in {path}, but they cannot be read: it is damaged, cut short "
                          f"or of another kind ({cause or type(error).__name__})") from error
 
 

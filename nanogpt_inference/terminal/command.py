@@ -69,7 +69,7 @@ def _discard(stream: Any) -> None:
 def one_line_errors() -> Iterator[None]:
     import torch
 
-    if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):  # python -u: a signal would cut a write short
+    if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):  # python -u: a signal would cut a write
         sys.stdout = open(sys.stdout.fileno(), "w", closefd=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, in any locale
         sys.stdout.reconfigure(encoding="utf-8")
@@ -115,8 +115,9 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
         pending.append(KeyboardInterrupt() if number == signal.SIGINT else Terminated())
 
     handlers = {}
+    may_handle = threading.current_thread() is threading.main_thread()
     for number in (signal.SIGINT, signal.SIGTERM):
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
+        if may_handle and signal.getsignal(number) != signal.SIG_IGN:
             handlers[number] = signal.signal(number, note)
     try:
         yield check

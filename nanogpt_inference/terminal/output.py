@@ -80,7 +80,8 @@ class Output:
 
     def _row(self, sample: Any) -> dict[str, Any]:
         row = {"run": self.run} if self.run else {}  # first, so that even a torn line shows whose it is
-        row |= {name: getattr(sample, name) for name in (FIELDS if isinstance(sample, Sample) else SCORE_FIELDS)}
+        for name in FIELDS if isinstance(sample, Sample) else SCORE_FIELDS:
+            row[name] = getattr(sample, name)
         extras: dict[str, Any] = {}
         if sample.logprobs is not None:
             extras["logprobs"] = [round(logprob, 6) for logprob in sample.logprobs]
@@ -115,4 +116,5 @@ class Output:
             return [*figures, f"time to first token {self.first_token * 1e3:,.1f} ms"]
         loss = -self.log_likelihood / self.scored if self.scored else math.nan
         perplexity = math.inf if loss > 700 else math.exp(loss)
-        return [*figures, f"perplexity {perplexity:,.2f} a token", f"{self.greedy_rows / self.rows:.2%} of rows greedy"]
+        greedy = self.greedy_rows / self.rows
+        return [*figures, f"perplexity {perplexity:,.2f} a token", f"{greedy:.2%} of rows greedy"]

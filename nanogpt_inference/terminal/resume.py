@@ -45,7 +45,7 @@ def open_locked(path: str) -> TextIO:
             file.seek(0)
             os.lockf(file.fileno(), os.F_TLOCK, 0)
         except (BlockingIOError, PermissionError) as error:
-            raise ValueError(f"another run is writing {path}: wait for it, or choose another --output") from error
+            raise ValueError(f"another run is writing {path}: wait, or choose another --output") from error
     return file
 
 
@@ -59,8 +59,8 @@ def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str
     for number, line in enumerate(iter(file.readline, ""), start=1):
         whole = line.endswith("\n")
         if not (line.startswith(start) or (not whole and start.startswith(line))):
-            raise ValueError(f"{file.name} line {number} is from another model, prompts or settings, or is not "
-                             "ours: choose another --output")
+            raise ValueError(f"{file.name} line {number} is from another model, prompts, settings or "
+                             "program: choose another --output")
         try:
             row = json.loads(line) if whole else None
             gap = gap or not row or row["prompt_index"] * num_samples + row.get("sample_index", 0) != done

@@ -49,7 +49,7 @@ def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
         if getattr(s, name) not in choices:
             raise ValueError(f"--{name} must be one of {', '.join(choices)}")
     if any(b"\\n" in stop for stop in s.request().stops):
-        notice("--stop has a backslash and an n, which are taken as they are; for a newline, type --stop=$'\\n'")
+        notice("--stop has a backslash and an n, taken as they are; for a newline, type --stop=$'\\n'")
     if ranks.size > 1 and str(checkpoint.placement(s.device)[0]) == "cuda":
         s.device = f"cuda:{ranks.local_rank}"
 
@@ -78,8 +78,9 @@ def make_job(s: Settings, decoder: Decoder, tokenizer: Tokenizer, lines: dict[st
              seed: int | None) -> Job | Scoring:
     prompts = {place: line.prompt for place, line in lines.items()}
     if s.score:
-        return Scoring(decoder, tokenizer, prompts, [line.fields.get("continuation") for line in lines.values()])
-    own, ignored = {}, set()
+        continuations = [line.fields.get("continuation") for line in lines.values()]
+        return Scoring(decoder, tokenizer, prompts, continuations)
+    own, ignored = {}, set[str]()
     for i, (place, line) in enumerate(lines.items()):
         if settings := {name: value for name, value in line.fields.items() if name in SETTINGS}:
             if s.per_prompt:
@@ -101,7 +102,8 @@ def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:
         raise ValueError(f"{place}: {str(error).replace('`', '')}") from None
 
 
-def answer(s: Settings, job: Job | Scoring, lines: dict[str, Line], engine: str, seed: int, ranks: Ranks) -> None:
+def answer(s: Settings, job: Job | Scoring, lines: dict[str, Line], engine: str, seed: int,
+           ranks: Ranks) -> None:
     with ExitStack() as stack:
         output, done = None, 0
         with ranks.together():
@@ -110,7 +112,8 @@ def answer(s: Settings, job: Job | Scoring, lines: dict[str, Line], engine: str,
                 output = Output(job, s.format, engine, ids=ids)
             if output and s.output:
                 output.file = stack.enter_context(resume.open_locked(s.output))
-                output.run = resume.run_name(0 if s.score else seed, job.decoder.model, _facts(job, engine, ids))
+                facts = _facts(job, engine, ids)
+                output.run = resume.run_name(0 if s.score else seed, job.decoder.model, facts)
                 done = resume.catch_up(output.file, output.run, 1 if s.score else s.num_samples, output.count)
                 if done:
                     notice(f"{s.output} already has {done:,} of its {job.total:,} rows")

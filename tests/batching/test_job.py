@@ -141,7 +141,14 @@ def test_ctrl_c_keeps_the_samples_that_ended(capsys):
 def test_each_sample_appears_as_soon_as_those_before_it_are_out(capsys):
     job, shown = Job(scripted([97, 98, 258], b"wxyz!", [99, 258])[0], BYTES, [">"], Request(3, 5)), []
     Ranks().run(job, Output(job, "text", "test"), check=lambda: shown.append(capsys.readouterr().out))
-    assert [*shown, capsys.readouterr().out] == [">a", "b", "", f"{SEPARATOR}>wxyz", "!", f"{SEPARATOR}>c{SEPARATOR}"]
+    assert [*shown, capsys.readouterr().out] == [
+        ">a",
+        "b",
+        "",
+        f"{SEPARATOR}>wxyz",
+        "!",
+        f"{SEPARATOR}>c{SEPARATOR}",
+    ]
 
 
 def test_a_long_stop_string_is_looked_at_only_where_it_could_begin():

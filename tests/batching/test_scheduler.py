@@ -68,7 +68,9 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
 
     def draw_request():
         sampling = Sampling(pick.choice([0, 0.7, 2]), pick.choice([None, 1, 9]), pick.choice([None, 0, 0.8]))
-        stops = [NUMBERS.decode(pick.choices(range(65), k=pick.choice([1, 1, 2])))[:-1] for _ in range(seed % 4)]
+        stops = [
+            NUMBERS.decode(pick.choices(range(65), k=pick.choice([1, 1, 2])))[:-1] for _ in range(seed % 4)
+        ]
         return {
             "max_new_tokens": pick.randint(0, 6 if small else 30),
             "sampling": GREEDY if name in OWN_RANDOM_NUMBERS else sampling,
@@ -80,8 +82,12 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
     lengths = [min(block + 2, 1 + int(pick.expovariate(3 / block))) for _ in range(3 if small else 14)]
     prompts = random_prompts(lengths, seed=seed)
     prompts[2] = prompts[1]
-    request = Request(pick.randint(1, 2 if small else 3), stride=pick.choice([1, 1, 3]),
-                      batch_size=pick.choice([2, 3] if small else [1, 2, 5, 20, 40]), **draw_request())
+    request = Request(
+        pick.randint(1, 2 if small else 3),
+        stride=pick.choice([1, 1, 3]),
+        batch_size=pick.choice([2, 3] if small else [1, 2, 5, 20, 40]),
+        **draw_request(),
+    )
     own = {i: replace(request, **draw_request()) for i in range(len(prompts)) if seed % 3}
     with pytest.warns() if max(lengths[:2] + lengths[3:]) > block else torch.no_grad():
         job = Job(decoder(name, model), NUMBERS, spelled(prompts), request, own)
@@ -105,7 +111,9 @@ def test_real_weights_while_graphs_replay(name):
 def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(name):
     model, tokenizer = checkpoint.load(GPT2)
     pick, words = random.Random(1), (ROOT / "LICENSE").read_text().split() * 9
-    prompts = [" ".join(words[i % 150 :][: min(400, 1 + int(pick.lognormvariate(2, 1)))]) for i in range(1500)]
+    prompts = [
+        " ".join(words[i % 150 :][: min(400, 1 + int(pick.lognormvariate(2, 1)))]) for i in range(1500)
+    ]
     own = {i: Request(1, min(200, 1 + int(pick.lognormvariate(3, 1))), GREEDY) for i in range(1500)}
     job = Job(decoder(name, model), tokenizer, prompts, own[0], own)
     samples = list(job)
@@ -151,10 +159,18 @@ def test_rows_that_end_cost_nothing_more_and_a_row_slides_alone():
 
 @pytest.mark.parametrize("name", ["kv_cache", "cuda_graphs"])
 def test_a_stopped_row_gives_up_its_slot_within_a_few_steps(name):
-    job = Job(decoder(name, tiny_model(block_size=200, n_layer=1)), NUMBERS, spelled(random_prompts([2] * 100)),
-              Request(1, 150, Sampling(3), stop="7", batch_size=4, seed=0))
+    job = Job(
+        decoder(name, tiny_model(block_size=200, n_layer=1)),
+        NUMBERS,
+        spelled(random_prompts([2] * 100)),
+        Request(1, 150, Sampling(3), stop="7", batch_size=4, seed=0),
+    )
     made = sum(len(sample.tokens) for sample in job)
-    assert made <= job.row_steps <= made + 100 + (100 * 2 * scheduler.BUSY_CHUNK + 4 * 150) * job.decoder.engine.graphs
+    assert (
+        made
+        <= job.row_steps
+        <= made + 100 + (100 * 2 * scheduler.BUSY_CHUNK + 4 * 150) * job.decoder.engine.graphs
+    )
 
 
 @pytest.mark.parametrize("batch_size", [2, 5, 14])
@@ -269,7 +285,9 @@ def test_overflow_touches_only_a_live_row(name):
 def test_jobs_on_one_decoder_take_turns(name):
     model = tiny_model()
     d, request = decoder(name, model), Request(1, 30, GREEDY, batch_size=2, stop="1", stride=2)
-    jobs = [Job(d, NUMBERS, spelled(random_prompts([2, 9, 4, 1, 3], seed=seed)), request) for seed in range(3)]
+    jobs = [
+        Job(d, NUMBERS, spelled(random_prompts([2, 9, 4, 1, 3], seed=seed)), request) for seed in range(3)
+    ]
     expected = [list(job) for job in jobs]
     assert list(zip(*jobs, strict=True)) == list(zip(*expected, strict=True))
 
@@ -292,7 +310,9 @@ def test_a_job_sees_new_weights_a_new_engine_and_any_mode(name):
     layer = model.transformer.h[0].mlp.c_proj
     layer.weight = torch.nn.Parameter(-layer.weight)
     assert before != tokens(d, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
-    d.engine = replace(engine("baseline", model), sampler=lambda x, _, batch: batch.append(x.argmin(1) * 0, x))
+    d.engine = replace(
+        engine("baseline", model), sampler=lambda x, _, batch: batch.append(x.argmin(1) * 0, x)
+    )
     assert tokens(d, [[1, 2]], request) == [[0] * 6]
 
 

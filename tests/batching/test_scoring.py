@@ -47,7 +47,10 @@ def test_continuations_prompts_and_greedy(name, monkeypatch):
 @pytest.mark.parametrize("name", ["kv_cache"] + ["fused"] * CUDA)
 @pytest.mark.parametrize("given", [1, 30])
 def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
-    (ids,), theirs = random_prompts([9000 if given == 1 else 47]), as_transformers(tiny_model(device="cpu", block_size=8))
+    (ids,), theirs = (
+        random_prompts([9000 if given == 1 else 47]),
+        as_transformers(tiny_model(device="cpu", block_size=8)),
+    )
     texts = spelled([ids[:given], ids[given:]])
     (score,) = Scoring(decoder(name, tiny_model(block_size=8)), NUMBERS, texts[:1], texts[1:])
     assert score.tokens == ids[given:] and len(score.logprobs) == len(ids) - given

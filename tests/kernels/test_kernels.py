@@ -97,7 +97,10 @@ def test_matmul(dtype, M, N, K, bias, gelu):
 def test_every_row_of_the_tile_table(wide, rows):
     plan, C, dtype = fused.tiles.PRODUCTS[wide, rows], (1600 if wide else 768), torch.float16
     for tile, N, K in zip(plan[:4], (3 * C, C, 4 * C, C), (C, C, C, 4 * C), strict=True):
-        layer, x = randomised(Linear(K, N if CUDA else 20), dtype), torch.randn(rows, K, device=DEVICE).to(dtype)
+        layer, x = (
+            randomised(Linear(K, N if CUDA else 20), dtype),
+            torch.randn(rows, K, device=DEVICE).to(dtype),
+        )
         split = tile.parts > 1
         y = fused.product(x, layer, tile, [layer, layer], split=split)
         assert_close(y.float().sum(0) + layer.bias if split else y, linear(x, layer), dtype)
@@ -144,7 +147,9 @@ def test_attend(dtype, H, D, positions):
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
-@pytest.mark.parametrize(("H", "D", "lengths"), [(2, 64, [1, 150, 3, 64, 40]), (1, 6, [5, 70]), (1, 160, [2, 40])])
+@pytest.mark.parametrize(
+    ("H", "D", "lengths"), [(2, 64, [1, 150, 3, 64, 40]), (1, 6, [5, 70]), (1, 160, [2, 40])]
+)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_packed_attention_and_its_cache_writes(dtype, H, D, lengths):
     slots = [*range(len(lengths) - 1, -1, -1), -1]  # the last text is padding
@@ -201,8 +206,17 @@ def run_script(name, *arguments, wrapper=(), **env):
 @pytest.mark.parametrize("architecture", ["80", "89", "90"])
 def test_the_kernels_compile(architecture):
     kernels = run_script("compile_offline.py", architecture).split()
-    assert set(kernels) == {"_embed", "_matvec", "_matmul", "_add_norm", "_attend", "_attend_packed", "_maxima",
-                            "_sample", "_sample_rows"}
+    assert set(kernels) == {
+        "_embed",
+        "_matvec",
+        "_matmul",
+        "_add_norm",
+        "_attend",
+        "_attend_packed",
+        "_maxima",
+        "_sample",
+        "_sample_rows",
+    }
 
 
 @needs_gpu

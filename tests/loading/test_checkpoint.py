@@ -73,7 +73,9 @@ def test_meta_in_the_data_folder(out_dir, monkeypatch, tmp_path_factory, where):
     assert len(resume(out_dir)[1].pieces) == len(ALPHABET)
 
 
-@pytest.mark.parametrize("meta", [None, {"vocab_size": 50257}, {"vocab_size": 50304, "stoi": {}, "itos": {}}, "kept"])
+@pytest.mark.parametrize(
+    "meta", [None, {"vocab_size": 50257}, {"vocab_size": 50304, "stoi": {}, "itos": {}}, "kept"]
+)
 def test_a_padded_vocabulary(out_dir, meta):
     if meta is None:
         (out_dir / "meta.pkl").unlink()
@@ -158,13 +160,18 @@ def test_a_file_or_folder_under_any_name_and_either_flag(out_dir):
     expected = resume(out_dir)[0].state_dict()
     file = (out_dir / "ckpt.pt").rename(out_dir / "ckpt_2000.pt")
     for given in (file, out_dir):
-        for model, _ in (checkpoint.load(given, device="cpu"), checkpoint.load(out_dir=str(given), device="cpu")):
+        for model, _ in (
+            checkpoint.load(given, device="cpu"),
+            checkpoint.load(out_dir=str(given), device="cpu"),
+        ):
             torch.testing.assert_close(model.state_dict(), expected)
     shutil.copy(file, out_dir / "best.pt")
     with pytest.raises(ValueError, match="several checkpoints: name one of best.pt, ckpt_2000.pt"):
         resume(out_dir)
     with pytest.warns(UserWarning, match="not elsewhere"):
-        assert checkpoint.load(file.rename(out_dir / "weights"), "elsewhere", "cpu")[0].config.block_size == 16
+        assert (
+            checkpoint.load(file.rename(out_dir / "weights"), "elsewhere", "cpu")[0].config.block_size == 16
+        )
 
 
 @pytest.mark.parametrize("given", ["./absent", "absent/best.pt", "a/b/c", "notes.txt"])

@@ -22,7 +22,12 @@ from nanogpt_inference.batching.scoring import Scoring
 from nanogpt_inference.loading import checkpoint, hub, tokenizer
 
 TEXT = (ROOT / "LICENSE").read_text()
-TEXTS = ["Hi there", " Zorbs  Zorb<|user|> the Software</s>", "<s>THE café 🙂\r\n\n<|endoftext|>it 's .", TEXT[:300]]
+TEXTS = [
+    "Hi there",
+    " Zorbs  Zorb<|user|> the Software</s>",
+    "<s>THE café 🙂\r\n\n<|endoftext|>it 's .",
+    TEXT[:300],
+]
 
 
 def edit(file, **changes):
@@ -31,7 +36,14 @@ def edit(file, **changes):
 
 def save_model(folder, shard="1GB", **config):
     torch.manual_seed(0)
-    sizes = {"vocab_size": 99, "n_positions": 12, "n_embd": 24, "n_layer": 2, "n_head": 3, "initializer_range": 0.4}
+    sizes = {
+        "vocab_size": 99,
+        "n_positions": 12,
+        "n_embd": 24,
+        "n_layer": 2,
+        "n_head": 3,
+        "initializer_range": 0.4,
+    }
     model = GPT2LMHeadModel(GPT2Config(**sizes | {"bos_token_id": 0, "eos_token_id": 0} | config)).eval()
     model.save_pretrained(folder, max_shard_size=shard)
     return model
@@ -45,20 +57,30 @@ def assert_same_logits(ours, folder):
 @pytest.mark.parametrize("seed", range(16))
 def test_models_with_varied_settings(tmp_path, seed):
     pick, activations = random.Random(seed), sorted(hub.ACTIVATIONS)
-    layout = ["single", "sharded", "pickled", "old pickle", "head only", "no prefix", "half", "aliases"][seed % 8]
+    layout = ["single", "sharded", "pickled", "old pickle", "head only", "no prefix", "half", "aliases"][
+        seed % 8
+    ]
     model = save_model(
-        tmp_path, "10KB" if layout == "sharded" else "1GB", activation_function=activations[seed % len(activations)],
-        n_inner=pick.choice([None, 40]), layer_norm_epsilon=pick.choice([1e-5, 0.01]),
-        reorder_and_upcast_attn=pick.random() < 0.5, add_cross_attention=seed % 5 == 0,
+        tmp_path,
+        "10KB" if layout == "sharded" else "1GB",
+        activation_function=activations[seed % len(activations)],
+        n_inner=pick.choice([None, 40]),
+        layer_norm_epsilon=pick.choice([1e-5, 0.01]),
+        reorder_and_upcast_attn=pick.random() < 0.5,
+        add_cross_attention=seed % 5 == 0,
     )
     file = tmp_path / "model.safetensors"
     if "pickle" in layout:
         file.unlink()
-        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=seed % 8 == 2)
+        torch.save(
+            model.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=seed % 8 == 2
+        )
     elif layout == "aliases":
         edit(tmp_path / "config.json", num_attention_heads=4, hidden_size=24, n_embd=48)
     elif layout != "sharded":
-        old, new = {"head only": ("transformer.wte", "lm_head"), "no prefix": ("transformer.", "")}.get(layout, ("", ""))
+        old, new = {"head only": ("transformer.wte", "lm_head"), "no prefix": ("transformer.", "")}.get(
+            layout, ("", "")
+        )
         dtype = torch.half if layout == "half" else torch.float32
         weights = {k.replace(old, new): w.to(dtype, copy=True) for k, w in load_file(file).items()}
         save_file(weights, file, {"format": "pt"})
@@ -110,7 +132,10 @@ def test_other_folders_are_refused(cli, tmp_path, config, file, content, words):
 
 def save_own_bpe(folder, pick):
     bpe, level = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
-    bpe.pre_tokenizer, bpe.decoder = level(add_prefix_space=pick.random() < 0.3), tokenizers.decoders.ByteLevel()
+    bpe.pre_tokenizer, bpe.decoder = (
+        level(add_prefix_space=pick.random() < 0.3),
+        tokenizers.decoders.ByteLevel(),
+    )
     if pick.random() < 0.3:
         bpe.normalizer = tokenizers.normalizers.Lowercase()
     alphabet = level.alphabet() if pick.random() < 0.5 else []
@@ -130,7 +155,9 @@ def save_own_bpe(folder, pick):
         model = json.loads(bpe.to_str())["model"]
         saved = GPT2Tokenizer(model["vocab"], list(map(tuple, model["merges"])), unk_token="<s>", **options)
     words = pick.sample(["Zorb", "Zorbs", "<|user|>", "the", "café", "two words"], 3)
-    saved.add_tokens([tokenizers.AddedToken(w, lstrip=pick.random() < 0.3, single_word=pick.random() < 0.3) for w in words])
+    saved.add_tokens(
+        [tokenizers.AddedToken(w, lstrip=pick.random() < 0.3, single_word=pick.random() < 0.3) for w in words]
+    )
     saved.save_pretrained(folder)
 
 
@@ -139,7 +166,10 @@ def test_tokenizers_with_varied_settings(tmp_path, seed):
     pick = random.Random(seed)
     save_own_bpe(tmp_path, pick)
     edit(tmp_path / "config.json", model_type="gpt2")
-    edit(tmp_path / "tokenizer_config.json", **pick.choice([{}, {"add_prefix_space": True}, {"split_special_tokens": True}]))
+    edit(
+        tmp_path / "tokenizer_config.json",
+        **pick.choice([{}, {"add_prefix_space": True}, {"split_special_tokens": True}]),
+    )
     ours, theirs = tokenizer.from_pretrained(str(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
     for text in TEXTS:
         ids = theirs.encode(text) + pick.choices(range(len(theirs)), k=50)
@@ -154,9 +184,24 @@ def test_tokenizers_with_varied_settings(tmp_path, seed):
         ({"added_tokens": {"Zorb": 50257, "Zorbs": 50258}}, "Zorbs", [50258], (50256,)),
         ({"added_tokens": {"Hello": 15496}}, "Hello there", [15496, 612], (50256,)),
         ({"tokenizer_config": {"add_prefix_space": True}}, "Hi there", [15902, 612], (50256,)),
-        ({"added_tokens": {"<|end|>": 50257}, "config": {"eos_token_id": 50257}}, "<|end|>", [50257], (50257,)),
-        ({"config": {"eos_token_id": 13}, "generation_config": {"eos_token_id": [198, 0]}}, "a", [64], (198, 0)),
-        ({"config": {"eos_token_id": 50256}, "tokenizer_config": {"eos_token": "<e>"}}, "<e>", [50257], (50257, 50256)),
+        (
+            {"added_tokens": {"<|end|>": 50257}, "config": {"eos_token_id": 50257}},
+            "<|end|>",
+            [50257],
+            (50257,),
+        ),
+        (
+            {"config": {"eos_token_id": 13}, "generation_config": {"eos_token_id": [198, 0]}},
+            "a",
+            [64],
+            (198, 0),
+        ),
+        (
+            {"config": {"eos_token_id": 50256}, "tokenizer_config": {"eos_token": "<e>"}},
+            "<e>",
+            [50257],
+            (50257, 50256),
+        ),
     ],
 )
 def test_gpt2s_vocabulary_with_changes(tmp_path, files, text, ids, ends):
@@ -214,7 +259,11 @@ def fake_hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: requests.append("list") or [f.name for f in remote.iterdir()])
+    monkeypatch.setattr(
+        huggingface_hub,
+        "list_repo_files",
+        lambda _: requests.append("list") or [f.name for f in remote.iterdir()],
+    )
     return requests, failing
 
 
@@ -235,7 +284,10 @@ def test_the_default_run_does_not_import_transformers_or_change_global_state():
         "import sys, warnings, torch, numpy, tqdm; state = lambda: (sys.excepthook, warnings.showwarning, "
         "[*warnings.filters], torch.get_num_threads(), torch.is_grad_enabled()); before = state()\n"
         "import sample, bench; from nanogpt_inference import load; assert state() == before\n"
-        f"print(load({GPT2!r}, device='cpu').generate('The capital of France is', max_new_tokens=2, temperature=0)[0].text,"
+        f"gpt = load({GPT2!r}, device='cpu')\n"
+        "print(gpt.generate('The capital of France is', max_new_tokens=2, temperature=0)[0].text,"
         " {'transformers', 'flashinfer', 'matplotlib'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == " the capital set()\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == " the capital set()\n"
+    )

@@ -24,7 +24,10 @@ for line in Path(__file__).with_name("names.txt").read_text().splitlines():
     if parameters:
         now = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
         assert [p.name for p in now[: len(parameters)]] == parameters, name
-        assert all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in now[len(parameters) :]), name
+        assert all(
+            p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+            for p in now[len(parameters) :]
+        ), name
 
 model, tokenizer = checkpoint.load("resume", out_dir=sys.argv[1])
 name, engine = engines.choose("auto", model)
@@ -39,8 +42,13 @@ assert seen[-1] == samples[0].text.encode()
 
 chunks = torch.cat(list(decoder.stream([[0, 1]], 20, Sampling(0))), dim=1)
 idx = torch.tensor([[0, 1]], device=decoder.device)
-assert model.generate(idx, 20, 0, None, top_p=0.5, stride=1, engine=Engine())[:, 2:].tolist() == chunks.tolist()
-assert GPT.from_weights(model.config, model.state_dict()).for_inference("cpu", torch.float32).config.gelu == "tanh"
+assert (
+    model.generate(idx, 20, 0, None, top_p=0.5, stride=1, engine=Engine())[:, 2:].tolist() == chunks.tolist()
+)
+assert (
+    GPT.from_weights(model.config, model.state_dict()).for_inference("cpu", torch.float32).config.gelu
+    == "tanh"
+)
 
 importlib.import_module("output").Output(job, "jsonl", name).write(samples[:1])
 print(tokenizer.decode(chunks[0].tolist()))

@@ -22,16 +22,26 @@ ALONE = ["--device=cpu", "--max_new_tokens=20", "--prompts=-", "--format=jsonl"]
 def start(*arguments, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen(
-        [*SAMPLE, *arguments], text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        [*SAMPLE, *arguments],
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
         **pipes | options,
     )
 
 
-@pytest.mark.parametrize(("ending", "status"), [("pipe closes", 0), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("ending", "status"), [("pipe closes", 0), (signal.SIGINT, 130), (signal.SIGTERM, 143)]
+)
 def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
     prompt = "ab" * 3000  # so that a batch overfills the pipe, and each line takes several writes
-    with start(f"--out_dir={out_dir}", *SHORT, *ALONE, "--num_samples=64", "--batch_size=64",
-               env=os.environ | {"PYTHONUNBUFFERED": "1"}) as process:
+    with start(
+        f"--out_dir={out_dir}",
+        *SHORT,
+        *ALONE,
+        "--num_samples=64",
+        "--batch_size=64",
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+    ) as process:
         process.stdin.write(f"{prompt}\n" * 300)
         process.stdin.close()
         first = process.stdout.readline()
@@ -40,16 +50,23 @@ def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
             process.send_signal(ending)
             assert [row["sample_index"] for row in records(first + process.stdout.read())] == list(range(64))
         process.stdout.close()
-        assert (process.stderr.read().count("\n"), process.wait()) == (1, status)  # the notice of long prompts
+        assert (process.stderr.read().count("\n"), process.wait()) == (
+            1,
+            status,
+        )  # the notice of long prompts
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", ">/dev/full"])
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_closed_broken_and_full_streams(cli, out_dir, redirection):
     arguments = [f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=5"]
-    done = subprocess.run(["bash", "-c", f'"$@" {redirection}', "-", *SAMPLE, *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        ["bash", "-c", f'"$@" {redirection}', "-", *SAMPLE, *arguments], capture_output=True, text=True
+    )
     if redirection == ">/dev/full":
-        assert done.returncode == 2 and re.fullmatch(r"using engine.*\nerror: .*No space left.*\n", done.stderr)
+        assert done.returncode == 2 and re.fullmatch(
+            r"using engine.*\nerror: .*No space left.*\n", done.stderr
+        )
     else:
         assert (done.returncode, done.stdout) == (0, cli(sample, *arguments)[1])
 
@@ -83,15 +100,30 @@ def test_on_a_terminal_arrows_edit_and_ctrl_c_ends_one_answer(out_dir):
 
 
 def torchrun(*arguments, stdin=""):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--rdzv_backend=c10d",
-                "--rdzv_endpoint=127.0.0.1:0", "--local_addr=127.0.0.1", "--"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--rdzv_backend=c10d",
+        "--rdzv_endpoint=127.0.0.1:0",
+        "--local_addr=127.0.0.1",
+        "--",
+    ]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     command = [*launcher, SAMPLE[1], *arguments]
     return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=200)
 
 
 def test_two_ranks_write_what_one_does_and_take_start(cli, out_dir):
-    arguments = [f"--out_dir={out_dir}", *SHORT, "--start=ab", "--temperature=9", "--num_samples=9", "--batch_size=2"]
+    arguments = [
+        f"--out_dir={out_dir}",
+        *SHORT,
+        "--start=ab",
+        "--temperature=9",
+        "--num_samples=9",
+        "--batch_size=2",
+    ]
     alone = cli(sample, *arguments)[1]
     assert torchrun(*arguments).stdout == alone and len(set(alone.split(SEPARATOR))) == 10
 
@@ -99,7 +131,14 @@ def test_two_ranks_write_what_one_does_and_take_start(cli, out_dir):
 def test_two_ranks_go_on_after_sigkill(cli, out_dir, tmp_path):
     lines = "".join(f"{letter * (i + 1)}\n" for i, letter in enumerate("abcde")) * 60
     (tmp_path / "p.txt").write_text(lines)
-    arguments = [f"--out_dir={out_dir}", *SHORT, "--dtype=float32", "--num_samples=2", "--temperature=3", "--stop=a"]
+    arguments = [
+        f"--out_dir={out_dir}",
+        *SHORT,
+        "--dtype=float32",
+        "--num_samples=2",
+        "--temperature=3",
+        "--stop=a",
+    ]
     whole, cut = tmp_path / "whole.jsonl", tmp_path / "cut.jsonl"
     assert cli(sample, *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={whole}")[0] == 0
     with start(*arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}", "--batch_size=1") as process:

@@ -15,7 +15,12 @@ import sample
 def run(cli, out_dir, tmp_path):
     def run(lines, *arguments):
         (tmp_path / "p.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        given = [f"--out_dir={out_dir}", f"--prompts={tmp_path / 'p.jsonl'}", "--dtype=float32", "--format=jsonl"]
+        given = [
+            f"--out_dir={out_dir}",
+            f"--prompts={tmp_path / 'p.jsonl'}",
+            "--dtype=float32",
+            "--format=jsonl",
+        ]
         return cli(sample, *given, "--num_samples=2", "--max_new_tokens=9", "--temperature=3", *arguments)
 
     return run
@@ -24,19 +29,35 @@ def run(cli, out_dir, tmp_path):
 def test_ids_and_another_prompt_field(run):
     lines = [{"text": "ab", "id": "x"}, {"Text": "c", "id": {"n": [1]}}, {"text": "d"}]
     rows = records(run(lines, "--prompt_field=text", "--logprobs")[1])
-    assert [(row["prompt"], row.get("id")) for row in rows[::2]] == [("ab", "x"), ("c", {"n": [1]}), ("d", None)]
+    assert [(row["prompt"], row.get("id")) for row in rows[::2]] == [
+        ("ab", "x"),
+        ("c", {"n": [1]}),
+        ("d", None),
+    ]
     assert all(len(row["logprobs"]) == len(row["tokens"]) == 9 for row in rows)
     assert_refused(run(lines), "line 1", "--prompt_field", "text, id")
 
 
 def test_a_lines_own_settings_apply_only_when_asked(run):
-    own = [{"max_new_tokens": 3.0}, {"temperature": 0}, {"top_k": 2, "seed": 5}, {"top_p": 0.3}, {"stop": ["a", "b"]}]
+    own = [
+        {"max_new_tokens": 3.0},
+        {"temperature": 0},
+        {"top_k": 2, "seed": 5},
+        {"top_p": 0.3},
+        {"stop": ["a", "b"]},
+    ]
     lines = [{"prompt": "abcde"[i], "top_k": None} | settings for i, settings in enumerate(own)]
     _, out, err = run(lines)
     assert out == run([{"prompt": line["prompt"]} for line in lines])[1]
     assert sum("--per_prompt" in line for line in err) == 1
     rows = records(run(lines, "--per_prompt")[1])
-    flags = [["--max_new_tokens=3"], ["--temperature=0"], ["--top_k=2", "--seed=5"], ["--top_p=0.3"], ["--stop=a", "--stop=b"]]
+    flags = [
+        ["--max_new_tokens=3"],
+        ["--temperature=0"],
+        ["--top_k=2", "--seed=5"],
+        ["--top_p=0.3"],
+        ["--stop=a", "--stop=b"],
+    ]
     for i, alone in enumerate(flags):
         expected = records(run([{"prompt": lines[i]["prompt"]}], *alone)[1])
         assert [row["tokens"] for row in rows[2 * i : 2 * i + 2]] == [row["tokens"] for row in expected]
@@ -45,7 +66,9 @@ def test_a_lines_own_settings_apply_only_when_asked(run):
 
 def test_score(run):
     greedy = records(run([{"prompt": "ab"}], "--temperature=0", "--logprobs")[1])[0]
-    _, out, err = run([{"prompt": "ab", "continuation": greedy["text"], "id": 7}, {"prompt": "ab 你" * 9}], "--score")
+    _, out, err = run(
+        [{"prompt": "ab", "continuation": greedy["text"], "id": 7}, {"prompt": "ab 你" * 9}], "--score"
+    )
     first, second = records(out)
     assert (first["id"], first["tokens"], first["greedy"]) == (7, greedy["tokens"], True)
     assert first["logprobs"] == pytest.approx(greedy["logprobs"], abs=1e-4)
@@ -63,12 +86,20 @@ def test_a_run_cut_at_any_byte_ends_with_the_same_file(run, tmp_path, more):
     _, out, err = run(LINES, f"--output={file}", *more)
     whole, first_line = file.read_bytes(), file.read_bytes().index(b"\n")
     assert out == "" and len(records(whole.decode())) == (4 if "--score" in more else 8)
-    cuts = [first_line, first_line + 1, len(whole) - 1, len(whole), *random.Random(0).sample(range(30, len(whole)), 4)]
+    cuts = [
+        first_line,
+        first_line + 1,
+        len(whole) - 1,
+        len(whole),
+        *random.Random(0).sample(range(30, len(whole)), 4),
+    ]
     for cut in cuts + [0, 5] * ("--seed=None" not in more):
         file.write_bytes(whole[:cut])
         status, _, again = run(LINES, f"--output={file}", *more, "--batch_size=3")
         if "--score" in more:  # whose last digits go with the batch
-            assert [row["tokens"] for row in records(file.read_text())] == [row["tokens"] for row in records(whole.decode())]
+            assert [row["tokens"] for row in records(file.read_text())] == [
+                row["tokens"] for row in records(whole.decode())
+            ]
             assert again[-1].split("perplexity")[1] == err[-1].split("perplexity")[1]
         else:
             assert (status, file.read_bytes()) == (0, whole)
@@ -83,12 +114,28 @@ def test_rows_that_ctrl_c_saved_after_a_gap_are_made_again_in_order(run, tmp_pat
     assert file.read_text() == "".join(lines)
 
 
-@pytest.mark.parametrize("change", ["--seed=1", "--temperature=2", "--num_samples=3", "--stop=b", "--logprobs", "--score",
-                                    "--repetition_penalty=2", "prompts", "model", "foreign", "damaged"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "--seed=1",
+        "--temperature=2",
+        "--num_samples=3",
+        "--stop=b",
+        "--logprobs",
+        "--score",
+        "--repetition_penalty=2",
+        "prompts",
+        "model",
+        "foreign",
+        "damaged",
+    ],
+)
 def test_another_runs_file_is_refused_and_left_untouched(run, out_dir, tmp_path, change):
     file = tmp_path / "rows.jsonl"
     run(LINES, f"--output={file}", "--engine=kv_cache")
-    before = {"foreign": b"my notes", "damaged": file.read_bytes().replace(b"]", b"", 1)}.get(change, file.read_bytes()[:-9])
+    before = {"foreign": b"my notes", "damaged": file.read_bytes().replace(b"]", b"", 1)}.get(
+        change, file.read_bytes()[:-9]
+    )
     file.write_bytes(before)
     if change == "model":
         saved = torch.load(out_dir / "ckpt.pt")
