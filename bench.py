@@ -56,7 +56,7 @@ class Settings:
     profile: bool = setting(False, "also show where a step's time goes, kernel by kernel")
     results_dir: str = setting("results", "where results.json and bench.png go", path=True)
     plot: str = setting("", "measure nothing: redraw bench.png beside this results file", path=True)
-    ragged: int | None = setting(None, "prompts in the job of mixed lengths; None: 8,000 on a GPU, else 16")
+    ragged: int | None = setting(None, "prompts in a job of mixed lengths, on the last engine; 0: no job")
 
     def sampling(self) -> Sampling:
         return Sampling(1.0, self.top_k, self.top_p)
@@ -117,7 +117,7 @@ def sweep(s: Settings) -> None:
             with results.row(name, size, floor.step_us(model, size, results.setup)) as row:
                 row |= measure(name, model, size, s)
     ran = [name for name in ENGINES if results.has_figures(name)]
-    if ran and s.ragged != 0:
+    if ran and (s.ragged or (s.ragged is None and ran[-1] == ("fused" if on_gpu(s) else "kv_cache"))):
         command.notice(f"the ragged job, on {ran[-1]}")
         results.add_ragged(measure_ragged(ran[-1], model_for(ran[-1], model, s), s))
     report.plot(results.path)

@@ -20,7 +20,7 @@ GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch
 Cache = list[Tensor]  # for each layer, its keys and values: (2, B, H, S, D)
 # Not cuDNN, torch's first choice on Hopper: it plans for about 0.1 s at every new length.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-MAX_GRAPHS, READ_EVERY = 96, 64  # graphs that a decoder keeps; steps queued on a GPU between two reads
+MAX_GRAPHS, READ_EVERY = 96, 128  # graphs that a decoder keeps; replays between two reads of the tokens
 capture_stream = memoize(torch.cuda.Stream)  # one a device: cuBLAS keeps memory for every stream
 
 
@@ -399,7 +399,7 @@ class Decoder:
                     widths = {width - stride if width > c.block_size else width for width in widths}
                     self.run(self._prefill, sampling, self.bucket(max(widths), 16), stride)
                 widths, unread = {width + 1 for width in widths}, unread + 1
-                if step % READ_EVERY == 0 or step == n - 1 or self.device.type == "cpu":
+                if step % READ_EVERY == 0 or step == n - 1 or not self.engine.graphs:
                     yield self._read(unread)
                     unread = 0
 

@@ -46,11 +46,33 @@ class HalfLinear(Linear):
             return self._product(x, self.stored)
         return _packed_product(x, self.stored)
 
+    @property
+    def packed(self) -> bool:
+        return not isinstance(self.stored, Tensor)
+
+    def _values(self) -> Tensor:
+        return self.stored.unpack()[0] if self.packed else self.stored
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.weight.is_meta:
-            plain = isinstance(self.stored, Tensor)
-            destination[f"{prefix}weight"] = self.stored if plain else self.stored.unpack()[0]
+            destination[f"{prefix}weight"] = self._values()
+
+    # New weights, loaded or assigned, make this a float32 layer again.
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._become_float32()
+        self._load_from_state_dict(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias"):
+            self._become_float32()
+        nn.Module.__setattr__(self, name, value)
+
+    def _become_float32(self) -> None:
+        weight = nn.Parameter(self._values()) if self.weight.is_meta else self.weight
+        del self.stored
+        self.__class__ = Linear  # type: ignore[assignment]
+        self.weight = weight
 
 
 def _packed_product(x: Tensor, packed: Any) -> Tensor:
@@ -68,18 +90,19 @@ def use_half_weights(model: Any) -> None:
         if 1e-3 < max(-low, high) < torch.finfo(torch.float16).max:  # below that, its values are too coarse
             for rows in layer.weight.data.split(256):  # in pieces that stay in the processor's cache
                 rows.copy_(rows.half())
-            half: Any = layer
-            half.__class__, half.stored = HalfLinear, layer.weight.data
+            layer.stored = layer.weight.data
             if layer is not model.lm_head:  # whose weight is also the embedding
-                half.weight = nn.Parameter(layer.weight.to("meta"))  # so that packing frees the memory
-            model.unpacked.append(half)
+                layer.weight = nn.Parameter(layer.weight.to("meta"))  # so that packing frees the memory
+            layer.__class__ = HalfLinear
+            model.unpacked.append(layer)
 
 
 def pack(model: Any, n: int | None = None) -> None:
     """Pack the next `n` matrices, or all. The head comes last, when the blocks have made room for it."""
     while getattr(model, "unpacked", None) and n != 0:
         layer, n = model.unpacked.pop(0), n and n - 1
-        layer.stored = torch.ops.quantized.linear_prepack_fp16(layer.stored, layer.bias)
+        if isinstance(layer, HalfLinear):
+            layer.stored = torch.ops.quantized.linear_prepack_fp16(layer.stored, layer.bias)
 
 
 def pack_as_it_pays(model: Any, steps_left: float) -> None:
@@ -100,11 +123,11 @@ def remarks(model: Any) -> list[str]:
     if not model.lm_head.weight.is_cpu or model.lm_head.weight.dtype != torch.float32:
         return []
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    half = sum(isinstance(layer, HalfLinear) for layer in layers)
+    half = [layer for layer in layers if isinstance(layer, HalfLinear)]
     if not half:
         return ["float32 weights"]
-    share = "" if half == len(layers) else f" in {half} of {len(layers)} matrices"
-    return [f"float16 weights{share} ({half - len(model.unpacked)} packed)"]
+    share = "" if half == layers else f" in {len(half)} of {len(layers)} matrices"
+    return [f"float16 weights{share} ({sum(layer.packed for layer in half)} packed)"]
 
 
 @memoize

@@ -60,6 +60,19 @@ def test_only_a_job_of_many_cached_steps_packs_and_its_text_is_the_same(n, cache
     assert not packed or list(job) == first
 
 
+@pytest.mark.parametrize("packed", [0, 9])
+@torch.no_grad()
+def test_loaded_or_assigned_weights_take_effect(packed):
+    model, other, idx = halved(tiny_model(device="cpu")), tiny_model(1, device="cpu"), torch.tensor([[1, 2]])
+    cpu.pack(model, packed)
+    before = model(idx)[0]
+    model.transformer.h[0].mlp.c_proj.weight = other.transformer.h[0].mlp.c_proj.weight
+    assert not torch.allclose(model(idx)[0], before, atol=0.01)
+    model.load_state_dict(other.state_dict())
+    cpu.pack(model)
+    torch.testing.assert_close(model(idx)[0], other(idx)[0])
+
+
 def test_the_last_line_says_which_ran(cli, out_dir, monkeypatch):
     def last_line(*arguments):
         return cli(sample, f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=2", *arguments)[2][-1]

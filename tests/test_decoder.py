@@ -73,11 +73,12 @@ def test_an_overtaken_stream_is_an_error():
         next(first)
 
 
-@pytest.mark.parametrize("n", [1, 2, 17, 40, 70])
-def test_the_graph_engines_buckets_and_reads(n):
+@pytest.mark.parametrize(("n", "sizes"), [(1, [1]), (2, [1, 1]), (17, [1, 16]), (40, [1, 16, 16, 7])])
+def test_the_graph_engines_buckets_and_reads(n, sizes, monkeypatch):
+    monkeypatch.setattr(model_py, "READ_EVERY", 16)
     model, prompts = tiny_model(block_size=80), random_prompts([3, 50])
     chunks = list(decoder("cuda_graphs", model).stream(prompts, n, GREEDY, stride=4))
-    assert chunks[0].size(1) == 1 and max(chunk.size(1) for chunk in chunks) <= model_py.READ_EVERY
+    assert [chunk.size(1) for chunk in chunks] == sizes
     assert torch.cat(chunks, dim=1).tolist() == [plain_greedy(model, prompt, n, 4) for prompt in prompts]
 
 

@@ -56,6 +56,7 @@ class Job:
         self.row_steps = 0  # of all runs: the steps taken, times the rows in each
         self._origins: list[tuple[bytes, int]] = []  # each prompt's hash, and its earlier samples
         self._repeats: Counter[bytes] = Counter()
+        self._last_first = 0
 
     def request_of(self, prompt_index: int) -> Request:
         return self.own.get(prompt_index, self.request)
@@ -105,7 +106,8 @@ class Job:
 
     def growing(self, first: int = 0) -> Iterator[list[Sample]]:
         """What `run` shows to its `watch`."""
-        self._start(anew=first == 0)
+        self._start(anew=first <= self._last_first)  # going on to the next batch is the same run
+        self._last_first = first
         entries = [self._entry(number) for number in range(first, min(first + self.batch_size, self.total))]
         scheduler = self._scheduler(iter(entries), len(entries), len(entries))
         samples = [entry.sample for entry in entries]

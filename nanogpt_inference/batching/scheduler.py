@@ -144,7 +144,6 @@ class Scheduler:
     def _steps(self, table: Table, n: int, most: int) -> int:
         """Queue up to `most` steps, and return how many."""
         decoder, steps = self.decoder, 0
-        table.reach[:n] = np.maximum(table.reach[:n], np.where(self.seat[:n] < 0, 1, self.size[:n] + most))
         while steps < most and len(live := np.flatnonzero((self.seat >= 0) & (self.left > 0))):
             full, run = live[self.size[live] > self.block], 1
             self.size[full] -= self.stride
@@ -158,6 +157,7 @@ class Scheduler:
                 widest = int(self.size[live].max())
                 if decoder.engine.cache:
                     run = min(most - steps, self.block + 1 - widest, int(self.left[live].max()))
+                    table.reach[live] = np.maximum(table.reach[live], self.size[live] + run)
                     for step in range(run):
                         table.decode(decoder, n, widest + step, self.mode)
                 else:

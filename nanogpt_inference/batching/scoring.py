@@ -51,6 +51,8 @@ class Scoring:
         prompts = named(prompts)
         self.decoder, self.names, self.prompts = decoder, list(prompts), list(prompts.values())
         self.total, self.batch_size = len(prompts), 4096 if decoder.device.type == "cuda" else 64
+        if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
+            raise ValueError(f"continuations must be a list of strings, not {type(continuations).__name__}")
         self.continuations = [None] * self.total if continuations is None else list(continuations)
         if len(self.continuations) != self.total:
             raise ValueError(f"{self.total} prompts need as many continuations")

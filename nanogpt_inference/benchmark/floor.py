@@ -48,7 +48,7 @@ def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: 
     """What a step must read: each weight, and the cache that is live on average."""
     c, size = model.config, model.lm_head.weight.element_size()
     live = batch_size * (prompt_length + max_new_tokens / 2)  # tokens
-    packed = [m for m in model.modules() if isinstance(m, HalfLinear) and not isinstance(m.stored, Tensor)]
+    packed = [m for m in model.modules() if isinstance(m, HalfLinear) and m.packed]
     halved = sum(layer.weight.numel() for layer in packed)
     return (model.get_num_params() - halved / 2 + live * 2 * c.n_layer * c.n_embd) * size
 

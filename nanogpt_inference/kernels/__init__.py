@@ -24,6 +24,6 @@ def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, norm: Lay
 def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bool = False, gelu: str = "",
            valid: int | None = None) -> Tensor:
     """`product` for any number of rows."""
-    plan = tiles.plan(max(len(x), 3), max(min(layer.weight.shape), NARROW), x.element_size() == 2)
+    plan = tiles.plan(len(x), min(layer.weight.shape), x.element_size() == 2, vectors=False)
     tile = plan.mlp_out if split else plan.mlp_in
     return product(x, layer, tile, [then] if then else [], split=split, gelu=gelu, valid=valid)

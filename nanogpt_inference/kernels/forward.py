@@ -33,14 +33,25 @@ def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
     x, arrived = embed(model, idx, pos)
     parts = bias = None
     for (block, following), kv in zip(_layers(model), cache, strict=True):
-        attn, mlp = block.attn, block.mlp
-        qkv = product(add_norm(x, parts, bias, block.ln_1), attn.c_attn, plan.qkv, [attn.c_proj, mlp.c_fc])
-        y = attend(qkv, kv, pos, arrived)
-        parts = product(y, attn.c_proj, plan.projection, [mlp.c_fc], split=True)
-        y = add_norm(x, parts, attn.c_proj.bias, block.ln_2)
-        y = product(y, mlp.c_fc, plan.mlp_in, [mlp.c_proj], gelu=c.gelu)
-        parts, bias = product(y, mlp.c_proj, plan.mlp_out, [following], split=True), mlp.c_proj.bias
+        y = attend(_before_attention(x, parts, bias, block, plan), kv, pos, arrived)
+        parts, bias = _after_attention(x, y, block, following, plan), block.mlp.c_proj.bias
     return product(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
+
+
+def _before_attention(x: Tensor, parts: Tensor | None, bias: Tensor | None, block: Block,
+                      plan: tiles.Plan) -> Tensor:
+    """Add the last block's parts and bias to x, and return this block's QKV."""
+    later = [block.attn.c_proj, block.mlp.c_fc]
+    return product(add_norm(x, parts, bias, block.ln_1), block.attn.c_attn, plan.qkv, later)
+
+
+def _after_attention(x: Tensor, y: Tensor, block: Block, following: nn.Linear, plan: tiles.Plan) -> Tensor:
+    """Add attention's output `y` to x, and return the parts of the MLP's."""
+    attn, mlp = block.attn, block.mlp
+    parts = product(y, attn.c_proj, plan.projection, [mlp.c_fc], split=True)
+    y = add_norm(x, parts, attn.c_proj.bias, block.ln_2)
+    y = product(y, mlp.c_fc, plan.mlp_in, [mlp.c_proj], gelu=mlp.config.gelu)
+    return product(y, mlp.c_proj, plan.mlp_out, [following], split=True)
 
 
 def _decode_few(model: GPT, idx: Tensor, pos: Tensor, cache: Cache, plan: tiles.Plan) -> Tensor:
@@ -68,19 +79,18 @@ def packed(model: GPT, idx: Tensor, slot: Tensor | None, pos: Tensor, cache: Cac
 
     Returns what the head takes, for the tokens numbered `wanted`. Only those pass the end of the last block.
     """
-    x, _ = embed(model, idx, pos)
+    c, (x, _) = model.config, embed(model, idx, pos)
+    few = cache and len(x) <= 128 and model.lm_head.weight.element_size() == 2  # more tiles, more to compile
+    plan = tiles.plan(len(x), c.n_embd, half=True, vectors=False) if few else tiles.ALL_CUBLAS
     parts = bias = None
-    for i, block in enumerate(model.transformer.h):
-        attn, mlp = block.attn, block.mlp
-        qkv = product(add_norm(x, parts, bias, block.ln_1), attn.c_attn, tiles.CUBLAS)
-        y = attend_packed(qkv, model.config.n_head, slot, pos, cache[i] if cache else None)
-        if i == model.config.n_layer - 1:
+    for i, (block, following) in enumerate(_layers(model)):
+        qkv = _before_attention(x, parts, bias, block, plan)
+        y = attend_packed(qkv, c.n_head, slot, pos, cache[i] if cache else None)
+        if i == c.n_layer - 1:
             if wanted is None:
                 return None
             x, y = x[wanted], y[wanted]
-        y = add_norm(x, product(y, attn.c_proj, tiles.CUBLAS, split=True), attn.c_proj.bias, block.ln_2)
-        y = product(y, mlp.c_fc, tiles.CUBLAS, gelu=model.config.gelu)
-        parts, bias = product(y, mlp.c_proj, tiles.CUBLAS, split=True), mlp.c_proj.bias
+        parts, bias = _after_attention(x, y, block, following, plan), block.mlp.c_proj.bias
     return add_norm(x, parts, bias, model.transformer.ln_f)
 
 

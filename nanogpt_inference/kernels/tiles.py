@@ -93,8 +93,8 @@ PRODUCTS = {  # (wide, the most rows): the plan
 }
 # Few heads get large programs, which finish in one turn; many get small ones, which pack well.
 DECODE_ATTENTION = {  # (long cache, the most heads a multiprocessor): slots a turn, warps
-    (False, 1): (128, 8), (False, 2): (64, 4), (False, 6.5): (32, 2), (False, 32): (8, 1),
-    (False, 1e9): (32, 2), (True, 1.5): (128, 8), (True, 12): (64, 4), (True, 1e9): (32, 2),
+    (False, 1): (128, 8), (False, 2): (64, 4), (False, 6.5): (32, 2), (False, 1e9): (8, 1),
+    (True, 1.5): (128, 8), (True, 12): (64, 4), (True, 1e9): (32, 2),
 }
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}  # 16-bit heads up to 128 wide: tokens, warps, stages
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
@@ -115,12 +115,12 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 
-def plan(rows: int, n_embd: int, half: bool) -> Plan:
+def plan(rows: int, n_embd: int, half: bool, vectors: bool = True) -> Plan:
     wide = n_embd > NARROW
-    if rows <= max(1, 2048 // n_embd):  # `_matvec` reads the weights again for each row
+    if vectors and rows <= max(1, 2048 // n_embd):  # `_matvec` reads the weights again for each row
         return PRODUCTS[wide, 1]
     for (for_wide, most), found in PRODUCTS.items():
-        if half and for_wide == wide and rows <= most:
+        if half and for_wide == wide and max(rows, 2) <= most:
             return found
     return ALL_CUBLAS
 

@@ -121,6 +121,7 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
             handlers[number] = signal.signal(number, note)
     try:
         yield check
+        check()
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -3,7 +3,6 @@
 import codecs
 import json
 import re
-import sys
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark begins wit
 def read_text(path: str) -> str:
     """A file, or standard input for "-", without a byte-order mark and with \\n for line ends."""
     try:
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             data = b"".join(islice(iter(lambda: file.read(2**20), b""), MAX_FILE_BYTES // 2**20 + 1))
     except OSError as error:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from error

@@ -19,7 +19,8 @@ from nanogpt_inference.model import GPT
 def run_name(seed: int, model: GPT, facts: Iterable[Any]) -> str:
     digest, c = hashlib.blake2b(digest_size=8), model.config
     # A sum of each tensor's bits is exact, and reads gigabytes in a moment.
-    sums = [int(w.view(torch.int16).sum(-1, dtype=torch.int32).sum()) for w in model.state_dict().values()]
+    bits = [w.contiguous().view(torch.int16) for w in model.state_dict().values()]
+    sums = [int(w.sum(-1, dtype=torch.int32).sum()) for w in bits]
     for fact in (sums, c.n_head, c.gelu, c.eps, *facts):
         digest.update(repr(fact).encode(errors="backslashreplace"))
     return f"{seed}/{digest.hexdigest()}"
@@ -55,10 +56,12 @@ def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str
     What follows them is cut off, to be made again: a torn line, or rows that Ctrl-C saved after a gap.
     """
     start, done, kept, gap = json.dumps({"run": run})[:-1], 0, 0, False
+    prefixes = [re.escape(start[:n]) for n in range(len(start))]
+    torn = re.compile("|".join([*prefixes, r'\{"run": "-?\d+']))  # a new seed's digits tell nothing
     file.seek(0)
     for number, line in enumerate(iter(file.readline, ""), start=1):
         whole = line.endswith("\n")
-        if not (line.startswith(start) or (not whole and start.startswith(line))):
+        if not (line.startswith(start) or (not whole and torn.fullmatch(line))):
             raise ValueError(f"{file.name} line {number} is from another model, prompts, settings or "
                              "program: choose another --output")
         try:

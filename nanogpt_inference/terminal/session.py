@@ -28,7 +28,7 @@ Settings = Any  # sample.py's dataclass, which the package does not import
 def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
     """Settle what depends on which settings were given, and check the rest."""
     if s.init_from == "auto":
-        s.init_from = "resume" if "out_dir" in given or any(Path(s.out_dir).glob("*.pt")) else "gpt2"
+        s.init_from = "resume" if "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt")) else "gpt2"
     if s.interactive and "num_samples" not in given:
         s.num_samples = 1
     if ("start" in given) + ("prompts" in given) + s.interactive > 1:

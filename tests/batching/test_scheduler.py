@@ -281,6 +281,37 @@ def test_overflow_touches_only_a_live_row(name):
     assert tokens(d, prompts, request) == clean
 
 
+def test_a_row_that_slid_and_overflowed_unread_leaves_no_nan():
+    model = tiny_model(block_size=12)
+    d, request = (
+        decoder("cuda_graphs", model),
+        Request(1, 3, GREEDY, stop_at_eot=False, stride=3, batch_size=1),
+    )
+    first = plain_greedy(model, [1] * 12, 2, stride=3)
+    assert first[0] != first[1]
+    decode, stop = d.engine.decode, replace(request, max_new_tokens=40, stop=NUMBERS.decode(first))
+
+    def overflowing(model, idx, pos, cache):  # from the step after the stop string on
+        logits = decode(model, idx, pos, cache)
+        cache[0][:, :, :, 11] += torch.where(pos[:, None, None] == 10, torch.nan, 0.0)
+        return logits
+
+    d.engine = replace(d.engine, decode=overflowing)
+    assert tokens(d, [[1] * 12, [2]], request, {0: stop}) == [[], plain_greedy(model, [2], 3)]
+
+
+def test_a_batch_run_again_follows_torchs_seed():
+    job, runs = (
+        Job(decoder("kv_cache", tiny_model()), NUMBERS, ["1"], Request(4, 9, Sampling(3), batch_size=2)),
+        [],
+    )
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        runs.append(job.run(2))
+    torch.manual_seed(1)
+    assert list(job)[2:] == runs[0] == runs[2] != runs[1]
+
+
 @pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
 def test_jobs_on_one_decoder_take_turns(name):
     model = tiny_model()

@@ -12,6 +12,7 @@ import pytest
 from helpers import ROOT, records, scripted_checkpoint
 
 import sample
+from nanogpt_inference.terminal import command
 from nanogpt_inference.terminal.output import SEPARATOR
 
 SAMPLE = [sys.executable, str(ROOT / "sample.py")]
@@ -97,6 +98,12 @@ def test_on_a_terminal_arrows_edit_and_ctrl_c_ends_one_answer(out_dir):
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_a_signal_after_the_last_check_is_not_dropped():
+    with pytest.raises(command.Terminated), command.deferred_interrupts() as check:
+        check()
+        signal.raise_signal(signal.SIGTERM)
 
 
 def torchrun(*arguments, stdin=""):

@@ -93,7 +93,7 @@ def test_a_run_cut_at_any_byte_ends_with_the_same_file(run, tmp_path, more):
         len(whole),
         *random.Random(0).sample(range(30, len(whole)), 4),
     ]
-    for cut in cuts + [0, 5] * ("--seed=None" not in more):
+    for cut in [*cuts, 0, 5, 11]:
         file.write_bytes(whole[:cut])
         status, _, again = run(LINES, f"--output={file}", *more, "--batch_size=3")
         if "--score" in more:  # whose last digits go with the batch
@@ -101,6 +101,8 @@ def test_a_run_cut_at_any_byte_ends_with_the_same_file(run, tmp_path, more):
                 row["tokens"] for row in records(whole.decode())
             ]
             assert again[-1].split("perplexity")[1] == err[-1].split("perplexity")[1]
+        elif "--seed=None" in more and cut < 30:  # the seed is lost, so a new run begins
+            assert (status, len(records(file.read_text()))) == (0, 8)
         else:
             assert (status, file.read_bytes()) == (0, whole)
 
