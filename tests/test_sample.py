@@ -82,6 +82,7 @@ def test_help_lists_every_setting(cli):
         ("--prompts=nowhere", "nowhere"),
         ("--prompts=", "needs a file"),
         ("--start=a --prompts=-", "only one"),
+        ("--init_from=./no/such/folder", "no folder"),
         ("--stop=\udcff", "--stop"),
     ],
 )

@@ -48,8 +48,6 @@ def load(init_from: str | os.PathLike[str] | None = None, out_dir: str | os.Path
     """
     where = placement(device, dtype)
     resume = init_from == "resume" or (init_from is None and out_dir is not None)
-    if not resume and out_dir not in (None, "out"):
-        warnings.warn(f"loading {init_from}, not {out_dir}: `init_from` overrides `out_dir`", stacklevel=2)
     given = ("out" if out_dir is None else out_dir) if resume else "gpt2" if init_from is None else init_from
     if not isinstance(given, str | os.PathLike) or not given:
         raise ValueError(f"the model must be given as a name or a path, not {given!r}")
@@ -57,6 +55,8 @@ def load(init_from: str | os.PathLike[str] | None = None, out_dir: str | os.Path
     hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(given)) and path.suffix not in CHECKPOINTS
     if not path.exists() and (resume or not hub_name):
         raise ValueError(f"there is no folder or file {given}: check the path")
+    if not resume and out_dir not in (None, "out"):
+        warnings.warn(f"loading {init_from}, not {out_dir}: `init_from` overrides `out_dir`", stacklevel=2)
     if file := _checkpoint_at(path, resume):
         model, tokenizer = _resume(file)
     else:

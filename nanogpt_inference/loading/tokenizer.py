@@ -53,7 +53,8 @@ def from_pretrained(name: str) -> Tokenizer:
     files = [path for path in map(file.with_name, SHA256) if path.is_file()]
     own = all(hashlib.sha256(path.read_bytes()).hexdigest().startswith(SHA256[path.name]) for path in files)
     changed = special or added or config.get("tokenizer_class") or settings.keys() - {"model_max_length"}
-    tokenizer = _gpt2s_own(file) if own and not changed else _by_transformers(file, bool(config or settings))
+    names_class = "model_type" in config or "tokenizer_class" in config | settings
+    tokenizer = _gpt2s_own(file) if own and not changed else _by_transformers(file, names_class)
 
     # transformers stops by the generation file, if any. People also name an end only in the tokenizer.
     listed = (generation or config).get("eos_token_id")
@@ -83,12 +84,12 @@ def _gpt2s_own(file: Path) -> Tokenizer:
     return Tokenizer(lambda text: encoding.encode(text, allowed_special="all"), pieces, 50256)
 
 
-def _by_transformers(file: Path, has_config: bool) -> Tokenizer:
+def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
     from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast
 
     bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer  # beside a ckpt.pt
     try:
-        theirs = (AutoTokenizer if has_config else bare).from_pretrained(file.parent, trust_remote_code=False)
+        theirs = (AutoTokenizer if names_class else bare).from_pretrained(file.parent, trust_remote_code=False)
         backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
         probe = [*ids, *theirs.encode("a . it 's")]  # the call also readies the backend, as the settings say
         flag = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"

@@ -206,7 +206,6 @@ def test_tokenizers_with_varied_settings(tmp_path, seed):
 )
 def test_gpt2s_vocabulary_with_changes(tmp_path, files, text, ids, ends):
     copy_gpt2_vocabulary(tmp_path)
-    edit(tmp_path / "config.json", model_type="gpt2")
     for name, content in files.items():
         edit(tmp_path / f"{name}.json", **content)
     ours = tokenizer.from_pretrained(str(tmp_path))
