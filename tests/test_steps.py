@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import CUDA, DEVICE, ROOT, engine, plain_greedy, random_prompts, tiny_model
 
+import sample
 from nanogpt_inference.benchmark.runners import as_transformers
 
 DIFFS = sorted((ROOT / "docs/steps").glob("*.diff"), reverse=True)
@@ -30,13 +31,9 @@ def stage(n, folder, monkeypatch):
     subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
     for diff in DIFFS[: 4 - n]:
         subprocess.run(["git", "apply", "-R", diff], cwd=folder, check=True)
-    return imported(folder / "model.py", monkeypatch)
-
-
-def imported(file, monkeypatch):
-    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec = importlib.util.spec_from_file_location("stage", folder / "model.py")
     module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, file.stem, module)
+    monkeypatch.setitem(sys.modules, "stage", module)
     spec.loader.exec_module(module)
     return module
 
@@ -56,7 +53,7 @@ def test_each_stage_gives_the_reference_logits_and_greedy_tokens(n, tmp_path, mo
     source = (tmp_path / "model.py").read_text() + (tmp_path / "sample.py").read_text()
     assert [word in source for word in ("def decode", "flashinfer", "CUDAGraph")] == [n >= 2, n >= 3, n >= 4]
     if n == 3 and CUDA and engine("sampling", today):
-        e = module.Engine(imported(tmp_path / "sample.py", monkeypatch).sample_by_rejection)
+        e = module.Engine(sample.sample_by_rejection)  # as step 3 adds it: step 4 leaves it alone
         assert model.generate(idx, 25, top_k=1, top_p=0.9, engine=e).tolist() == expected
 
 

@@ -222,6 +222,7 @@ def test_the_kernels_compile(architecture):
 @needs_gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean():
-    wrapper = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"]
+    # Triton 3.9 tries a driver call that may fail, and then takes another: no fault of memory.
+    wrapper = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
     out = run_script("small_runs.py", wrapper=wrapper, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "finished" in out and "ERROR SUMMARY: 0 errors" in out
