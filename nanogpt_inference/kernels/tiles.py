@@ -119,6 +119,8 @@ def plan(rows: int, n_embd: int, half: bool, vectors: bool = True) -> Plan:
     wide = n_embd > NARROW
     if vectors and rows <= max(1, 2048 // n_embd):  # `_matvec` reads the weights again for each row
         return PRODUCTS[wide, 1]
+    if 768 < n_embd <= NARROW:  # the row for 8 holds all of gpt2's QKV weights, and is slow where it cannot
+        rows = max(rows, 16)
     for (for_wide, most), found in PRODUCTS.items():
         if half and for_wide == wide and max(rows, 2) <= most:
             return found
