@@ -1,10 +1,8 @@
 """What the benchmark reports. How fast anything is, no test says."""
 
 import json
-import shutil
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -67,8 +65,11 @@ def test_results_table_and_plot(sweep, cli, tmp_path):
 
 
 def test_a_plot_of_every_engine_is_not_cut_off(tmp_path):
-    results = shutil.copy(ROOT / "docs/results/gpt2/results.json", tmp_path)
-    bench_report.plot(Path(results))
+    ours, peers = (
+        json.loads((ROOT / f"docs/results/{n}/results.json").read_text()) for n in ("gpt2", "peers")
+    )
+    (tmp_path / "results.json").write_text(json.dumps(ours | {"rows": ours["rows"] + peers["rows"]}))
+    bench_report.plot(tmp_path / "results.json")
     pixels = imread(tmp_path / "bench.png")
     assert pixels.min() < 1 and pixels[:, [0, -1]].min() == pixels[[0, -1]].min() == 1
 

@@ -89,7 +89,8 @@ def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
 
     bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer  # beside a ckpt.pt
     try:
-        theirs = (AutoTokenizer if names_class else bare).from_pretrained(file.parent, trust_remote_code=False)
+        loader = AutoTokenizer if names_class else bare
+        theirs = loader.from_pretrained(file.parent, trust_remote_code=False)
         backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
         probe = [*ids, *theirs.encode("a . it 's")]  # the call also readies the backend, as the settings say
         flag = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
