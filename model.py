@@ -289,7 +289,7 @@ class Batch:
         self.seed = self.tokens.new_zeros(1)  # for samplers that do not use torch's generator
 
     def load(self, prompts: list[list[int]]) -> Tensor:
-        width, flat = max(map(len, prompts)), array("q")  # ten times as fast as torch.tensor(lists)
+        width, flat = max(map(len, prompts)), array("q")  # torch.tensor is slow on lists
         for prompt in prompts:
             flat.fromlist([len(prompt)] + prompt + [0] * (width - len(prompt)))
         rows = torch.frombuffer(flat, dtype=torch.long).view(len(prompts), -1)
@@ -351,7 +351,7 @@ class Decoder:
 
     def _what_graphs_freeze(self) -> tuple:
         modules: list[Any] = [self.model]
-        for module in modules:  # ten times as fast as model.parameters()
+        for module in modules:  # model.parameters() would delay the first token
             modules += module._modules.values()
         addresses = [p.data_ptr() for m in modules for p in m._parameters.values() if p is not None]
         return addresses, self.engine, self.model.training, repr(self.model.config)
