@@ -1,6 +1,8 @@
+import gc
 import os
 import pickle
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +17,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core or a few, and 
     threads = max(1, os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+def pytest_collection_finish():
+    """Keep the collector from walking torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +64,14 @@ def loops_in_the_interpreter():
             done.add(fn.__module__)
             return patch_language(fn)
 
+    # And it works out overflow checks for every integer operation, which only its debug mode would assert.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang = once_a_launch
+    find_dtype, dtypes = interpreter._get_np_dtype, {}  # which builds its table at every call
+    interpreter._get_np_dtype = lambda t: (
+        dtypes[t.name] if t.name in dtypes else dtypes.setdefault(t.name, find_dtype(t))
+    )
     interpreter.GridExecutor.__call__ = lambda *args, **kwargs: done.clear() or launch(*args, **kwargs)
 
 

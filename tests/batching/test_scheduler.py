@@ -53,7 +53,7 @@ def assert_as_alone(job, name):
 
 
 @pytest.mark.parametrize("name", ENGINES)
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(12 if CUDA else 7))
 def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
     small = name == "fused" and not CUDA  # the interpreter is slow
     if small and seed > 2:

@@ -1,5 +1,6 @@
 """Compile, with no GPU, the kernels that GPT-2's width would launch on sm_NN. Prints their names."""
 
+import gc
 import sys
 
 import torch
@@ -8,8 +9,9 @@ from triton.backends.compiler import GPUTarget
 
 from model import GPT, Batch, GPTConfig, Sampling
 from nanogpt_inference.batching.rows import Rows
-from nanogpt_inference.kernels import forward, products, sampler, tiles
+from nanogpt_inference.kernels import attention, forward, products, sampler, tiles
 
+gc.disable()  # a short process that makes many objects
 architecture = int(sys.argv[1])
 gpu = {
     80: tiles.Hardware(108, 163 * 1024, False),
@@ -51,4 +53,4 @@ for rows, dtype, gelu in [(1, torch.half, "tanh"), (8, torch.bfloat16, "exact"),
         sampler.sample(logits, Sampling(1, 200, 0.9), batch)
     if rows == 8:
         sampler.sample_rows(logits, Rows(rows, 8, torch.device("cpu")))
-        forward.prefill(model, batch.tokens, batch.pos, cache)
+        attention.attend_packed(logits.new_empty(rows, 3 * 768), 12, batch.pos, batch.pos, cache[0])
