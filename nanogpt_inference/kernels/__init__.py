@@ -17,8 +17,8 @@ __all__ = ["NARROW", "Hardware", "add_norm", "attend", "decode", "embed", "hardw
 def matvec(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, norm: LayerNorm | None = None,
            add_to: Tensor | None = None, gelu: str = "", valid: int | None = None) -> Tensor:
     """`product` for a few rows. `then` is a layer to prefetch."""
-    tile = tiles.plan(1, x.size(1), half=True).qkv._replace(ahead=2.5)
-    return product(x, layer, tile, [then] if then else [], norm=norm, add_to=add_to, gelu=gelu, valid=valid)
+    tile = tiles.plan(1, x.size(1), half=True).qkv._replace(overlap=tiles.Overlap(before=2.5))
+    return product(x, layer, tile, then, norm=norm, add_to=add_to, gelu=gelu, valid=valid)
 
 
 def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bool = False, gelu: str = "",
@@ -26,4 +26,4 @@ def matmul(x: Tensor, layer: nn.Linear, then: nn.Linear | None = None, split: bo
     """`product` for any number of rows."""
     plan = tiles.plan(len(x), min(layer.weight.shape), x.element_size() == 2, vectors=False)
     tile = plan.mlp_out if split else plan.mlp_in
-    return product(x, layer, tile, [then] if then else [], split=split, gelu=gelu, valid=valid)
+    return product(x, layer, tile, then, split=split, gelu=gelu, valid=valid)

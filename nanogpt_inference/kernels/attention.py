@@ -1,7 +1,5 @@
 """Attention: for one new token a row against the cache, and for prompts packed end to end."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
@@ -11,89 +9,116 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 
 from nanogpt_inference.kernels import tiles
-from nanogpt_inference.kernels.launch import launch, prefetch, prefetch_arguments, wait
+from nanogpt_inference.kernels.arithmetic import LOG2_E, sum_of_warps
+from nanogpt_inference.kernels.launch import launch, overlap_arguments, prefetch, wait
 
 
 @triton.jit
-def _past(KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: constexpr) -> Value:
-    """The keys and values in slots `s`, as far as they come before `pos`."""
-    d = tl.arange(0, BD)[None, :]
-    at, live = s[:, None] * D + d, (s[:, None] < pos) & (d < D)
-    return (tl.load(KEYS + at, live, 0.0, eviction_policy="evict_first"),
-            tl.load(VALUES + at, live, 0.0, eviction_policy="evict_first"))
+def _past(KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: constexpr,
+          R: constexpr) -> Value:
+    """R tiles of keys and R of values, from slots `s` on, as far as they come before `pos`."""
+    d, keys, values = tl.arange(0, BD)[None, :], (), ()  # type: (Value, Value, Value)
+    for r in tl.static_range(R):
+        slot = s + r * s.shape[0]
+        live = (slot >= 0) & (slot < pos) & (d < D)
+        keys += (tl.load(KEYS + slot * D + d, live, 0.0, eviction_policy="evict_first"),)
+        values += (tl.load(VALUES + slot * D + d, live, 0.0, eviction_policy="evict_first"),)
+    return keys, values
+
+
+@triton.jit
+def _turn(q: Value, ks: Value, vs: Value, s: Value, pos: Value, top: Value, total: Value, values: Value,
+          D: constexpr, R: constexpr) -> Value:
+    """Bring those tiles into each lane's running softmax: top score, total weight, weighted values."""
+    scores, new_top = (), top  # type: (Value, Value)
+    for r in tl.static_range(R):
+        score = tl.sum(q * ks[r], 1, keep_dims=True) * (D**-0.5 * LOG2_E)
+        scores += (tl.where(s + r * s.shape[0] < pos, score, float("-inf")),)
+        new_top = tl.maximum(new_top, scores[r])
+    fade = tl.exp2(top - new_top)
+    total, values = total * fade, values * fade
+    for r in tl.static_range(R):
+        weight = tl.exp2(scores[r] - new_top)
+        total, values = total + weight, values + weight * vs[r]
+    return new_top, total, values
 
 
 @triton.jit(do_not_specialize=["early"])
 def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED: Value, ARRIVED: Value,
-            head_stride: Value, A: Value, a_bytes: Value, B: Value, b_bytes: Value, early: Value,
-            H: constexpr, D: constexpr, BD: constexpr, BS: constexpr, SPLITS: constexpr,
+            head_stride: Value, NEXT: Value, before: Value, after: Value, early: Value, H: constexpr,
+            D: constexpr, BD: constexpr, LANES: constexpr, R: constexpr, WARPS: constexpr, SPLITS: constexpr,
             PDL: constexpr) -> None:
     """Attention for one head of one new token, which it also writes to the cache.
 
-    It reads the live slots only, BS at a time. Each of the BS lanes keeps a running softmax of its
-    own (top score, total weight, weighted values), so the loop needs no barrier; lanes merge at the
-    end. Up to SPLITS programs take turns at a long context, and the last to finish merges them.
+    It reads the live slots only, R for each lane in a turn, and the new token counts as slot -1. Each lane
+    keeps a running softmax of its own, so the loop needs no barrier; lanes merge at the end. Up to SPLITS
+    programs take turns at a long context, and the last to finish merges them.
     """
-    head, split = tl.program_id(0), tl.program_id(1)  # head counts on through the rows
+    head, split = tl.program_id(0), tl.program_id(1) if SPLITS > 1 else 0  # head counts on through the rows
     pos = tl.load(POS + head // H).to(tl.int32)
-    busy = tl.minimum(tl.maximum(tl.cdiv(pos, BS), 1), SPLITS)
-    prefetch(A, a_bytes, B, b_bytes, PDL)
-    if split >= busy:
+    TURN: constexpr = R * LANES
+    busy = tl.minimum(pos // TURN + 1, SPLITS)
+    prefetch(NEXT, before, PDL)
+    if SPLITS > 1 and split >= busy:
         return
     KEYS += head.to(tl.int64) * head_stride
     VALUES += head.to(tl.int64) * head_stride
-    lane, d = tl.arange(0, BS), tl.arange(0, BD)[None, :]
-    k, v = _past(KEYS, VALUES, split * BS + lane, pos, D, BD)
+    s = split * TURN + tl.arange(0, LANES)[:, None] - 1
+    ks, vs = _past(KEYS, VALUES, s, pos, D, BD, R)
+    next_ks, next_vs = _past(KEYS, VALUES, s + SPLITS * TURN, pos, D, BD, R)  # always one turn ahead
     wait(early, PDL)
 
-    each_lane = d + tl.zeros((BS, BD), tl.int32)
-    mine = QKV + (head // H * 3 * H + head % H) * D + each_lane  # QKV is (B, 3, H, D)
-    q = tl.load(mine, d < D, 0.0).to(tl.float32) * D**-0.5
+    d = tl.arange(0, BD)[None, :] + tl.zeros((LANES, BD), tl.int32)
+    mine = QKV + (head // H * 3 * H + head % H) * D + d  # QKV is (B, 3, H, D)
+    q = tl.load(mine, d < D, 0.0).to(tl.float32)
     new_k, new_v = tl.load(mine + H * D, d < D, 0.0), tl.load(mine + 2 * H * D, d < D, 0.0)
-    first = split * BS + lane == 0  # this lane starts with the new token, the others with nothing
-    tl.store(KEYS + pos * D + each_lane, new_k, first[:, None] & (d < D))
-    tl.store(VALUES + pos * D + each_lane, new_v, first[:, None] & (d < D))
-    top = tl.where(first, tl.sum(q * new_k, 1), -1e30)
-    total = tl.where(first, 1.0, 0.0)
-    values = total[:, None] * new_v
-    for start in range(split * BS, pos, SPLITS * BS):
-        next_k, next_v = _past(KEYS, VALUES, start + SPLITS * BS + lane, pos, D, BD)  # one turn ahead
-        score = tl.where(start + lane < pos, tl.sum(q * k, 1), float("-inf"))
-        new_top = tl.maximum(top, score)
-        fade, weight = tl.exp(top - new_top), tl.exp(score - new_top)
-        values = values * fade[:, None] + weight[:, None] * v
-        top, total, k, v = new_top, total * fade + weight, next_k, next_v
-    best = tl.max(top, 0)
-    fade = tl.exp(top - best)
-    mass = tl.sum(total * fade, 0)
-    y = tl.sum(values * fade[:, None], 0, keep_dims=True) / mass
+    ks, vs = (tl.where(s < 0, new_k, ks[0]),) + ks[1:], (tl.where(s < 0, new_v, vs[0]),) + vs[1:]
+    tl.store(KEYS + pos * D + d, new_k, (s < 0) & (d < D))
+    tl.store(VALUES + pos * D + d, new_v, (s < 0) & (d < D))
+    nothing = tl.zeros((LANES, 1), tl.float32)
+    top, total, values = _turn(q, ks, vs, s, pos, nothing - 1e30, nothing, tl.zeros_like(q), D, R)
+    for on in range(SPLITS * TURN, pos + 1 - split * TURN, SPLITS * TURN):
+        ks, vs = next_ks, next_vs
+        next_ks, next_vs = _past(KEYS, VALUES, s + on + SPLITS * TURN, pos, D, BD, R)
+        top, total, values = _turn(q, ks, vs, s + on, pos, top, total, values, D, R)
+    prefetch(NEXT, after, PDL)
+
+    best = tl.max(top)
+    fade = tl.exp2(top - best)
+    values = tl.sum((values * fade).reshape(WARPS, LANES // WARPS, BD), 1).trans()
+    total = tl.sum((total * fade).reshape(WARPS, LANES // WARPS, 1), 1).trans().broadcast_to(BD, WARPS)
+    both = sum_of_warps(tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS))  # in one exchange
+    values, total = both.reshape(BD, 2).split()
+    y, d = values / total, tl.arange(0, BD)
 
     if SPLITS > 1:  # known when compiling; the next condition, only when running
         if busy > 1:
             SHARED += head * SPLITS * 2 * BD  # for each split: its y, then the log of its mass
             tl.store(SHARED + split * 2 * BD + d, y)
-            tl.store(SHARED + split * 2 * BD + BD, best + tl.log(mass))
+            tl.store(SHARED + split * 2 * BD + BD + d, best + tl.log2(total))
             tl.debug_barrier()  # all threads have stored before one of them says so
             if tl.atomic_add(ARRIVED + head, 1) < busy - 1:
                 return
             tl.store(ARRIVED + head, 0)  # for the next layer
             i = tl.arange(0, SPLITS)[:, None]
-            ys = tl.load(SHARED + i * 2 * BD + d, i < busy, 0.0, cache_modifier=".cg")
-            logs = tl.load(SHARED + i * 2 * BD + BD, i < busy, -1e30, cache_modifier=".cg")
-            share = tl.exp(logs - tl.max(logs))
-            y = tl.sum(ys * share, 0, keep_dims=True) / tl.sum(share)
+            ys = tl.load(SHARED + i * 2 * BD + d[None, :], i < busy, 0.0, cache_modifier=".cg")
+            logs = tl.load(SHARED + i * 2 * BD + BD + d[None, :], i < busy, -1e30, cache_modifier=".cg")
+            share = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+            y = tl.sum(ys * share, 0) / tl.sum(share, 0)
     tl.store(Y + head * D + d, y, d < D)
 
 
-def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, later: Sequence[nn.Linear] = (),
-           ahead: float = 0) -> Tensor:
+def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, tile: tiles.Attention = tiles.ATTENTION,
+           then: nn.Linear | None = None) -> Tensor:
     _, B, H, S, D = cache.shape
-    BD, (BS, warps, splits) = next_power_of_2(D), tiles.decode_attention(B * H, S, tiles.hardware(qkv.device))
+    tile, splits = tiles.decode_attention(tile, B * H, S, tiles.hardware(qkv.device))
+    BD = next_power_of_2(D)
+    lanes = tile.warps * 256 // max(BD, 64)  # eight values a thread
     y = qkv.new_empty(B, H * D)
     shared = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
     launch(_attend, (B * H, splits), qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2),
-           *prefetch_arguments(later, ahead, qkv), int(tiles.attention_is_early(B, H * D)), H=H, D=D, BD=BD,
-           BS=BS * 64 // max(BD, 64), SPLITS=splits, num_warps=warps)
+           *overlap_arguments(tile.overlap, then, qkv), H=H, D=D, BD=BD, LANES=lanes, R=tile.slots,
+           WARPS=tile.warps, SPLITS=splits, num_warps=tile.warps)
     return y
 
 
@@ -101,7 +126,7 @@ def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, later: Sequ
 def _fold(q: Value, k: Value, v: Value, visible: Value, top: Value, total: Value, values: Value,
           D: constexpr) -> Value:
     """Bring one tile of keys into each query's running softmax: top score, total weight, weighted values."""
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (D**-0.5 * 1.4426950408889634)  # for exp2
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (D**-0.5 * LOG2_E)
     scores = tl.where(visible, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
     fade, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])

@@ -1,11 +1,12 @@
 """GPT-2's forward pass in fused kernels.
 
 A captured torch step is about 150 small kernels, and each spends longer starting and draining than
-working. Two things remove that:
+working. Three things remove that:
 
 * Fusion. Biases, GELU, norms, residuals and the cache write ride along with a neighbour.
 * Dependent launch (Hopper and later). A kernel starts while the one before it still runs, fetches
   what cannot change (weights, past keys and values), and only then waits for its input.
+* Prefetching. Memory idles between kernels, so some ask the L2 cache for the weights that come next.
 
 The residual stream `x` is float32, and the rest is in the model's dtype.
 """
@@ -26,45 +27,43 @@ from nanogpt_inference.model import GPT, Block, Cache
 
 def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
     """As `GPT.decode`: seven kernels a layer, or five for the smallest batches."""
-    c, ln_f = model.config, model.transformer.ln_f
-    plan = tiles.plan(len(idx), c.n_embd, cache[0].element_size() == 2)
-    if plan.qkv.BM == 1:
-        return _decode_few(model, idx, pos, cache, plan)
+    c, ln_f, plan = model.config, model.transformer.ln_f, _plan(model, len(idx))
     x, arrived = embed(model, idx, pos)
     parts = bias = None
     for (block, following), kv in zip(_layers(model), cache, strict=True):
-        y = attend(_before_attention(x, parts, bias, block, plan), kv, pos, arrived)
-        parts, bias = _after_attention(x, y, block, following, plan), block.mlp.c_proj.bias
+        attn, mlp = block.attn, block.mlp
+        if plan.folded:
+            qkv = product(x, attn.c_attn, plan.qkv, attn.c_proj, norm=block.ln_1)
+            y = attend(qkv, kv, pos, arrived, plan.attention, mlp.c_fc)
+            product(y, attn.c_proj, plan.projection, mlp.c_fc, add_to=x)
+            y = product(x, mlp.c_fc, plan.mlp_in, mlp.c_proj, norm=block.ln_2, gelu=c.gelu)
+            product(y, mlp.c_proj, plan.mlp_out, following, add_to=x)
+        else:
+            qkv = _before_attention(x, parts, bias, block, plan)
+            y = attend(qkv, kv, pos, arrived, plan.attention, mlp.c_fc)
+            parts, bias = _after_attention(x, y, block, following, plan), mlp.c_proj.bias
     return product(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
+
+
+def _plan(model: GPT, rows: int, vectors: bool = True) -> tiles.Plan:
+    width = max(model.config.n_embd, (model.config.n_inner or 0) // 4)
+    return tiles.plan(rows, width, model.lm_head.weight.element_size() == 2, vectors)
 
 
 def _before_attention(x: Tensor, parts: Tensor | None, bias: Tensor | None, block: Block,
                       plan: tiles.Plan) -> Tensor:
     """Add the last block's parts and bias to x, and return this block's QKV."""
-    later = [block.attn.c_proj, block.mlp.c_fc]
-    return product(add_norm(x, parts, bias, block.ln_1), block.attn.c_attn, plan.qkv, later)
+    y = add_norm(x, parts, bias, block.ln_1, plan.ln_1, block.attn.c_attn)
+    return product(y, block.attn.c_attn, plan.qkv, block.attn.c_proj)
 
 
 def _after_attention(x: Tensor, y: Tensor, block: Block, following: nn.Linear, plan: tiles.Plan) -> Tensor:
     """Add attention's output `y` to x, and return the parts of the MLP's."""
     attn, mlp = block.attn, block.mlp
-    parts = product(y, attn.c_proj, plan.projection, [mlp.c_fc], split=True)
-    y = add_norm(x, parts, attn.c_proj.bias, block.ln_2)
-    y = product(y, mlp.c_fc, plan.mlp_in, [mlp.c_proj], gelu=mlp.config.gelu)
-    return product(y, mlp.c_proj, plan.mlp_out, [following], split=True)
-
-
-def _decode_few(model: GPT, idx: Tensor, pos: Tensor, cache: Cache, plan: tiles.Plan) -> Tensor:
-    """The norms and the residual sums run within the products."""
-    x, arrived = embed(model, idx, pos)
-    for (block, following), kv in zip(_layers(model), cache, strict=True):
-        attn, mlp = block.attn, block.mlp
-        qkv = product(x, attn.c_attn, plan.qkv, norm=block.ln_1)
-        y = attend(qkv, kv, pos, arrived, [mlp.c_fc], plan.attention_ahead)
-        product(y, attn.c_proj, plan.projection, [mlp.c_fc], add_to=x)
-        y = product(x, mlp.c_fc, plan.mlp_in, [mlp.c_proj], norm=block.ln_2, gelu=model.config.gelu)
-        product(y, mlp.c_proj, plan.mlp_out, [following], add_to=x)
-    return product(x, model.lm_head, plan.head, norm=model.transformer.ln_f, valid=model.config.n_tokens)
+    parts = product(y, attn.c_proj, plan.projection, mlp.c_fc, split=True)
+    y = add_norm(x, parts, attn.c_proj.bias, block.ln_2, plan.ln_2, mlp.c_fc)
+    y = product(y, mlp.c_fc, plan.mlp_in, mlp.c_proj, gelu=mlp.config.gelu)
+    return product(y, mlp.c_proj, plan.mlp_out, following, split=True)
 
 
 def _layers(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
@@ -80,8 +79,8 @@ def packed(model: GPT, idx: Tensor, slot: Tensor | None, pos: Tensor, cache: Cac
     Returns what the head takes, for the tokens numbered `wanted`. Only those pass the end of the last block.
     """
     c, (x, _) = model.config, embed(model, idx, pos)
-    few = cache and len(x) <= 128 and model.lm_head.weight.element_size() == 2  # more tiles, more to compile
-    plan = tiles.plan(len(x), c.n_embd, half=True, vectors=False) if few else tiles.ALL_CUBLAS
+    few = cache and len(x) <= 128  # more tiles would be more to compile
+    plan = _plan(model, len(x), vectors=False) if few else tiles.ALL_CUBLAS
     parts = bias = None
     for i, (block, following) in enumerate(_layers(model)):
         qkv = _before_attention(x, parts, bias, block, plan)

@@ -7,7 +7,7 @@ repeat exactly. Capitals are pointers and compile-time constants; BM, BN, ... ar
 
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
 from typing import Any
@@ -73,16 +73,9 @@ def wait(early: Value, PDL: constexpr) -> None:
 
 
 @triton.jit
-def prefetch(A: Value, a_bytes: Value, B: Value, b_bytes: Value, PDL: constexpr) -> None:
-    """Have each program pull its share of two later kernels' weights into the L2 cache."""
-    if PDL:
-        _pull_share(A, a_bytes)
-        _pull_share(B, b_bytes)
-
-
-@triton.jit
-def _pull_share(WEIGHTS: Value, size: Value) -> None:
-    if size > 0:
+def prefetch(WEIGHTS: Value, size: Value, PDL: constexpr) -> None:
+    """Have each program pull its share of `size` bytes of a later kernel's weights into the L2 cache."""
+    if PDL and size > 0:
         programs = tl.num_programs(0) * tl.num_programs(1)
         share = tl.cdiv(size, programs * 128) * 128
         start = (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * share
@@ -95,12 +88,8 @@ def _pull_share(WEIGHTS: Value, size: Value) -> None:
             )
 
 
-def prefetch_arguments(later: Sequence[nn.Linear], megabytes: float, stand_in: Tensor) -> list[Any]:
-    """The start of these layers' weights. Always two pointers and sizes, so they make no new variant."""
-    arguments: list[Any] = []
-    left = int(megabytes * 1e6)
-    for layer in later:
-        size = min(left, layer.weight.nbytes) // 128 * 128
-        arguments += [layer.weight, size]
-        left -= size
-    return arguments + [stand_in, 0] * (2 - len(later))
+def overlap_arguments(overlap: tiles.Overlap, then: nn.Linear | None, stand_in: Tensor) -> tuple:
+    """NEXT, before, after and early. They are no constants, so that they make no new variant of a kernel."""
+    most = then.weight.nbytes if then else 0
+    sizes = [min(int(megabytes * 1e6), most) // 128 * 128 for megabytes in (overlap.before, overlap.after)]
+    return then.weight if then else stand_in, *sizes, int(overlap.early)

@@ -3,14 +3,15 @@
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from torch import Tensor, nn
 from triton import next_power_of_2
 from triton.language import constexpr
 from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from nanogpt_inference.kernels import tiles
-from nanogpt_inference.kernels.launch import launch, wait
+from nanogpt_inference.kernels.arithmetic import normalise
+from nanogpt_inference.kernels.launch import launch, overlap_arguments, prefetch, wait
 from nanogpt_inference.model import GPT, LayerNorm
 
 
@@ -38,35 +39,35 @@ def embed(model: GPT, idx: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
     return x, arrived
 
 
-@triton.jit
-def normalise(x: Value, total: Value, total_of_squares: Value, C: constexpr, EPS: constexpr) -> Value:
-    mean = total / C
-    return (x - mean) * tl.rsqrt(tl.maximum(total_of_squares / C - mean * mean, 0.0) + EPS)
-
-
-@triton.jit
-def _add_norm(X: Value, PARTS: Value, BIAS: Value, GAIN: Value, SHIFT: Value, Y: Value, C: constexpr,
-              BC: constexpr, N_PARTS: constexpr, EPS: constexpr, PDL: constexpr) -> None:
+@triton.jit(do_not_specialize=["early"])
+def _add_norm(X: Value, PARTS: Value, BIAS: Value, GAIN: Value, SHIFT: Value, Y: Value, NEXT: Value,
+              before: Value, after: Value, early: Value, C: constexpr, BC: constexpr, N_PARTS: constexpr,
+              EPS: constexpr, PDL: constexpr) -> None:
     """x += the parts of a projection + its bias; y = norm(x)."""
     # Four channels a thread for both dtypes: otherwise values are reshuffled through shared memory.
     row, c = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BC), 4)
     gain = tl.load(GAIN + c, c < C)
     shift = 0.0 if SHIFT is None else tl.load(SHIFT + c, c < C)
     bias = 0.0 if BIAS is None else tl.load(BIAS + c, c < C, 0.0)
-    wait(True, PDL)
+    prefetch(NEXT, before, PDL)
+    wait(early, PDL)
 
     x = tl.load(X + row * C + c, c < C, 0.0) + bias
     for i in tl.static_range(N_PARTS):
         x += tl.load(PARTS + (i * tl.num_programs(0) + row) * C + c, c < C, 0.0)
-    y = normalise(x, tl.sum(x, 0), tl.sum(x * x, 0), C, EPS)
+    total, squares = tl.sum(tl.join(x, x * x), 0).split()
+    y = normalise(x, total, squares, C, EPS)
     # Only after the sums, whose barrier follows every load: in a narrow row, threads share channels.
     tl.store(X + row * C + c, x, c < C)
     tl.store(Y + row * C + c, y * gain + shift, c < C)
+    prefetch(NEXT, after, PDL)
 
 
-def add_norm(x: Tensor, parts: Tensor | None, bias: Tensor | None, norm: LayerNorm) -> Tensor:
+def add_norm(x: Tensor, parts: Tensor | None, bias: Tensor | None, norm: LayerNorm,
+             overlap: tiles.Overlap = tiles.EARLY, then: nn.Linear | None = None) -> Tensor:
     M, C = x.shape
     y = norm.weight.new_empty(M, C)
-    launch(_add_norm, (M,), x, parts, bias, norm.weight, norm.bias, y, C=C, BC=next_power_of_2(C),
-           N_PARTS=0 if parts is None else len(parts), EPS=norm.eps, num_warps=tiles.norm_warps(M))
+    launch(_add_norm, (M,), x, parts, bias, norm.weight, norm.bias, y, *overlap_arguments(overlap, then, y),
+           C=C, BC=next_power_of_2(C), N_PARTS=0 if parts is None else len(parts), EPS=norm.eps,
+           num_warps=tiles.norm_warps(M))
     return y

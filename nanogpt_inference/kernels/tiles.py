@@ -1,7 +1,7 @@
 """Every tile choice, in one table, so that nothing is tuned at run time.
 
 Tuned on an NVIDIA H100 80GB HBM3 with Triton 3.6, by timing whole decode steps of gpt2 (narrow) and
-gpt2-xl (wide). `plan` fits a row of the table to another width or card.
+gpt2-xl (wide) at several positions. `plan` and `fitted` fit a row of the table to another width or card.
 """
 
 from functools import cache as memoize
@@ -11,21 +11,48 @@ import torch
 from triton import cdiv
 
 NARROW = 1024  # up to this n_embd a step waits on the chain of kernels; above it, on memory
-SHORT = 256  # slots: in a cache of up to this many, attention takes small tiles
+HELD = 2048  # up to this n_embd, `_thin` has the registers for its weights
+SHORT = 256  # slots: in a cache of up to this many, attention takes its plan's tile
+
+
+class Overlap(NamedTuple):
+    """What a kernel does for the ones after it."""
+
+    early: bool = False  # see `wait`
+    before: float = 0  # MB of the next weights to prefetch: a few fill a pause, and more hold up real loads
+    after: float = 0  # the same, but behind the kernel's own input
+
+
+PLAIN, EARLY = Overlap(), Overlap(early=True)
 
 
 class Tile(NamedTuple):
-    """How a product runs. With BM 0 it goes to cuBLAS, with BM 1 to `_matvec`, and else to `_matmul`."""
+    """How a product runs."""
 
-    BM: int = 0
+    kernel: str
+    BM: int = 1
     BN: int = 64
     BK: int = 128
-    stages: int = 1  # tiles of K on their way from memory
-    parts: int = 1  # programs that share a tile's sum: a projection alone has too few tiles to fill the chip
-    held: int = 0  # tiles of the weights that are loaded before the kernel waits
     warps: int = 4
-    early: bool = False  # see `wait`
-    ahead: float = 0  # MB of the next weights to prefetch: a few fill a pause, and more hold up real loads
+    parts: int = 1  # programs that share a tile's sum: a projection alone has too few tiles to fill the chip
+    stages: int = 1  # tiles of K on their way from memory
+    overlap: Overlap = PLAIN
+
+    @property
+    def registers(self) -> int | None:
+        """For `_thin`. Left to choose, the assembler saves registers by loading a large x bit by bit."""
+        return min(255, 2048 // self.warps) if self.BM > 8 else None
+
+
+class Attention(NamedTuple):
+    """Few heads get large programs, which finish in one turn; many get small ones, which pack well."""
+
+    slots: int = 4  # that a lane takes in a turn
+    warps: int = 4
+    overlap: Overlap = EARLY
+
+
+ATTENTION = Attention()
 
 
 class Plan(NamedTuple):
@@ -34,71 +61,92 @@ class Plan(NamedTuple):
     mlp_in: Tile
     mlp_out: Tile
     head: Tile
-    attention_ahead: float = 0  # MB of mlp_in
+    attention: Attention = ATTENTION
+    ln_1: Overlap = EARLY
+    ln_2: Overlap = EARLY
+    folded: bool = False  # the norms and the residual sums run within the products
 
 
-def _vector(BN: int, warps: int, **more: Any) -> Tile:
-    return Tile(1, BN, 256 * warps, warps=warps, **more)  # one 16-byte load a thread
+def _matvec(BN: int, warps: int, **overlap: Any) -> Tile:
+    return Tile("matvec", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap))  # one 16-byte load a thread
 
 
-CUBLAS, HALVES = Tile(), Tile(parts=2)
+def _thin(BM: int, BN: int, warps: int, parts: int = 1, **overlap: Any) -> Tile:
+    return Tile("thin", BM, BN, 32 * warps, warps, parts, overlap=Overlap(**overlap))
+
+
+def _matmul(BM: int, BK: int, stages: int, parts: int = 1, **overlap: Any) -> Tile:
+    return Tile("matmul", BM, 64, BK, 4, parts, stages, Overlap(**overlap))
+
+
+CUBLAS, HALVES = Tile("cublas"), Tile("cublas", parts=2)
 ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
-PRODUCTS = {  # (wide, the most rows): the plan
+PLANS = {  # by (wide, the most rows)
     (False, 1): Plan(
-        _vector(4, 1, early=True), _vector(4, 1, ahead=2.5),
-        _vector(4, 1, early=True), _vector(2, 4, ahead=2.5), _vector(4, 1)),
+        _matvec(4, 1, early=True), _matvec(4, 1, before=2.5),
+        _matvec(4, 1, early=True), _matvec(2, 4, after=1.2),
+        _matvec(4, 2), Attention(4, 8, Overlap(before=1.2)), folded=True),
     (False, 8): Plan(
-        Tile(8, BK=256, held=3, early=True, ahead=1.2), Tile(16, parts=6, held=1, early=True, ahead=4.7),
-        Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, early=True, ahead=3.5), Tile(16, stages=4)),
+        _thin(8, 32, 8, early=True), _thin(8, 16, 4, early=True, before=1.2),
+        _thin(8, 32, 8, early=True, before=1.2), _thin(8, 16, 8, before=4),
+        _thin(8, 16, 4), Attention(4, 4, PLAIN), folded=True),
     (False, 16): Plan(
-        Tile(16, stages=7, ahead=1.2), Tile(16, stages=7, parts=3, ahead=4),
-        Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=6, ahead=3.5), Tile(16, stages=4)),
+        _thin(8, 64, 8, early=True, after=4), _thin(16, 16, 4, early=True, before=1.2),
+        _thin(8, 64, 8), _thin(8, 16, 8, early=True, after=2.5),
+        _thin(16, 16, 4), Attention(4, 8), folded=True),
     (False, 32): Plan(
-        Tile(16, stages=7, ahead=3.7), Tile(16, parts=6, held=1, ahead=1.2),
-        Tile(16, stages=7, ahead=4), Tile(32, stages=5, parts=6, ahead=3.5), Tile(32, stages=4)),
+        _thin(32, 32, 8, early=True), _thin(16, 64, 2, 3, early=True, after=5),
+        _thin(32, 32, 8, early=True, before=2.5), _thin(16, 32, 4, 4, before=2.5),
+        _matmul(32, 128, 4), Attention(4, 4), PLAIN, PLAIN),
     (False, 64): Plan(
-        Tile(32, stages=5, ahead=1.2), Tile(32, stages=5, parts=3, ahead=4),
-        Tile(32, stages=5, ahead=4), Tile(32, stages=5, parts=5, ahead=3.5), CUBLAS),
+        _matmul(32, 128, 7, early=True), _thin(32, 16, 4, 2, after=4),
+        _matmul(32, 128, 6, early=True, before=4), _matmul(32, 128, 5, 5, before=4),
+        _matmul(64, 128, 3), Attention(4, 2), PLAIN),
     (False, 128): Plan(
-        Tile(64, stages=5, ahead=3.7), Tile(32, stages=6, parts=2, ahead=4),
-        Tile(64, BK=64, stages=8, ahead=4), Tile(64, BK=64, stages=8, parts=5, early=True, ahead=3.5),
-        CUBLAS),
+        _matmul(32, 128, 4, before=5), _matmul(32, 128, 5, 2, early=True, before=1.2),
+        _matmul(64, 64, 6, before=4), _matmul(64, 64, 8, 5, before=4),
+        _matmul(128, 64, 4), Attention(8, 1, PLAIN), Overlap(early=True, before=2.5), Overlap(before=5)),
     (False, 256): Plan(
-        CUBLAS, Tile(128, stages=4, parts=3, ahead=4),
-        CUBLAS, Tile(128, stages=4, parts=5, ahead=3.5), CUBLAS),
+        _matmul(128, 128, 4, before=5), _matmul(64, 128, 4, 2, after=2.5),
+        CUBLAS, _matmul(128, 128, 4, 5, early=True, after=4),
+        CUBLAS, Attention(4, 1), PLAIN, Overlap(early=True, before=4)),
     (False, 512): Plan(
-        CUBLAS, Tile(128, BK=64, stages=6, parts=2, ahead=4),
-        CUBLAS, HALVES, CUBLAS),
+        CUBLAS, _matmul(128, 64, 6, 2, after=5),
+        CUBLAS, HALVES,
+        CUBLAS, Attention(4, 2), Overlap(before=4), Overlap(early=True, before=5)),
     (True, 1): Plan(
-        _vector(4, 4), _vector(2, 1, early=True),
-        _vector(8, 4, ahead=2.5), _vector(4, 8, early=True), _vector(4, 2), attention_ahead=2.5),
+        _matvec(8, 4, after=2.5), _matvec(2, 1, early=True, before=5),
+        _matvec(8, 4, early=True, after=5), _matvec(4, 8, before=2.5),
+        _matvec(4, 2), Attention(2, 8, Overlap(early=True, before=2.5)), folded=True),
     (True, 8): Plan(
-        Tile(16, stages=7, early=True, ahead=5), Tile(16, parts=7, held=2, early=True, ahead=5),
-        Tile(16, stages=7, early=True, ahead=4), Tile(8, parts=10, held=5, ahead=5), Tile(16, stages=4)),
+        _thin(8, 16, 4, early=True, after=2.5), _thin(8, 32, 8, early=True, after=2.5),
+        _thin(8, 16, 4, early=True, after=5), _thin(8, 64, 4, 10, early=True, after=2.5),
+        _thin(8, 16, 4), Attention(2, 8), Overlap(before=8), Overlap(before=5)),
     (True, 16): Plan(
-        Tile(16, stages=7, early=True, ahead=4), Tile(16, stages=7, parts=5, ahead=4),
-        Tile(16, stages=7, ahead=4), Tile(16, stages=7, parts=5, ahead=4), Tile(16, stages=4)),
+        _matmul(16, 128, 7, early=True, after=12), _matmul(16, 128, 7, 5, early=True, before=2.5),
+        _matmul(16, 128, 7, after=5), _matmul(16, 128, 7, 5, after=5),
+        _matmul(16, 128, 4), Attention(2, 4, Overlap(early=True, after=5)), EARLY, Overlap(before=12)),
     (True, 32): Plan(
-        Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=5),
-        Tile(32, stages=5, early=True, ahead=2.5), Tile(32, stages=5, parts=5, ahead=4), Tile(32, stages=4)),
+        _matmul(32, 128, 5, early=True, after=2.5), _matmul(32, 128, 5, 5, before=2.5),
+        _matmul(32, 128, 5, early=True, after=5), _matmul(32, 128, 5, 5, after=5),
+        _matmul(32, 128, 8), Attention(2, 4), PLAIN, Overlap(before=12)),
     (True, 64): Plan(
-        Tile(64, stages=5, early=True, ahead=4), Tile(64, stages=5, parts=5, ahead=4),
-        Tile(64, stages=5, ahead=4), Tile(64, stages=5, parts=5, ahead=4), CUBLAS),
+        _matmul(64, 128, 5, early=True, after=12), _matmul(64, 128, 5, 5, after=2.5),
+        _matmul(64, 128, 5, early=True, after=8), _matmul(64, 128, 5, 5, after=5),
+        _matmul(64, 128, 3), Attention(4, 1, PLAIN), EARLY, Overlap(early=True, before=8)),
     (True, 128): Plan(
-        CUBLAS, Tile(64, BK=64, stages=8, parts=2, ahead=4),
-        CUBLAS, Tile(128, stages=4, parts=5, ahead=4), CUBLAS),
+        CUBLAS, _matmul(64, 64, 8, 2, before=4),
+        _matmul(128, 64, 8, after=8), _matmul(128, 64, 6, 5, early=True, after=5),
+        CUBLAS, Attention(2, 2)),
     (True, 512): Plan(
         CUBLAS, CUBLAS,
-        CUBLAS, HALVES, CUBLAS),
+        CUBLAS, HALVES,
+        CUBLAS, Attention(2, 4)),
 }
-# Few heads get large programs, which finish in one turn; many get small ones, which pack well.
-DECODE_ATTENTION = {  # (long cache, the most heads a multiprocessor): slots a turn, warps
-    (False, 1): (128, 8), (False, 2): (64, 4), (False, 6.5): (32, 2), (False, 1e9): (8, 1),
-    (True, 1.5): (128, 8), (True, 12): (64, 4), (True, 1e9): (32, 2),
-}
+LONG_ATTENTION = {1.5: 8, 1e9: 4}  # warps, by the most heads a multiprocessor
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}  # 16-bit heads up to 128 wide: tokens, warps, stages
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
-SAMPLER: dict[str, Any] = {"num_warps": 8, "maxnreg": 64}  # so that 512 rows run at once
+SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
 
 
 class Hardware(NamedTuple):
@@ -115,49 +163,40 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
 
 
-def plan(rows: int, n_embd: int, half: bool, vectors: bool = True) -> Plan:
-    wide = n_embd > NARROW
-    if vectors and rows <= max(1, 2048 // n_embd):  # `_matvec` reads the weights again for each row
-        return PRODUCTS[wide, 1]
-    if 768 < n_embd <= NARROW:  # the row for 8 holds all of gpt2's QKV weights, and is slow where it cannot
-        rows = max(rows, 16)
-    for (for_wide, most), found in PRODUCTS.items():
-        if half and for_wide == wide and max(rows, 2) <= most:
+def plan(rows: int, width: int, half: bool, vectors: bool = True) -> Plan:
+    """For this many rows of a model whose MLP is at most 4 * width wide."""
+    wide = width > NARROW
+    if vectors and rows <= (1 if half else max(1, 2048 // width)):  # `_matvec` reads the weights for each row
+        return PLANS[wide, 1]
+    rows = max(rows, 2 if width <= HELD else 16)
+    for (for_wide, most), found in PLANS.items():
+        if half and for_wide == wide and rows <= most:
             return found
     return ALL_CUBLAS
 
 
 def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
     """The tile, within what this product and card can take."""
-    if tile.BM == 0:
+    if tile.kernel == "cublas":
         return tile if K % (8 * tile.parts) == 0 else CUBLAS
-    if tile.BM == 1:
-        while tile.BN * K > 8192 * tile.warps and tile.warps < 16:  # its weights must fit in registers
-            tile = tile._replace(warps=2 * tile.warps, BK=2 * tile.BK)
-        return tile
-    at_once = gpu.sms * (2 if tile.held else 1)
-    parts = max(1, min(tile.parts, at_once // (cdiv(M, tile.BM) * cdiv(N, tile.BN))))
-    room = gpu.shared_bytes // ((tile.BM + tile.BN) * tile.BK * 2)  # for tiles of K, held or on their way
-    held = min(tile.held, room - 1)
-    streamed = cdiv(K, tile.BK * parts) > held
-    stages = min(max(tile.stages, 2), room - held) if streamed else 1
-    return tile._replace(parts=parts, held=held, stages=stages)
+    if tile.kernel == "matmul":
+        parts = max(1, min(tile.parts, gpu.sms // (cdiv(M, tile.BM) * cdiv(N, tile.BN))))
+        room = gpu.shared_bytes // ((tile.BM + tile.BN) * tile.BK * 2)
+        return tile._replace(parts=parts, stages=min(tile.stages, room))
+    # The others hold their weights and x in registers: two values in each, and 32 threads a warp.
+    while (tile.BN + tile.BM) * cdiv(K, tile.parts) > 64 * 200 * tile.warps and tile.warps < 16:
+        tile = tile._replace(warps=2 * tile.warps, BK=2 * tile.BK)
+    return tile
 
 
-def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, int]:
-    """Slots a turn, warps, and how many programs may share a head."""
-    for (long, most), tile in DECODE_ATTENTION.items():
-        if long == (slots > SHORT) and heads <= most * gpu.sms:
-            BS, warps = tile
-            break
-    splits = 8 if slots > SHORT else 2
+def decode_attention(tile: Attention, heads: int, slots: int, gpu: Hardware) -> tuple[Attention, int]:
+    """The tile for a cache of this length, and how many programs may share a head."""
+    if slots <= SHORT:
+        return tile, 1
+    warps, splits = next(warps for most, warps in LONG_ATTENTION.items() if heads <= most * gpu.sms), 8
     while splits > 1 and splits * heads > gpu.sms:
         splits //= 2
-    return BS, warps, splits
-
-
-def attention_is_early(rows: int, n_embd: int) -> bool:
-    return n_embd > NARROW or not (rows <= 2 or 16 < rows <= 32)
+    return Attention(warps=warps, overlap=tile.overlap), splits
 
 
 def norm_warps(rows: int) -> int:

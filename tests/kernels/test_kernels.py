@@ -89,20 +89,41 @@ def test_matmul(dtype, M, N, K, bias, gelu):
     assert_close(y[:, :-2], linear(x, layer, gelu)[:, :-2], dtype)
     assert y[:, -2:].isneginf().all() == (not gelu)
     parts = fused.matmul(x, layer, layer, split=True)
-    assert (len(parts) > 1) == (K > 512) and parts.is_contiguous()
+    assert (len(parts) > 1) == (K > 512 and M > 16) and parts.is_contiguous()
     assert_close(parts.float().sum(0), x.float() @ layer.weight.float().T, dtype)
 
 
-@pytest.mark.parametrize(("wide", "rows"), [key for key in fused.tiles.PRODUCTS if CUDA or key[1] <= 8])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("M", "K", "BM", "BN", "warps", "bias", "gelu"),
+    [(3, 768, 8, 32, 8, True, "tanh"), (10, 100, 8, 16, 4, False, "exact"), (21, 250, 16, 32, 2, True, "")],
+)
+def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps, bias, gelu):
+    tile = fused.tiles.Tile(
+        "thin", BM, BN, 32 * warps, warps, overlap=fused.tiles.Overlap(True, 0.001, 0.002)
+    )
+    layer, norm = randomised(Linear(K, 37, bias), dtype), randomised(LayerNorm(K, bias, 0.1), dtype)
+    x = torch.randn(M, K, device=DEVICE) * torch.arange(1, M + 1, device=DEVICE)[:, None] + 2
+    x[1] = torch.nan  # which must stay in its row
+    y, sound = fused.product(x, layer, tile, layer, norm=norm, gelu=gelu, valid=35), x[:, 0].isfinite()
+    assert_close(y[sound, :35], linear(normed(x, norm), layer, gelu)[sound, :35], dtype)
+    assert y[:, 35:].isneginf().all() and y[1, :35].isnan().all()
+    residual = torch.randn(M, 37, device=DEVICE)
+    expected = residual + linear(x.to(dtype), layer)
+    fused.product(x.to(dtype), layer, tile, add_to=residual)
+    assert_close(residual[sound], expected[sound], torch.float32)
+
+
+@pytest.mark.parametrize(("wide", "rows"), [key for key in fused.tiles.PLANS if CUDA or key[1] <= 8])
 def test_every_row_of_the_tile_table(wide, rows):
-    plan, C, dtype = fused.tiles.PRODUCTS[wide, rows], (1600 if wide else 768), torch.float16
+    plan, C, dtype = fused.tiles.PLANS[wide, rows], (1600 if wide else 768), torch.float16
     for tile, N, K in zip(plan[:4], (3 * C, C, 4 * C, C), (C, C, C, 4 * C), strict=True):
         layer, x = (
             randomised(Linear(K, N if CUDA else 20), dtype),
             torch.randn(rows, K, device=DEVICE).to(dtype),
         )
         split = tile.parts > 1
-        y = fused.product(x, layer, tile, [layer, layer], split=split)
+        y = fused.product(x, layer, tile, layer, split=split)
         assert_close(y.float().sum(0) + layer.bias if split else y, linear(x, layer), dtype)
 
 
@@ -122,6 +143,7 @@ def test_add_norm(dtype, n_parts, bias):
     ("H", "D", "positions"),
     [
         (2, 64, [1023]),
+        (1, 64, [127, 255, 256]),
         (1, 128, [0, 129]),
         (3, 48, [128, 1, 300]),
         (4, 32, [70, 0, 33] * 3),
@@ -209,6 +231,7 @@ def test_the_kernels_compile(architecture):
     assert set(kernels) == {
         "_embed",
         "_matvec",
+        "_thin",
         "_matmul",
         "_add_norm",
         "_attend",

@@ -1,0 +1,37 @@
+"""Small pieces of arithmetic that several kernels share."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+from triton.language import tensor as Value
+
+LOG2_E = constexpr(1.4426950408889634)  # exp(x) is exp2(x * LOG2_E), and exp2 is one instruction
+
+
+@triton.jit
+def normalise(x: Value, total: Value, total_of_squares: Value, C: constexpr, EPS: constexpr) -> Value:
+    mean = total * (1 / C)
+    scale = tl.rsqrt(tl.maximum(total_of_squares * (1 / C) - mean * mean, 0.0) + EPS)
+    return x * scale - mean * scale
+
+
+@triton.jit
+def activate(y: Value, n: Value, GELU: constexpr, VALID: constexpr) -> Value:
+    """The end of every product: GELU for the MLP, or -inf for the padding of the vocabulary."""
+    if GELU == "tanh":  # (1 + tanh(z)) / 2 is 1 / (1 + exp(-2z))
+        y /= 1 + tl.exp2(y * (-1.5957691216057308 * LOG2_E) * (1 + 0.044715 * y * y))
+    if GELU == "exact":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    if VALID is not None:
+        y = tl.where(n < VALID, y, float("-inf"))
+    return y
+
+
+@triton.jit
+def sum_of_warps(t: Value) -> Value:
+    """(n, warps) -> (n, 1). `split` brings a row into one thread, where `tl.sum` would exchange it twice."""
+    for _ in tl.static_range(5):
+        if t.shape[1] > 1:
+            even, odd = t.reshape(t.shape[0], t.shape[1] // 2, 2).split()
+            t = even + odd
+    return t

@@ -1,0 +1,130 @@
+"""Products for few rows. A program holds its weights in registers before it waits, so little is left after.
+
+Both kernels compute y = activate(norm(x) @ W.T + bias), or add it to y. Each program repeats the norm, which
+for few rows is cheaper than one more kernel. K goes in STEPS, because a block's size is a power of two.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+from triton.language import tensor as Value
+
+from nanogpt_inference.kernels.arithmetic import activate, normalise, sum_of_warps
+from nanogpt_inference.kernels.launch import prefetch, wait
+
+
+@triton.jit
+def _pieces(P: Value, k: Value, inside: Value, K: constexpr, BK: constexpr, STEPS: constexpr,
+            ONCE: constexpr) -> Value:
+    """A tuple of P[k], P[k + BK] and so on. What is read only ONCE should not crowd the L2 cache."""
+    pieces = ()  # type: Value
+    for i in tl.static_range(STEPS):
+        at = k + i * BK
+        pieces += (tl.load(P + at, inside & (at < K), 0.0, eviction_policy="evict_first" if ONCE else ""),)
+    return pieces
+
+
+@triton.jit
+def _moments(xs: Value, STEPS: constexpr) -> Value:
+    """(rows, 2): each row's sum, and its sum of squares."""
+    total, squares = xs[0], xs[0] * xs[0]
+    for i in tl.static_range(1, STEPS):
+        total, squares = total + xs[i], squares + xs[i] * xs[i]
+    return tl.sum(tl.join(total, squares), 1)
+
+
+@triton.jit(do_not_specialize=["early"])
+def _matvec(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, before: Value, after: Value, early: Value,
+            GAIN: Value, SHIFT: Value, N: constexpr, K: constexpr, BN: constexpr, BK: constexpr,
+            WARPS: constexpr, STEPS: constexpr, EPS: constexpr, ADD: constexpr, GELU: constexpr,
+            VALID: constexpr, PDL: constexpr) -> None:
+    """BN outputs of one row, without the tensor cores."""
+    row, n = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)[:, None]
+    k = tl.arange(0, BK)[None, :]
+    ws = _pieces(W + n * K, k, n < N, K, BK, STEPS, ONCE=True)
+    if GAIN is not None:
+        gains = _pieces(GAIN, k, True, K, BK, STEPS, ONCE=False)
+    if SHIFT is not None:
+        shifts = _pieces(SHIFT, k, True, K, BK, STEPS, ONCE=False)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)
+    prefetch(NEXT, before, PDL)
+    wait(early, PDL)
+
+    xs = _pieces(X + row * K, k, True, K, BK, STEPS, ONCE=False)
+    residual = tl.load(Y + row * N + n, n < N) if ADD else 0.0
+    prefetch(NEXT, after, PDL)
+    if GAIN is not None:
+        total, squares = _moments(xs, STEPS)[:, None, :].split()
+    products = tl.zeros((BN, BK), tl.float32)
+    for i in tl.static_range(STEPS):
+        x = xs[i].to(tl.float32)
+        if GAIN is not None:
+            x = normalise(x, total, squares, K, EPS) * gains[i]
+        if SHIFT is not None:
+            x += shifts[i]
+        products += ws[i] * x
+    y = sum_of_warps(tl.sum(products.reshape(BN, WARPS, BK // WARPS), 2))
+    tl.store(Y + row * N + n, activate(y + bias, n, GELU, VALID) + residual, n < N)
+
+
+@triton.jit
+def _places(ROWS: constexpr, WARPS: constexpr) -> Value:
+    """Rows and columns for a load that gives each warp its own 32 columns, eight rows at a time."""
+    i = tl.arange(0, ROWS * WARPS)[:, None]
+    return i // (8 * WARPS) * 8 + i % 8, i // 8 % WARPS * 32 + tl.arange(0, 32)[None, :]
+
+
+@triton.jit
+def _operand(t: Value, WARPS: constexpr) -> Value:
+    """Such a load as (WARPS, rows, 32), with the 32 in the order in which a tensor core wants them.
+
+    A sum over k may go in any order. In this one each value is already in the right thread.
+    """
+    ROWS: constexpr = t.shape[0] // WARPS
+    return t.reshape(ROWS // 8, WARPS, 8, 4, 4, 2).permute(1, 0, 2, 4, 3, 5).reshape(WARPS, ROWS, 32)
+
+
+@triton.jit(do_not_specialize=["early", "M"])
+def _thin(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, before: Value, after: Value, early: Value,
+          M: Value, GAIN: Value, SHIFT: Value, N: constexpr, K: constexpr, BM: constexpr, BN: constexpr,
+          BK: constexpr, WARPS: constexpr, STEPS: constexpr, EPS: constexpr, ADD: constexpr, GELU: constexpr,
+          VALID: constexpr, PDL: constexpr) -> None:
+    """One BM x BN tile, over one part of K. Its warps share out K, so that a small tile keeps them busy."""
+    top, left = tl.program_id(0) % tl.cdiv(M, BM) * BM, tl.program_id(0) // tl.cdiv(M, BM) * BN
+    part = tl.program_id(1) if STEPS * BK < K else 0
+    m, x_k = _places(BM, WARPS)
+    n, w_k = _places(BN, WARPS)
+    m, n, x_k, w_k = top + m, left + n, part * STEPS * BK + x_k, part * STEPS * BK + w_k
+    ws = _pieces(W + n * K, w_k, n < N, K, BK, STEPS, ONCE=True)
+    if GAIN is not None:
+        gains = _pieces(GAIN, x_k, True, K, BK, STEPS, ONCE=False)
+    if SHIFT is not None:
+        shifts = _pieces(SHIFT, x_k, True, K, BK, STEPS, ONCE=False)
+    out = tl.arange(0, BM * BN)[:, None]
+    row, column = top + out // BN, left + out % BN
+    Y += (part * M + row) * N + column
+    bias = 0.0 if BIAS is None else tl.load(BIAS + column, column < N)
+    prefetch(NEXT, before, PDL)
+    wait(early, PDL)
+
+    xs = _pieces(X + m * K, x_k, m < M, K, BK, STEPS, ONCE=False)
+    residual = tl.load(Y, (row < M) & (column < N)) if ADD else 0.0
+    prefetch(NEXT, after, PDL)  # its branch also keeps the assembler from putting those loads off
+    if GAIN is not None:
+        moments = tl.sum(_moments(xs, STEPS).reshape(BM // 8, WARPS, 8, 2), 1, keep_dims=True)
+        total, squares = moments.broadcast_to(BM // 8, WARPS, 8, 2).reshape(BM * WARPS, 1, 2).split()
+    sums, other = tl.zeros((WARPS, BN, BM), tl.float32), tl.zeros((WARPS, BN, BM), tl.float32)
+    for i in tl.static_range(STEPS):
+        x = xs[i]
+        if GAIN is not None:
+            x = normalise(x, total, squares, K, EPS) * gains[i]
+        if SHIFT is not None:
+            x += shifts[i]
+        x = _operand(x.to(W.dtype.element_ty), WARPS).permute(0, 2, 1)
+        sums = tl.dot(_operand(ws[i], WARPS), x, sums)
+        if BM * BN <= 256:  # or each product would wait for the last
+            sums, other = other, sums
+    if BM * BN <= 256:
+        sums += other
+    y = sum_of_warps(sums.permute(2, 1, 0).reshape(BM * BN, WARPS))
+    tl.store(Y, activate(y + bias, column, GELU, VALID) + residual, (row < M) & (column < N))
