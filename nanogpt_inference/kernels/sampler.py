@@ -16,6 +16,7 @@ from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_wait
 
 from nanogpt_inference.kernels import tiles
+from nanogpt_inference.kernels.arithmetic import LOG2_E
 from nanogpt_inference.kernels.launch import launch, wait
 from nanogpt_inference.model import Batch, Sampling
 
@@ -48,18 +49,24 @@ def _listed(LIST: Value, n: Value, start: Value, V: constexpr) -> Value:
 
 
 @triton.jit
+def _rough_log(count: Value) -> Value:
+    """A float's bits rise with its logarithm."""
+    return (count + 0.5).to(tl.int32, bitcast=True).to(tl.float32)
+
+
+@triton.jit
 def _search(x: Value, low: Value, above_low: Value, high: Value, k: Value, most: Value, LOGITS: Value,
             LIST: Value, n: Value, V: constexpr) -> Value:
     """A floor that from k to `most` values exceed, or more if ties leave no choice.
 
     The values are `x` and, with a LIST, its tiles after the first. About `above_low` exceed `low`.
     """
-    aim, log_low, log_high = tl.log2((k + most) * 0.5), tl.log2(above_low * 1.0), -1.0
+    aim, log_low, log_high = _rough_log((k + most) * 0.5), _rough_log(above_low), _rough_log(0 * k)
     searching = k > 0
     while searching:
         # Counts fall about exponentially as the floor rises, so guess along that curve, but keep off
         # the ends. Until some floor is known to be low enough, step down in growing strides.
-        share = tl.minimum(tl.maximum((log_low - aim) / (log_low - log_high + 1e-6), 0.125), 0.875)
+        share = tl.minimum(tl.maximum((log_low - aim) / (log_low - log_high + 1), 0.0625), 0.9375)
         guess = (low * (1 - share) + high * share).to(LOGITS.dtype.element_ty).to(tl.float32)
         middle = tl.where(low > -INF, low / 2 + high / 2, high - tl.abs(high) / 2 - 4)
         middle = middle.to(LOGITS.dtype.element_ty).to(tl.float32)
@@ -69,7 +76,7 @@ def _search(x: Value, low: Value, above_low: Value, high: Value, k: Value, most:
             for start in range(TILE, n, TILE):
                 count += tl.sum((_read(LOGITS, _listed(LIST, n, start, V), V) > middle).to(tl.int32))
         searching = (low < middle) & (middle < high) & ((count < k) | (count > most))
-        enough, log_count = count >= k, tl.log2(count + 0.01)
+        enough, log_count = count >= k, _rough_log(count)
         low, log_low = tl.where(enough, middle, low), tl.where(enough, log_count, log_low)
         high, log_high = tl.where(enough, high, middle), tl.where(enough, log_high, log_count)
     return low
@@ -78,7 +85,7 @@ def _search(x: Value, low: Value, above_low: Value, high: Value, k: Value, most:
 @triton.jit
 def _weigh(x: Value, floor: Value, top: Value, scale: Value) -> Value:
     """Probabilities up to a common factor, and 0 for logits that do not exceed the floor."""
-    return tl.where(x > floor, tl.exp((x - top) * scale), 0.0)
+    return tl.where(x > floor, tl.exp2((x - top) * scale), 0.0)
 
 
 @triton.jit
@@ -118,7 +125,7 @@ def _draw(x: Value, groups: Value, floor: Value, top: Value, scale: Value, seed:
 def _choose(LOGITS: Value, MAXIMA: Value, LIST: Value, seed: Value, temperature: Value, k: Value, p: Value,
             V: constexpr, GROUPS: constexpr) -> Value:
     """One row's token, or -1 if its logits are not finite."""
-    every = tl.arange(0, GROUPS)
+    every = tl.max_contiguous(tl.arange(0, GROUPS), 1)  # as the list is stored: else threads swap values
     maxima = tl.load(MAXIMA + every, every < (V + SIZE - 1) // SIZE, -INF).to(tl.float32)
     top = tl.max(maxima, 0)
     token = -1
@@ -128,12 +135,14 @@ def _choose(LOGITS: Value, MAXIMA: Value, LIST: Value, seed: Value, temperature:
             token = tl.min(tl.where(tl.load(LOGITS + ids, ids < V, -INF) == top, ids, V))
         else:
             # The short list: at least the k best groups, and if it can be, no more than one tile.
-            floor, scale = top - INF, 1 / temperature
+            floor, scale = top - INF, LOG2_E / temperature
             if k < V // SIZE:
                 floor = _search(maxima, floor, k, top, k, tl.maximum(k, TILE), LOGITS, None, 0, V)
-            listed = (maxima > floor).to(tl.int32)
-            tl.store(LIST + tl.cumsum(listed, 0) - 1, every, listed == 1)
-            n = tl.sum(listed, 0)
+            listed = (maxima > floor).to(tl.int32).reshape(GROUPS // TILE, TILE)
+            counts = tl.sum(listed, 0)
+            places = (tl.cumsum(counts, 0) - counts)[None, :] + tl.cumsum(listed, 0) - 1  # column by column
+            tl.store(LIST + places.reshape(GROUPS), every, maxima > floor)
+            n = tl.sum(counts, 0)
             tl.debug_barrier()
             groups = _listed(LIST, n, 0, V)
             x = _read(LOGITS, groups, V)
