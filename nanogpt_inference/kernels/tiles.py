@@ -96,15 +96,15 @@ PLANS = {  # by (wide, the most rows)
         _thin(16, 16, 4), Attention(4, 8), folded=True),
     (False, 32): Plan(
         _thin(32, 32, 8, early=True), _thin(16, 64, 2, 3, early=True, after=5),
-        _thin(32, 32, 8, early=True, before=2.5), _thin(16, 32, 4, 4, before=2.5),
-        _matmul(32, 128, 4), Attention(4, 4), PLAIN, PLAIN),
+        _thin(32, 32, 8), _thin(16, 32, 4, 4),
+        _matmul(32, 128, 4), Attention(4, 4), Overlap(before=5), PLAIN),
     (False, 64): Plan(
         _matmul(32, 128, 7, early=True), _thin(32, 16, 4, 2, after=4),
         _matmul(32, 128, 6, early=True, before=4), _matmul(32, 128, 5, 5, before=4),
         _matmul(64, 128, 3), Attention(4, 2), PLAIN),
     (False, 128): Plan(
-        _matmul(32, 128, 4, before=5), _matmul(32, 128, 5, 2, early=True, before=1.2),
-        _matmul(64, 64, 6, before=4), _matmul(64, 64, 8, 5, before=4),
+        _matmul(32, 64, 8, before=5), _matmul(32, 128, 5, 2, early=True, before=1.2),
+        _matmul(64, 64, 6, before=4), _matmul(64, 64, 8, 5, before=8),
         _matmul(128, 64, 4), Attention(8, 1, PLAIN), Overlap(early=True, before=2.5), Overlap(before=5)),
     (False, 256): Plan(
         _matmul(128, 128, 4, before=5), _matmul(64, 128, 4, 2, after=2.5),
@@ -113,14 +113,14 @@ PLANS = {  # by (wide, the most rows)
     (False, 512): Plan(
         CUBLAS, _matmul(128, 64, 6, 2, after=5),
         CUBLAS, HALVES,
-        CUBLAS, Attention(4, 2), Overlap(before=4), Overlap(early=True, before=5)),
+        CUBLAS, Attention(2, 4), Overlap(before=4), Overlap(early=True, before=5)),
     (True, 1): Plan(
         _matvec(8, 4, after=2.5), _matvec(2, 1, early=True, before=5),
         _matvec(8, 4, early=True, after=5), _matvec(4, 8, before=2.5),
         _matvec(4, 2), Attention(2, 8, Overlap(early=True, before=2.5)), folded=True),
     (True, 8): Plan(
         _thin(8, 16, 4, early=True, after=2.5), _thin(8, 32, 8, early=True, after=2.5),
-        _thin(8, 16, 4, early=True, after=5), _thin(8, 64, 4, 10, early=True, after=2.5),
+        _thin(8, 16, 4, early=True, after=5), _thin(8, 64, 4, 10, early=True, after=5),
         _thin(8, 16, 4), Attention(2, 8), Overlap(before=8), Overlap(before=5)),
     (True, 16): Plan(
         _matmul(16, 128, 7, early=True, after=12), _matmul(16, 128, 7, 5, early=True, before=2.5),
@@ -136,8 +136,8 @@ PLANS = {  # by (wide, the most rows)
         _matmul(64, 128, 3), Attention(4, 1, PLAIN), EARLY, Overlap(early=True, before=8)),
     (True, 128): Plan(
         CUBLAS, _matmul(64, 64, 8, 2, before=4),
-        _matmul(128, 64, 8, after=8), _matmul(128, 64, 6, 5, early=True, after=5),
-        CUBLAS, Attention(2, 2)),
+        _matmul(128, 64, 8, after=8), _matmul(128, 64, 8, 5, early=True, after=8),
+        CUBLAS, Attention(2, 4)),
     (True, 512): Plan(
         CUBLAS, CUBLAS,
         CUBLAS, HALVES,
