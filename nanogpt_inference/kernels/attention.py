@@ -108,17 +108,16 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     tl.store(Y + head * D + d, y, d < D)
 
 
-def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, tile: tiles.Attention = tiles.ATTENTION,
+def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, overlap: tiles.Overlap = tiles.EARLY,
            then: nn.Linear | None = None) -> Tensor:
     _, B, H, S, D = cache.shape
-    tile, splits = tiles.decode_attention(tile, B * H, S, tiles.hardware(qkv.device))
-    BD = next_power_of_2(D)
-    lanes = tile.warps * 256 // max(BD, 64)  # eight values a thread
+    BD, (R, warps, splits) = next_power_of_2(D), tiles.decode_attention(B * H, S, tiles.hardware(qkv.device))
+    lanes = warps * 256 // max(BD, 64)  # eight values a thread
     y = qkv.new_empty(B, H * D)
     shared = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
     launch(_attend, (B * H, splits), qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2),
-           *overlap_arguments(tile.overlap, then, qkv), H=H, D=D, BD=BD, LANES=lanes, R=tile.slots,
-           WARPS=tile.warps, SPLITS=splits, num_warps=tile.warps)
+           *overlap_arguments(overlap, then, qkv), H=H, D=D, BD=BD, LANES=lanes, R=R, WARPS=warps,
+           SPLITS=splits, num_warps=warps)
     return y
 
 

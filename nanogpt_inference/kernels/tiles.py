@@ -1,7 +1,7 @@
 """Every tile choice, in one table, so that nothing is tuned at run time.
 
-Tuned on an NVIDIA H100 80GB HBM3 with Triton 3.6, by timing whole decode steps of gpt2 (narrow) and
-gpt2-xl (wide) at several positions. `plan` and `fitted` fit a row of the table to another width or card.
+Tuned on an NVIDIA H100 80GB HBM3 with Triton 3.6, by timing whole decode steps of three GPT-2
+sizes at several positions. `plan` and `fitted` fit a row of the table to another width or card.
 """
 
 from functools import cache as memoize
@@ -12,7 +12,7 @@ from triton import cdiv
 
 NARROW = 1024  # up to this n_embd a step waits on the chain of kernels; above it, on memory
 HELD = 2048  # up to this n_embd, `_thin` has the registers for its weights
-SHORT = 256  # slots: in a cache of up to this many, attention takes its plan's tile
+SHORT = 256  # slots: in a cache of up to this many, attention takes other tiles
 
 
 class Overlap(NamedTuple):
@@ -44,24 +44,13 @@ class Tile(NamedTuple):
         return min(255, 2048 // self.warps) if self.BM > 8 else None
 
 
-class Attention(NamedTuple):
-    """Few heads get large programs, which finish in one turn; many get small ones, which pack well."""
-
-    slots: int = 4  # that a lane takes in a turn
-    warps: int = 4
-    overlap: Overlap = EARLY
-
-
-ATTENTION = Attention()
-
-
 class Plan(NamedTuple):
     qkv: Tile
     projection: Tile
     mlp_in: Tile
     mlp_out: Tile
     head: Tile
-    attention: Attention = ATTENTION
+    attention: Overlap = EARLY
     ln_1: Overlap = EARLY
     ln_2: Overlap = EARLY
     folded: bool = False  # the norms and the residual sums run within the products
@@ -81,69 +70,84 @@ def _matmul(BM: int, BK: int, stages: int, parts: int = 1, **overlap: Any) -> Ti
 
 CUBLAS, HALVES = Tile("cublas"), Tile("cublas", parts=2)
 ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
-PLANS = {  # by (wide, the most rows)
-    (False, 1): Plan(
+GPT2 = {  # by the most rows
+    1: Plan(
         _matvec(4, 1, early=True), _matvec(4, 1, before=2.5),
         _matvec(4, 1, early=True), _matvec(2, 4, after=1.2),
-        _matvec(4, 2), Attention(4, 8, Overlap(before=1.2)), folded=True),
-    (False, 8): Plan(
+        _matvec(4, 2), Overlap(before=1.2), folded=True),
+    8: Plan(
         _thin(8, 32, 8, early=True), _thin(8, 16, 4, early=True, before=1.2),
         _thin(8, 32, 8, early=True, before=1.2), _thin(8, 16, 8, before=4),
-        _thin(8, 16, 4), Attention(4, 4, PLAIN), folded=True),
-    (False, 16): Plan(
+        _thin(8, 16, 4), PLAIN, folded=True),
+    16: Plan(
         _thin(8, 64, 8, early=True, after=4), _thin(16, 16, 4, early=True, before=1.2),
         _thin(8, 64, 8), _thin(8, 16, 8, early=True, after=2.5),
-        _thin(16, 16, 4), Attention(4, 8), folded=True),
-    (False, 32): Plan(
-        _thin(32, 32, 8, early=True), _thin(16, 64, 2, 3, early=True, after=5),
+        _thin(16, 16, 4), folded=True),
+    32: Plan(
+        _thin(32, 32, 8, early=True), _thin(16, 64, 4, 4, early=True, after=5),
         _thin(32, 32, 8), _thin(16, 32, 4, 4),
-        _matmul(32, 128, 4), Attention(4, 4), Overlap(before=5), PLAIN),
-    (False, 64): Plan(
+        _matmul(32, 128, 4), EARLY, Overlap(before=5), PLAIN),
+    64: Plan(
         _matmul(32, 128, 7, early=True), _thin(32, 16, 4, 2, after=4),
         _matmul(32, 128, 6, early=True, before=4), _matmul(32, 128, 5, 5, before=4),
-        _matmul(64, 128, 3), Attention(4, 2), PLAIN),
-    (False, 128): Plan(
-        _matmul(32, 64, 8, before=5), _matmul(32, 128, 5, 2, early=True, before=1.2),
+        _matmul(64, 128, 3), EARLY, PLAIN),
+    128: Plan(
+        _matmul(32, 64, 8, before=5), _matmul(32, 128, 5, 2, early=True, before=2.5),
         _matmul(64, 64, 6, before=4), _matmul(64, 64, 8, 5, before=8),
-        _matmul(128, 64, 4), Attention(8, 1, PLAIN), Overlap(early=True, before=2.5), Overlap(before=5)),
-    (False, 256): Plan(
-        _matmul(128, 128, 4, before=5), _matmul(64, 128, 4, 2, after=2.5),
+        _matmul(128, 64, 4), PLAIN, Overlap(early=True, before=2.5), Overlap(before=5)),
+    256: Plan(
+        _matmul(128, 128, 4, before=5), _matmul(64, 128, 4, 2),
         CUBLAS, _matmul(128, 128, 4, 5, early=True, after=4),
-        CUBLAS, Attention(4, 1), PLAIN, Overlap(early=True, before=4)),
-    (False, 512): Plan(
+        CUBLAS, EARLY, PLAIN, Overlap(early=True, before=4)),
+    512: Plan(
         CUBLAS, _matmul(128, 64, 6, 2, after=5),
         CUBLAS, HALVES,
-        CUBLAS, Attention(2, 4), Overlap(before=4), Overlap(early=True, before=5)),
-    (True, 1): Plan(
+        CUBLAS, EARLY, Overlap(before=4), Overlap(early=True, before=5)),
+}
+GPT2_MEDIUM = GPT2 | {
+    32: Plan(
+        _thin(32, 32, 8), _thin(16, 64, 4, 3, early=True, after=5),
+        _thin(32, 32, 8, before=2.5), _matmul(32, 128, 5, 6, before=2.5),
+        _matmul(32, 128, 4), EARLY, PLAIN),
+    128: GPT2[128]._replace(projection=_matmul(32, 128, 5, 2), mlp_in=_matmul(64, 64, 8, before=4)),
+}
+GPT2_XL = {
+    1: Plan(
         _matvec(8, 4, after=2.5), _matvec(2, 1, early=True, before=5),
         _matvec(8, 4, early=True, after=5), _matvec(4, 8, before=2.5),
-        _matvec(4, 2), Attention(2, 8, Overlap(early=True, before=2.5)), folded=True),
-    (True, 8): Plan(
+        _matvec(4, 2), Overlap(early=True, before=2.5), folded=True),
+    8: Plan(
         _thin(8, 16, 4, early=True, after=2.5), _thin(8, 32, 8, early=True, after=2.5),
         _thin(8, 16, 4, early=True, after=5), _thin(8, 64, 4, 10, early=True, after=5),
-        _thin(8, 16, 4), Attention(2, 8), Overlap(before=8), Overlap(before=5)),
-    (True, 16): Plan(
+        _thin(8, 16, 4), EARLY, Overlap(before=8), Overlap(before=5)),
+    16: Plan(
         _matmul(16, 128, 7, early=True, after=12), _matmul(16, 128, 7, 5, early=True, before=2.5),
-        _matmul(16, 128, 7, after=5), _matmul(16, 128, 7, 5, after=5),
-        _matmul(16, 128, 4), Attention(2, 4, Overlap(early=True, after=5)), EARLY, Overlap(before=12)),
-    (True, 32): Plan(
+        _matmul(16, 128, 7, after=5), _matmul(16, 128, 7, 6, after=5),
+        _matmul(16, 128, 4), Overlap(early=True, after=5), PLAIN, Overlap(before=12)),
+    32: Plan(
         _matmul(32, 128, 5, early=True, after=2.5), _matmul(32, 128, 5, 5, before=2.5),
-        _matmul(32, 128, 5, early=True, after=5), _matmul(32, 128, 5, 5, after=5),
-        _matmul(32, 128, 8), Attention(2, 4), PLAIN, Overlap(before=12)),
-    (True, 64): Plan(
+        _matmul(32, 128, 5, early=True, after=5), _matmul(32, 128, 5, 6, after=5),
+        _matmul(32, 128, 8), EARLY, PLAIN, Overlap(before=12)),
+    64: Plan(
         _matmul(64, 128, 5, early=True, after=12), _matmul(64, 128, 5, 5, after=2.5),
-        _matmul(64, 128, 5, early=True, after=8), _matmul(64, 128, 5, 5, after=5),
-        _matmul(64, 128, 3), Attention(4, 1, PLAIN), EARLY, Overlap(early=True, before=8)),
-    (True, 128): Plan(
+        _matmul(64, 128, 5, early=True, after=8), _matmul(64, 128, 5, 6, after=5),
+        _matmul(64, 128, 3), PLAIN, EARLY, Overlap(early=True, before=8)),
+    128: Plan(
         CUBLAS, _matmul(64, 64, 8, 2, before=4),
         _matmul(128, 64, 8, after=8), _matmul(128, 64, 8, 5, early=True, after=8),
-        CUBLAS, Attention(2, 4)),
-    (True, 512): Plan(
+        CUBLAS),
+    512: Plan(
         CUBLAS, CUBLAS,
         CUBLAS, HALVES,
-        CUBLAS, Attention(2, 4)),
+        CUBLAS),
 }
-LONG_ATTENTION = {1.5: 8, 1e9: 4}  # warps, by the most heads a multiprocessor
+PLANS = {768: GPT2, NARROW: GPT2_MEDIUM, 1e9: GPT2_XL}  # by the most width
+# Few heads get large programs, which finish in one turn. More get the largest that all run at once.
+DECODE_ATTENTION = {  # (long cache, the most heads a multiprocessor): slots a lane takes in a turn, warps
+    (False, 1.2): (4, 8), (False, 2): (2, 8), (False, 4): (4, 4), (False, 8): (4, 2), (False, 12): (8, 1),
+    (False, 16): (4, 2), (False, 1e9): (2, 4),
+    (True, 1.5): (4, 8), (True, 1e9): (4, 4),
+}
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}  # 16-bit heads up to 128 wide: tokens, warps, stages
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
@@ -165,14 +169,11 @@ def hardware(device: torch.device) -> Hardware:
 
 def plan(rows: int, width: int, half: bool, vectors: bool = True) -> Plan:
     """For this many rows of a model whose MLP is at most 4 * width wide."""
-    wide = width > NARROW
+    plans = next(plans for most, plans in PLANS.items() if width <= most)
     if vectors and rows <= (1 if half else max(1, 2048 // width)):  # `_matvec` reads the weights for each row
-        return PLANS[wide, 1]
+        return plans[1]
     rows = max(rows, 2 if width <= HELD else 16)
-    for (for_wide, most), found in PLANS.items():
-        if half and for_wide == wide and rows <= most:
-            return found
-    return ALL_CUBLAS
+    return next((found for most, found in plans.items() if half and rows <= most), ALL_CUBLAS)
 
 
 def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
@@ -189,14 +190,16 @@ def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
     return tile
 
 
-def decode_attention(tile: Attention, heads: int, slots: int, gpu: Hardware) -> tuple[Attention, int]:
-    """The tile for a cache of this length, and how many programs may share a head."""
-    if slots <= SHORT:
-        return tile, 1
-    warps, splits = next(warps for most, warps in LONG_ATTENTION.items() if heads <= most * gpu.sms), 8
+def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, int]:
+    """Slots a lane takes in a turn, warps, and how many programs may share a head."""
+    for (long, most), tile in DECODE_ATTENTION.items():
+        if long == (slots > SHORT) and heads <= most * gpu.sms:
+            R, warps = tile
+            break
+    splits = 8 if slots > SHORT else 1
     while splits > 1 and splits * heads > gpu.sms:
         splits //= 2
-    return Attention(warps=warps, overlap=tile.overlap), splits
+    return R, warps, splits
 
 
 def norm_warps(rows: int) -> int:

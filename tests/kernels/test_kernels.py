@@ -114,9 +114,13 @@ def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps,
     assert_close(residual[sound], expected[sound], torch.float32)
 
 
-@pytest.mark.parametrize(("wide", "rows"), [key for key in fused.tiles.PLANS if CUDA or key[1] <= 8])
-def test_every_row_of_the_tile_table(wide, rows):
-    plan, C, dtype = fused.tiles.PLANS[wide, rows], (1600 if wide else 768), torch.float16
+PLANS = {1024: fused.tiles.GPT2_MEDIUM, 768: fused.tiles.GPT2, 1600: fused.tiles.GPT2_XL}
+TABLE = {plan: (C, rows) for C, plans in PLANS.items() for rows, plan in plans.items()}  # each plan once
+
+
+@pytest.mark.parametrize(("C", "rows"), [key for key in TABLE.values() if CUDA or key[1] <= 8])
+def test_every_row_of_the_tile_table(C, rows):
+    plan, dtype = fused.tiles.plan(rows, C, half=True), torch.float16
     for tile, N, K in zip(plan[:4], (3 * C, C, 4 * C, C), (C, C, C, 4 * C), strict=True):
         layer, x = (
             randomised(Linear(K, N if CUDA else 20), dtype),
@@ -199,6 +203,7 @@ if CUDA:  # the other three GPT-2 widths, and odd ones
         (20, 1280, True, 512, 40),
         (25, 1600, True, 512, 1),
         (25, 1600, True, 512, 130),
+        (18, 2304, True, 512, 2),
         (5, 250, False, 65, 10),
         (1, 256, True, 50257, 3),
     ]
