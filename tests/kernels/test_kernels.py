@@ -196,7 +196,7 @@ def test_packed_attention_and_its_cache_writes(dtype, H, D, lengths):
     assert torch.equal(cache, expected)
 
 
-SHAPES = [(1, 32, False, 65, 1), (1, 128, True, 100, 17)]
+SHAPES = [(1, 32, False, 65, 1), (1, 64, True, 65, 3), (1, 128, True, 100, 17)]
 if CUDA:  # the other three GPT-2 widths, and odd ones
     SHAPES += [
         (16, 1024, True, 512, 2),
