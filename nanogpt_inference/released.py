@@ -69,4 +69,5 @@ def _holds_code(folder: str) -> bool:
     return any(Path(folder).rglob("*.py"))
 
 
-sys.meta_path.insert(0, OldModules())
+# In place of the one from start-up, if there is one: two would ask each other for ever.
+sys.meta_path[:] = [OldModules(), *(other for other in sys.meta_path if type(other).__module__ != __name__)]

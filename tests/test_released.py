@@ -74,3 +74,19 @@ def test_an_old_name_hides_nobodys_package(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (finder,) = [finder for finder in sys.meta_path if isinstance(finder, OldModules)]
     assert list(finder.find_spec("memory").submodule_search_locations) == [str(tmp_path / "memory")]
+
+
+def test_the_start_up_hook_leaves_a_clone_its_own_package(tmp_path):
+    shutil.copytree(ROOT / "nanogpt_inference", tmp_path / "nanogpt_inference")
+    code = (
+        "import site, sys\n"
+        "here = sys.path.pop(0)\n"  # which Python adds only after start-up
+        f"site.addsitedir({str(ROOT / 'nanogpt_inference')!r})\n"
+        "sys.path[:] = [here, *sys.path[:-1]]\n"
+        "import command, nanogpt_inference.released, prompts\n"
+        "print(command.__file__, prompts.__file__, sep='\\n')"
+    )
+    files = python(tmp_path, "-c", code).splitlines()
+    assert files == [
+        str(tmp_path / f"nanogpt_inference/terminal/{name}.py") for name in ("command", "prompts")
+    ]
