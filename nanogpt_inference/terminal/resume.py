@@ -14,6 +14,7 @@ from typing import Any, TextIO
 import torch
 
 from nanogpt_inference.model import GPT
+from nanogpt_inference.terminal.command import notice
 
 
 def run_name(seed: int, model: GPT, facts: Iterable[Any]) -> str:
@@ -55,7 +56,7 @@ def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str
 
     What follows them is cut off, to be made again: a torn line, or rows that Ctrl-C saved after a gap.
     """
-    start, done, kept, gap = json.dumps({"run": run})[:-1], 0, 0, False
+    start, done, kept, number, gap = json.dumps({"run": run})[:-1], 0, 0, 0, False
     prefixes = [re.escape(start[:n]) for n in range(len(start))]
     torn = re.compile("|".join([*prefixes, r'\{"run": "-?\d+']))  # a new seed's digits tell nothing
     file.seek(0)
@@ -72,6 +73,8 @@ def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str
         if row and not gap:
             count(row)
             done, kept = done + 1, kept + len(line)
+    if number > done:
+        notice(f"{file.name} has a gap at row {done + 1:,}: the rest is made again")
     file.truncate(kept)
     file.seek(kept)
     return done

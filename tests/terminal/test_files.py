@@ -112,7 +112,7 @@ def test_rows_that_ctrl_c_saved_after_a_gap_are_made_again_in_order(run, tmp_pat
     run(LINES, f"--output={file}")
     lines = file.read_text().splitlines(keepends=True)
     file.write_text("".join(lines[:2] + lines[5:7]))
-    run(LINES, f"--output={file}")
+    assert any("gap at row 3" in line for line in run(LINES, f"--output={file}")[2])
     assert file.read_text() == "".join(lines)
 
 
