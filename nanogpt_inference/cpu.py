@@ -42,9 +42,7 @@ class HalfLinear(Linear):
     stored: Any  # a float32 tensor, or FBGEMM's packed form
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.stored, Tensor):
-            return self._product(x, self.stored)
-        return _packed_product(x, self.stored)
+        return _packed_product(x, self.stored) if self.packed else self._product(x, self.stored)
 
     @property
     def packed(self) -> bool:

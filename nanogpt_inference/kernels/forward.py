@@ -6,7 +6,7 @@ working. Three things remove that:
 * Fusion. Biases, GELU, norms, residuals and the cache write ride along with a neighbour.
 * Dependent launch (Hopper and later). A kernel starts while the one before it still runs, fetches
   what cannot change (weights, past keys and values), and only then waits for its input.
-* Prefetching. Memory idles between kernels, so some ask the L2 cache for the weights that come next.
+* Prefetching (Hopper too). Memory idles between kernels, so some ask the L2 cache for a later one's weights.
 
 The residual stream `x` is float32, and the rest is in the model's dtype.
 """

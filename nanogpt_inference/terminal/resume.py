@@ -56,7 +56,7 @@ def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str
 
     What follows them is cut off, to be made again: a torn line, or rows that Ctrl-C saved after a gap.
     """
-    start, done, kept, number, gap = json.dumps({"run": run})[:-1], 0, 0, 0, False
+    start, done, kept, number = json.dumps({"run": run})[:-1], 0, 0, 0
     prefixes = [re.escape(start[:n]) for n in range(len(start))]
     torn = re.compile("|".join([*prefixes, r'\{"run": "-?\d+']))  # a new seed's digits tell nothing
     file.seek(0)
@@ -66,11 +66,12 @@ def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str
             raise ValueError(f"{file.name} line {number} is from another model, prompts, settings or "
                              "program: choose another --output")
         try:
-            row = json.loads(line) if whole else None
-            gap = gap or not row or row["prompt_index"] * num_samples + row.get("sample_index", 0) != done
+            row = json.loads(line) if whole else {}
+            unbroken = row and number == done + 1  # every line before this one was kept
+            is_next = unbroken and row["prompt_index"] * num_samples + row.get("sample_index", 0) == done
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{file.name} line {number} is damaged: delete it, and run again") from None
-        if row and not gap:
+        if is_next:
             count(row)
             done, kept = done + 1, kept + len(line)
     if number > done:
