@@ -1,4 +1,4 @@
-"""What 0.1.0 released still works, and the package works beside a user's own files."""
+"""What 0.1.0 and 0.2.0 released still works, and the package works beside a user's own files."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import GPT2, ROOT
 
 import bench
 import sample
@@ -16,7 +16,7 @@ from nanogpt_inference.loading import checkpoint
 from nanogpt_inference.released import OldModules
 
 SAVED = ROOT / "tests/released"
-(FIRST_ROW, _) = SAMPLES = (SAVED / "samples.jsonl").read_text().splitlines()
+(FIRST_ROW, _) = SAMPLES = (SAVED / "0.1.0/samples.jsonl").read_text().splitlines()
 LOGPROBS = [-4.333704, -0.015001, -10.570752, -6.885907, -7.233404]  # that it gave after "abc"
 
 
@@ -27,17 +27,55 @@ def python(folder, *arguments):
     return done.stdout
 
 
-def test_a_program_written_against_it_runs_beside_data_folders(tmp_path):
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_released_names_exist_even_beside_data_folders(release, tmp_path):
     pytest.importorskip("triton")
     for name in ("prompts", "output"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "data.txt").touch()
-    for name in ("program.py", "names.txt"):
-        shutil.copy(SAVED / name, tmp_path)
-    row, text = python(tmp_path, "program.py", SAVED).split("\n", 1)
-    assert (
-        list(json.loads(row)) == list(json.loads(FIRST_ROW)) and text == json.loads(FIRST_ROW)["text"] + "\n"
+    python(tmp_path, shutil.copy(SAVED / "check_names.py", tmp_path), SAVED / release / "names.txt")
+
+
+def test_a_program_written_against_the_first_release(tmp_path):
+    row, text = python(tmp_path, SAVED / "0.1.0/program.py", SAVED).split("\n", 1)
+    assert list(json.loads(row)) == list(json.loads(FIRST_ROW))
+    assert text == json.loads(FIRST_ROW)["text"] + "\n"
+
+
+def test_a_program_on_load_prints_the_same_seeded_text(tmp_path):
+    out = python(tmp_path, SAVED / "0.2.0/program.py", SAVED, "cpu", "auto", "baseline", "kv_cache")
+    assert out == (SAVED / "0.2.0/cpu.txt").read_text()
+
+
+def test_real_gpt2_gives_the_same_seeded_text(cli):
+    arguments = ["--start=The sea", "--num_samples=3", "--max_new_tokens=24", "--top_p=0.9"]
+    out = cli(sample, f"--init_from={GPT2}", "--device=cpu", "--format=jsonl", *arguments)[1]
+    assert out == (SAVED / "0.2.0/gpt2.jsonl").read_text()
+
+
+def test_a_half_finished_output_file_goes_on_to_the_same_rows(cli, tmp_path):
+    finished = (SAVED / "0.2.0/rows-cpu.jsonl").read_bytes()
+    file = tmp_path / "rows.jsonl"
+    file.write_bytes(finished[: len(finished) // 2 - 50])
+    status, _, err = cli(
+        sample,
+        f"--out_dir={SAVED}",
+        f"--prompts={SAVED / '0.2.0/prompts.txt'}",
+        f"--output={file}",
+        "--device=cpu",
+        "--num_samples=2",
+        "--max_new_tokens=20",
+        "--temperature=4",
     )
+    assert status == 0 and any("already has 3 of its 8 rows" in line for line in err)
+    assert file.read_bytes() == finished
+
+
+@pytest.mark.parametrize("file", ["0.2.0/model.pt", "0.2.0/model-packed.pt"])
+def test_a_model_that_was_pickled_whole_runs(file):
+    model = torch.load(SAVED / file, weights_only=False)
+    logits = model(torch.tensor([[0, 1, 2]]))[0]
+    assert logits.log_softmax(2)[0, 0].tolist() == pytest.approx(LOGPROBS, abs=0.01)
 
 
 def test_its_checkpoint_gives_the_same_numbers_and_rows(cli):
@@ -50,7 +88,7 @@ def test_its_checkpoint_gives_the_same_numbers_and_rows(cli):
 
 
 def test_its_results_file_opens(cli, tmp_path):
-    assert cli(bench, f"--plot={shutil.copy(SAVED / 'results.json', tmp_path)}")[0] == 0
+    assert cli(bench, f"--plot={shutil.copy(SAVED / '0.1.0/results.json', tmp_path)}")[0] == 0
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,12 +1,7 @@
-"""A program written against 0.1.0. Its argument is a model's folder.
-
-names.txt lists that release's public names with their parameters. It also saved the other files here.
-"""
+"""A program written against 0.1.0, which saved the files here. Its argument is a model's folder."""
 
 import importlib
-import inspect
 import sys
-from pathlib import Path
 
 import torch
 
@@ -14,20 +9,6 @@ import checkpoint
 import engines
 from completion import Job, Request
 from model import GPT, Decoder, Engine, Sampling
-
-for line in Path(__file__).with_name("names.txt").read_text().splitlines():
-    name, *parameters = line.split()
-    module, *path = name.split(".")
-    found = importlib.import_module(module)
-    for part in path:
-        found = getattr(found, part)
-    if parameters:
-        now = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
-        assert [p.name for p in now[: len(parameters)]] == parameters, name
-        assert all(
-            p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-            for p in now[len(parameters) :]
-        ), name
 
 model, tokenizer = checkpoint.load("resume", out_dir=sys.argv[1])
 name, engine = engines.choose("auto", model)
