@@ -46,17 +46,23 @@ class Settings:
     max_new_tokens: int = setting(100, "tokens made for each prompt; without a GPU, 32")
     top_k: int | None = setting(200, "as in sample.py; the temperature is 1")
     top_p: float | None = setting(0.9, "as in sample.py")
-    init_from: str = setting("gpt2", "a hub name, folder or file; resume if out_dir is given", path=True)
+    init_from: str = setting(
+        "gpt2", "a hub name, folder or file; resume if out_dir is given", path=True
+    )
     out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt", path=True)
     random_weights: bool = setting(False, f"no download: init_from is one of {', '.join(SIZES)}")
     device: str = setting("auto", "as in sample.py")
     dtype: str = setting("auto", "as in sample.py")
     repeats: int = setting(5, "timed runs in each row")
-    seconds: float = setting(20.0, "a row that has run this long starts no more repeats; without a GPU, 5")
+    seconds: float = setting(
+        20.0, "a row that has run this long starts no more repeats; without a GPU, 5"
+    )
     profile: bool = setting(False, "also show where a step's time goes, kernel by kernel")
     results_dir: str = setting("results", "where results.json and bench.png go", path=True)
     plot: str = setting("", "measure nothing: redraw bench.png beside this results file", path=True)
-    ragged: int | None = setting(None, "prompts in a job of mixed lengths, on the last engine; 0: no job")
+    ragged: int | None = setting(
+        None, "prompts in a job of mixed lengths, on the last engine; 0: no job"
+    )
 
     def sampling(self) -> Sampling:
         return Sampling(1.0, self.top_k, self.top_p)
@@ -72,7 +78,9 @@ def timed(run: Runner, prompts: Tensor, n: int, sampling: Sampling) -> tuple[flo
 def measure(name: str, model: GPT, batch_size: int, s: Settings) -> dict[str, Any]:
     """One row's figures, or a status that says why there are none."""
     n, vocab = s.max_new_tokens, model.config.n_tokens or model.config.vocab_size
-    prompts = torch.randint(vocab, (batch_size, s.prompt_length), generator=torch.Generator().manual_seed(0))
+    prompts = torch.randint(
+        vocab, (batch_size, s.prompt_length), generator=torch.Generator().manual_seed(0)
+    )
     peak_memory = watch_memory(model.lm_head.weight.device)
     began = time.perf_counter()
     run = make_runner(name, model, batch_size, s.prompt_length + n)
@@ -113,11 +121,15 @@ def sweep(s: Settings) -> None:
     for name in names:
         model = model_for(name, model, s)
         for size in sizes:
-            command.notice(f"[{len(results.rows) + 1}/{len(names) * len(sizes)}] {name}, batch {size}")
+            command.notice(
+                f"[{len(results.rows) + 1}/{len(names) * len(sizes)}] {name}, batch {size}"
+            )
             with results.row(name, size, floor.step_us(model, size, results.setup)) as row:
                 row |= measure(name, model, size, s)
     ran = [name for name in ENGINES if results.has_figures(name)]
-    if ran and (s.ragged or (s.ragged is None and ran[-1] == ("fused" if on_gpu(s) else "kv_cache"))):
+    if ran and (
+        s.ragged or (s.ragged is None and ran[-1] == ("fused" if on_gpu(s) else "kv_cache"))
+    ):
         command.notice(f"the ragged job, on {ran[-1]}")
         results.add_ragged(measure_ragged(ran[-1], model_for(ran[-1], model, s), s))
     report.plot(results.path)

@@ -49,7 +49,9 @@ def parse(settings: type, argv: list[str]) -> dict[str, Any]:
         if unused := [k for k, v in found.items() if k not in types and type(v) in _EXPECTED]:
             print(f"{value}: not settings, so ignored: {', '.join(unused)}", file=sys.stderr)
     paths = [field.name for field in dataclasses.fields(settings) if field.metadata["path"]]
-    return {key: os.path.expanduser(value) if key in paths else value for key, value in given.items()}
+    return {
+        key: os.path.expanduser(value) if key in paths else value for key, value in given.items()
+    }
 
 
 def _as_list(value: str | list[str]) -> list[str]:
@@ -105,8 +107,10 @@ def _run_file(path: str, scope: dict[str, Any]) -> None:
     if not Path(path).is_file():
         raise ValueError(f"there is no config file {path!r}; flags look like --key=value")
     if not path.endswith(".py") and _is_data(Path(path).read_bytes()):
-        raise ValueError(f"{path} is no config file, which is Python that assigns settings, like top_k = 50; "
-                         "a file of prompts goes in --prompts=FILE")
+        raise ValueError(
+            f"{path} is no config file, which is Python that assigns settings, like top_k = 50; "
+            "a file of prompts goes in --prompts=FILE"
+        )
     try:
         exec(Path(path).read_bytes(), scope)
     except Exception as error:

@@ -2,7 +2,9 @@
 
 from importlib import import_module
 
-TYPE_CHECKING = False  # released.pth imports this file whenever Python starts, so it loads next to nothing
+TYPE_CHECKING = (
+    False  # released.pth imports this file whenever Python starts, so it loads next to nothing
+)
 if TYPE_CHECKING:
     from nanogpt_inference.api import LanguageModel, Sample, Score, load
 

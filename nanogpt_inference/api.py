@@ -39,8 +39,13 @@ class Options(TypedDict, total=False):
     logprobs: bool
 
 
-def load(name: str | os.PathLike[str] = "gpt2", *, device: str | torch.device = "auto",
-         dtype: str | torch.dtype = "auto", engine: str = "auto") -> LanguageModel:
+def load(
+    name: str | os.PathLike[str] = "gpt2",
+    *,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    engine: str = "auto",
+) -> LanguageModel:
     """A GPT-2 by its hub name, or any folder or checkpoint file that sample.py takes."""
     return LanguageModel(name, str(device), str(dtype).removeprefix("torch."), engine)
 
@@ -71,10 +76,13 @@ class LanguageModel:
             raise ValueError("stream makes one sample: use generate for `num_samples`")
         return _pieces(job)
 
-    def score(self, prompts: str | Sequence[str],
-              continuations: str | Sequence[str | None] | None = None) -> list[Score]:
+    def score(
+        self, prompts: str | Sequence[str], continuations: str | Sequence[str | None] | None = None
+    ) -> list[Score]:
         """Log-probabilities of each continuation after its prompt, or else of the prompt itself."""
-        return list(Scoring(self.decoder, self.tokenizer, _as_list(prompts), _as_list(continuations)))
+        return list(
+            Scoring(self.decoder, self.tokenizer, _as_list(prompts), _as_list(continuations))
+        )
 
     def _job(self, prompts: Sequence[str], options: dict[str, Any]) -> Job:
         known = Options.__annotations__.keys()

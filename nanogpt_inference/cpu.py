@@ -14,7 +14,9 @@ PAYBACK = 128  # steps: packing a matrix takes as long as this many steps with i
 class Linear(nn.Linear):
     """On x86 CPUs, inference takes oneDNN's product: with few rows it beats torch's default."""
 
-    onednn = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+    onednn = (
+        torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+    )
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, self.weight)
@@ -74,7 +76,9 @@ class HalfLinear(Linear):
 
 
 def _packed_product(x: Tensor, packed: Any) -> Tensor:
-    with torch._C.DisableTorchFunction():  # asking `packed` for an override throws in C++, which is slow
+    with (
+        torch._C.DisableTorchFunction()
+    ):  # asking `packed` for an override throws in C++, which is slow
         return torch.ops.quantized.linear_dynamic_fp16(x, packed)
 
 
@@ -85,12 +89,18 @@ def use_half_weights(model: Any) -> None:
     model.unpacked, model.steps_taken = [], 0
     for layer in [module for module in model.modules() if type(module) is Linear]:
         low, high = layer.weight.data.aminmax()
-        if 1e-3 < max(-low, high) < torch.finfo(torch.float16).max:  # below that, its values are too coarse
-            for rows in layer.weight.data.split(256):  # in pieces that stay in the processor's cache
+        if (
+            1e-3 < max(-low, high) < torch.finfo(torch.float16).max
+        ):  # below that, its values are too coarse
+            for rows in layer.weight.data.split(
+                256
+            ):  # in pieces that stay in the processor's cache
                 rows.copy_(rows.half())
             layer.stored = layer.weight.data
             if layer is not model.lm_head:  # whose weight is also the embedding
-                layer.weight = nn.Parameter(layer.weight.to("meta"))  # so that packing frees the memory
+                layer.weight = nn.Parameter(
+                    layer.weight.to("meta")
+                )  # so that packing frees the memory
             layer.__class__ = HalfLinear
             model.unpacked.append(layer)
 

@@ -24,8 +24,14 @@ def table() -> dict[str, Callable[[], Engine]]:
 def fused_engine() -> Engine:
     from nanogpt_inference.kernels import forward, sampler
 
-    return Engine(cache=True, sampler=sampler.sample, graphs=True, whole_cache=True,
-                  prefill=forward.prefill, decode=forward.decode)
+    return Engine(
+        cache=True,
+        sampler=sampler.sample,
+        graphs=True,
+        whole_cache=True,
+        prefill=forward.prefill,
+        decode=forward.decode,
+    )
 
 
 def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
@@ -63,7 +69,9 @@ def _compiled(engine: Engine, device: torch.device) -> Engine:
     try:
         torch.compile(lambda x: x + 1)(torch.ones(1, device=device))
     except RuntimeError as error:
-        raise Unavailable(f"`compile` needs a working compiler ({str(error)[:120]}); leave it out") from error
+        raise Unavailable(
+            f"`compile` needs a working compiler ({str(error)[:120]}); leave it out"
+        ) from error
     if not engine.cache:
         return replace(engine, prefill=torch.compile(engine.prefill))
     return replace(engine, decode=torch.compile(engine.decode), whole_cache=True)

@@ -54,7 +54,9 @@ class OldModules:
         for finder in sys.meta_path:
             spec = None if finder is self else finder.find_spec(name, path, target)
             # Python takes any folder for a package, also a prompts/ or output/ that holds only data.
-            if spec and (spec.origin or any(map(_holds_code, spec.submodule_search_locations or []))):
+            if spec and (
+                spec.origin or any(map(_holds_code, spec.submodule_search_locations or []))
+            ):
                 return spec
         return ModuleSpec(name, self)  # type: ignore[arg-type]
 
@@ -70,4 +72,7 @@ def _holds_code(folder: str) -> bool:
 
 
 # In place of the one from start-up, if there is one: two would ask each other for ever.
-sys.meta_path[:] = [OldModules(), *(other for other in sys.meta_path if type(other).__module__ != __name__)]
+sys.meta_path[:] = [
+    OldModules(),
+    *(other for other in sys.meta_path if type(other).__module__ != __name__),
+]

@@ -13,7 +13,9 @@ if not torch.cuda.is_available():
 import recorder
 from helpers import ALPHABET, CUDA, GPT2, tiny_model
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core or a few, and so do the commands it starts
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # each worker has a core or a few, and so do the commands it starts
     threads = max(1, os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -73,7 +75,9 @@ def loops_in_the_interpreter():
     interpreter._get_np_dtype = lambda t: (
         dtypes[t.name] if t.name in dtypes else dtypes.setdefault(t.name, find_dtype(t))
     )
-    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: done.clear() or launch(*args, **kwargs)
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: (
+        done.clear() or launch(*args, **kwargs)
+    )
 
 
 @pytest.fixture

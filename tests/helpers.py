@@ -22,7 +22,9 @@ CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 ALPHABET = "\n abcdefghijklmnopqrstuvwxyzNE=123.,é你好🙂"
 GREEDY = Sampling(0)
-NUMBERS = Tokenizer(lambda text: list(map(int, text.split())), [b"%d " % i for i in range(65)], eot=64)
+NUMBERS = Tokenizer(
+    lambda text: list(map(int, text.split())), [b"%d " % i for i in range(65)], eot=64
+)
 
 needs_gpu = pytest.mark.skipif(not CUDA, reason="needs a CUDA GPU")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
@@ -115,7 +117,9 @@ def say(model, script):
     for name, p in model.named_parameters():
         if "c_proj" in name or "ln_f" in name:
             p.data.fill_(name == "transformer.ln_f.weight")
-    net.wte.weight.data.copy_(torch.nn.functional.layer_norm(net.wte.weight.data, [model.config.n_embd]))
+    net.wte.weight.data.copy_(
+        torch.nn.functional.layer_norm(net.wte.weight.data, [model.config.n_embd])
+    )
     net.wpe.weight.data[: len(script)] = 100 * net.wte.weight.data[script]
     return model
 
@@ -139,7 +143,9 @@ def alone(plain, job, number):
     request, plain.engine = entry.request, replace(e, sampler=keyed(e.sampler))
     KEY.fill_(entry.key - len(entry.ids))  # both loops add the text's length to it
     tokens, data = [], b""
-    for chunk in plain.stream([entry.ids], request.max_new_tokens, request.sampling, job.request.stride):
+    for chunk in plain.stream(
+        [entry.ids], request.max_new_tokens, request.sampling, job.request.stride
+    ):
         for token in chunk[0].tolist():
             if request.stop_at_eot and token == job.tokenizer.eot:
                 return tokens, data, "stop"
@@ -173,7 +179,10 @@ def exact(logits, sampling):
     x = logits.double()
     likelier = (x[None, :] > x[:, None]).double()
     p = (x / sampling.temperature).softmax(0) * (likelier.sum(1) < (sampling.top_k or math.inf))
-    p = p * (likelier @ p / p.sum() < (math.inf if sampling.top_p is None else max(sampling.top_p, 1e-30)))
+    p = p * (
+        likelier @ p / p.sum()
+        < (math.inf if sampling.top_p is None else max(sampling.top_p, 1e-30))
+    )
     return p / p.sum()
 
 
@@ -188,7 +197,9 @@ def assert_fits(tokens, p):
         cells[-1][0] += counts[i]
         cells[-1][1] += p[i] * counts.sum()
     statistic = sum((seen - expected) ** 2 / max(expected, 10) for seen, expected in cells)
-    assert torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2).double(), statistic / 2) > 1e-5
+    assert (
+        torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2).double(), statistic / 2) > 1e-5
+    )
 
 
 def assert_refused(result, *words):

@@ -14,7 +14,9 @@ class Graph(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op is not torch.ops.aten._local_scalar_dense.default, "a graph cannot wait for a value"
+        assert op is not torch.ops.aten._local_scalar_dense.default, (
+            "a graph cannot wait for a value"
+        )
         kwargs = kwargs or {}
         if op.is_view or op is torch.ops.aten._unsafe_view.default:
             return op(*args, **kwargs)

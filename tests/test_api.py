@@ -20,14 +20,24 @@ def test_generate_stream_and_the_command_agree(out_dir, cli):
     assert gpt.generate(["你", "ab"], **options)[1].text == one.text != ""
     pieces = list(gpt.stream("ab", **options))
     assert "".join(pieces) == one.text and (len(pieces) > 1 or CUDA)
-    flags = ["--max_new_tokens=30", "--temperature=3", "--seed=1", "--stop=E", "--stop==1", "--num_samples=1"]
-    assert cli(sample, f"--out_dir={out_dir}", "--start=ab", *flags)[1] == "ab" + one.text + SEPARATOR
+    flags = [
+        "--max_new_tokens=30",
+        "--temperature=3",
+        "--seed=1",
+        "--stop=E",
+        "--stop==1",
+        "--num_samples=1",
+    ]
+    assert (
+        cli(sample, f"--out_dir={out_dir}", "--start=ab", *flags)[1] == "ab" + one.text + SEPARATOR
+    )
 
 
 def test_scores_agree_with_generated_logprobs(out_dir):
     gpt = load(out_dir, dtype=torch.float32)
     made, greedy = (
-        gpt.generate("ab", max_new_tokens=9, temperature=t, logprobs=True, seed=0)[0] for t in (9, 0)
+        gpt.generate("ab", max_new_tokens=9, temperature=t, logprobs=True, seed=0)[0]
+        for t in (9, 0)
     )
     first, second = gpt.score(["ab", "ab"], continuations=[made.text, greedy.text])
     assert (first.tokens, first.greedy, second.greedy) == (made.tokens, False, True)

@@ -29,7 +29,9 @@ FIGURES = [
 
 @pytest.fixture
 def sweep(cli, out_dir, tmp_path, monkeypatch):
-    monkeypatch.setattr(bench_floor, "ceilings", lambda *_: {"bytes_per_s": 1e12, "flops_per_s": 1e15})
+    monkeypatch.setattr(
+        bench_floor, "ceilings", lambda *_: {"bytes_per_s": 1e12, "flops_per_s": 1e15}
+    )
 
     def run(*arguments):
         status, out, _ = cli(
@@ -56,8 +58,14 @@ def test_results_table_and_plot(sweep, cli, tmp_path):
         if row["engine"] == "fused" and not CUDA:
             assert row["status"].startswith("skipped") and row["step_us"] is None
         else:
-            assert row["status"] == "ok" and row["repeats"] == 2 and all(row[key] > 0 for key in FIGURES)
-            assert row["decode_tokens_per_s"] == pytest.approx(row["batch_size"] / row["step_us"] * 1e6)
+            assert (
+                row["status"] == "ok"
+                and row["repeats"] == 2
+                and all(row[key] > 0 for key in FIGURES)
+            )
+            assert row["decode_tokens_per_s"] == pytest.approx(
+                row["batch_size"] / row["step_us"] * 1e6
+            )
     drawn = (tmp_path / "bench.png").read_bytes()
     (tmp_path / "bench.png").unlink()
     assert cli(bench, f"--plot={tmp_path / 'results.json'}")[0] == 0
@@ -68,7 +76,9 @@ def test_a_plot_of_every_engine_is_not_cut_off(tmp_path):
     ours, peers = (
         json.loads((ROOT / f"docs/results/{n}/results.json").read_text()) for n in ("gpt2", "peers")
     )
-    (tmp_path / "results.json").write_text(json.dumps(ours | {"rows": ours["rows"] + peers["rows"]}))
+    (tmp_path / "results.json").write_text(
+        json.dumps(ours | {"rows": ours["rows"] + peers["rows"]})
+    )
     bench_report.plot(tmp_path / "results.json")
     pixels = imread(tmp_path / "bench.png")
     assert pixels.min() < 1 and pixels[:, [0, -1]].min() == pixels[[0, -1]].min() == 1
@@ -80,7 +90,9 @@ def broken(monkeypatch, decode):
 
 
 def test_a_wrong_engine_gets_no_speed(sweep, monkeypatch):
-    broken(monkeypatch, lambda model, idx, pos, cache: GPT.decode(model, idx, pos * 0 + 4, cache))  # frozen
+    broken(
+        monkeypatch, lambda model, idx, pos, cache: GPT.decode(model, idx, pos * 0 + 4, cache)
+    )  # frozen
     (row,) = sweep("--engines=kv_cache", "--batch_sizes=2")[1]["rows"]
     assert (row["status"], row["decode_tokens_per_s"]) == ("wrong tokens", None)
 
@@ -98,11 +110,13 @@ def test_out_of_memory_marks_a_row_and_the_sweep_goes_on(sweep, monkeypatch, tmp
 
 
 def test_profile(sweep):
-    (row,) = sweep(f"--engines={'fused' if CUDA else 'kv_cache'}", "--batch_sizes=1", "--profile=True")[1][
-        "rows"
-    ]
+    (row,) = sweep(
+        f"--engines={'fused' if CUDA else 'kv_cache'}", "--batch_sizes=1", "--profile=True"
+    )[1]["rows"]
     attention = [
-        part for part in row["profile"] if "_attend" in part["kernel"] or "attention" in part["kernel"]
+        part
+        for part in row["profile"]
+        if "_attend" in part["kernel"] or "attention" in part["kernel"]
     ]
     assert [part["calls"] for part in attention] == [2] and attention[0]["us"] > 0
 
@@ -110,7 +124,11 @@ def test_profile(sweep):
 def test_the_ragged_job_runs_on_the_last_engine_that_ran(sweep):
     out, results = sweep("--engines=kv_cache,baseline", "--batch_sizes=1", "--ragged=30")
     job = results["ragged"]
-    assert (job["engine"], job["prompts"], job["kept_share"]) == ("kv_cache", 30, 1) and "ragged job" in out
+    assert (job["engine"], job["prompts"], job["kept_share"]) == (
+        "kv_cache",
+        30,
+        1,
+    ) and "ragged job" in out
     assert 30 < job["tokens"] < 30 * 8 and job["tokens_per_s"] > 0
 
 
@@ -161,4 +179,6 @@ def test_the_floor():
     ],
 )
 def test_bad_settings(cli, tmp_path, argument, words):
-    assert_refused(cli(bench, "--random_weights=True", f"--results_dir={tmp_path}", argument), words)
+    assert_refused(
+        cli(bench, "--random_weights=True", f"--results_dir={tmp_path}", argument), words
+    )

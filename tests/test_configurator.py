@@ -30,7 +30,11 @@ def test_flags(arguments, given):
 def test_config_files_apply_in_order(tmp_path, capsys):
     file = tmp_path / "config.py"
     file.write_text("top_k = seed + top_k\ntemperature = 2\nseed = 1\nlearning_rate = 0.1\n")
-    assert parse(Settings, ["--seed=5", str(file), "--seed=9"]) == {"top_k": 205, "temperature": 2, "seed": 9}
+    assert parse(Settings, ["--seed=5", str(file), "--seed=9"]) == {
+        "top_k": 205,
+        "temperature": 2,
+        "seed": 9,
+    }
     assert "ignored: learning_rate" in capsys.readouterr().err
 
 
@@ -45,8 +49,13 @@ def test_bad_config_files(tmp_path, text, words):
 
 def test_a_config_file_is_one_namespace_and_paths_expand(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
-    (tmp_path / "config.py").write_text("n = 2\nstart = ''.join('~' * n for _ in 'ab')\nout_dir = '~/out'")
-    assert parse(Settings, [str(tmp_path / "config.py")]) == {"start": "~~~~", "out_dir": "/home/me/out"}
+    (tmp_path / "config.py").write_text(
+        "n = 2\nstart = ''.join('~' * n for _ in 'ab')\nout_dir = '~/out'"
+    )
+    assert parse(Settings, [str(tmp_path / "config.py")]) == {
+        "start": "~~~~",
+        "out_dir": "/home/me/out",
+    }
 
 
 def test_nanogpts_exec(tmp_path, monkeypatch):

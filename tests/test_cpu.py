@@ -25,7 +25,10 @@ def test_real_gpt2_stays_close_to_float32_and_packing_changes_no_value(reference
     model, tokenizer = checkpoint.load(GPT2, device="cpu")
     assert {(p.dtype, p.is_meta) for p in model.parameters()} == {(torch.float32, False)}
     idx = torch.tensor([tokenizer.encode((ROOT / "LICENSE").read_text())[:100]])
-    before, theirs = halved(model)(idx, idx)[0].log_softmax(2), reference(idx).logits.double().log_softmax(2)
+    before, theirs = (
+        halved(model)(idx, idx)[0].log_softmax(2),
+        reference(idx).logits.double().log_softmax(2),
+    )
     cpu.pack(model)
     logits = model(idx, idx)[0]
     divergence = (theirs.exp() * (theirs - logits.double().log_softmax(2))).sum(2).mean().item()
@@ -63,7 +66,11 @@ def test_only_a_job_of_many_cached_steps_packs_and_its_text_is_the_same(n, cache
 @pytest.mark.parametrize("packed", [0, 9])
 @torch.no_grad()
 def test_loaded_or_assigned_weights_take_effect(packed):
-    model, other, idx = halved(tiny_model(device="cpu")), tiny_model(1, device="cpu"), torch.tensor([[1, 2]])
+    model, other, idx = (
+        halved(tiny_model(device="cpu")),
+        tiny_model(1, device="cpu"),
+        torch.tensor([[1, 2]]),
+    )
     cpu.pack(model, packed)
     before = model(idx)[0]
     model.transformer.h[0].mlp.c_proj.weight = other.transformer.h[0].mlp.c_proj.weight
@@ -75,7 +82,9 @@ def test_loaded_or_assigned_weights_take_effect(packed):
 
 def test_the_last_line_says_which_ran(cli, out_dir, monkeypatch):
     def last_line(*arguments):
-        return cli(sample, f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=2", *arguments)[2][-1]
+        return cli(
+            sample, f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=2", *arguments
+        )[2][-1]
 
     assert "float16 weights" in last_line() and "float32 weights" in last_line("--dtype=float32")
     monkeypatch.setattr(cpu, "has_half_products", lambda: False)

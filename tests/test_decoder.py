@@ -43,7 +43,9 @@ def test_every_engine_gives_the_baselines_greedy_tokens(name, seed):
         bias=pick.random() < 0.5,
         gelu=pick.choice(["exact", "tanh"]),
     )
-    prompts = random_prompts([pick.randint(1, block // 2 + seed) for _ in range(1 + seed % 3)], vocab, seed)
+    prompts = random_prompts(
+        [pick.randint(1, block // 2 + seed) for _ in range(1 + seed % 3)], vocab, seed
+    )
     prompts = [prompt for prompt in prompts for _ in range(1 + (seed % 4 == 1))]
     stride, n = 1 if seed % 2 else pick.randint(2, block), block + 3
     expected = [plain_greedy(model, prompt, n, stride) for prompt in prompts]
@@ -73,13 +75,17 @@ def test_an_overtaken_stream_is_an_error():
         next(first)
 
 
-@pytest.mark.parametrize(("n", "sizes"), [(1, [1]), (2, [1, 1]), (17, [1, 16]), (40, [1, 16, 16, 7])])
+@pytest.mark.parametrize(
+    ("n", "sizes"), [(1, [1]), (2, [1, 1]), (17, [1, 16]), (40, [1, 16, 16, 7])]
+)
 def test_the_graph_engines_buckets_and_reads(n, sizes, monkeypatch):
     monkeypatch.setattr(model_py, "READ_EVERY", 16)
     model, prompts = tiny_model(block_size=80), random_prompts([3, 50])
     chunks = list(decoder("cuda_graphs", model).stream(prompts, n, GREEDY, stride=4))
     assert [chunk.size(1) for chunk in chunks] == sizes
-    assert torch.cat(chunks, dim=1).tolist() == [plain_greedy(model, prompt, n, 4) for prompt in prompts]
+    assert torch.cat(chunks, dim=1).tolist() == [
+        plain_greedy(model, prompt, n, 4) for prompt in prompts
+    ]
 
 
 def test_a_position_frozen_at_capture_is_caught():
@@ -151,7 +157,9 @@ def test_padding_ids_are_refused_and_never_likely():
     with pytest.raises(ValueError, match="token id must be a whole number from 0 to 59"):
         collect(decoder("kv_cache", model), [[1, 60]], 1)
     idx = torch.tensor([[1, 2]], device=DEVICE)
-    assert model(idx)[0][..., 60:].isneginf().all() and model(idx, idx)[0][..., 60:].isneginf().all()
+    assert (
+        model(idx)[0][..., 60:].isneginf().all() and model(idx, idx)[0][..., 60:].isneginf().all()
+    )
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -216,7 +224,11 @@ def test_graphs_are_reused_and_bounded(name, monkeypatch):
 def test_sliding_is_replayed_too(name):
     model, calls = tiny_model(), []
     e = engine(name, model)
-    collect(Decoder(model, replace(e, prefill=lambda *a: calls.append(1) or e.prefill(*a))), [[1] * 24], 50)
+    collect(
+        Decoder(model, replace(e, prefill=lambda *a: calls.append(1) or e.prefill(*a))),
+        [[1] * 24],
+        50,
+    )
     assert len(calls) == 2
 
 
@@ -257,7 +269,11 @@ def test_a_first_step_keeps_its_place_among_the_callers_work():
         torch.cuda._sleep(cycles)
         x.mul_(2)
 
-    for cycles in (1, 10**6, 10**7):  # the first round loads the kernels, which waits for everything
+    for cycles in (
+        1,
+        10**6,
+        10**7,
+    ):  # the first round loads the kernels, which waits for everything
         x.fill_(1)
         torch.cuda._sleep(10**8)
         x.add_(2)

@@ -14,7 +14,8 @@ import bench
 import sample
 
 PAGES = {
-    page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    page: page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 EXAMPLES = [
     pytest.param(kind, code, id=f"{page.stem}-{i}")
@@ -31,7 +32,9 @@ def test_example(kind, code, tmp_path):
         (tmp_path / "gpt2").symlink_to(GPT2)
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     command = ["bash", "-eo", "pipefail"] if kind == "sh" else [sys.executable]
-    done = subprocess.run([*command, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0 and done.stdout.strip(), done.stderr
 
 

@@ -14,8 +14,17 @@ from model import GPT, GPTConfig
 
 def test_state_dict_has_nanogpts_keys_in_order():
     model = tiny_model(n_layer=1)
-    parts = ["h.0.ln_1", "h.0.attn.c_attn", "h.0.attn.c_proj", "h.0.ln_2", "h.0.mlp.c_fc", "h.0.mlp.c_proj"]
-    keys = ["wte.weight", "wpe.weight"] + [f"{p}.{k}" for p in [*parts, "ln_f"] for k in ("weight", "bias")]
+    parts = [
+        "h.0.ln_1",
+        "h.0.attn.c_attn",
+        "h.0.attn.c_proj",
+        "h.0.ln_2",
+        "h.0.mlp.c_fc",
+        "h.0.mlp.c_proj",
+    ]
+    keys = ["wte.weight", "wpe.weight"] + [
+        f"{p}.{k}" for p in [*parts, "ln_f"] for k in ("weight", "bias")
+    ]
     assert list(model.state_dict()) == [f"transformer.{key}" for key in keys] + ["lm_head.weight"]
     assert model.lm_head.weight is model.transformer.wte.weight
     assert not any("bias" in key for key in tiny_model(bias=False).state_dict())
@@ -110,7 +119,9 @@ def test_generate_replays_a_graph():
 
 def test_a_checkpoint_remembers_its_gelu():
     file = io.BytesIO()
-    torch.save({"model": torch.compile(tiny_model(gelu="tanh"), backend="eager").state_dict()}, file)
+    torch.save(
+        {"model": torch.compile(tiny_model(gelu="tanh"), backend="eager").state_dict()}, file
+    )
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["model"]
     for key in list(state):
         state[key.removeprefix("_orig_mod.")] = state.pop(key)
@@ -128,7 +139,9 @@ def test_centring_keeps_the_distribution():
     assert {p.dtype for p in model.parameters()} == {torch.float16}
     assert model.lm_head.weight is model.transformer.wte.weight
     assert after.mean().abs() < 0.01 < 1 < before.mean().abs()
-    torch.testing.assert_close(after.float().log_softmax(2), before.log_softmax(2), atol=0.05, rtol=0)
+    torch.testing.assert_close(
+        after.float().log_softmax(2), before.log_softmax(2), atol=0.05, rtol=0
+    )
 
 
 def test_model_py_stands_alone(tmp_path):
@@ -138,4 +151,7 @@ def test_model_py_stands_alone(tmp_path):
         "print(model.GPT(model.GPTConfig(8, 9, 1, 1, 8)).generate(torch.tensor([[1]]), 12).size(1),"
         " {'transformers', 'flashinfer', 'tiktoken'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "13 set()\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+        == "13 set()\n"
+    )

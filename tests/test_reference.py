@@ -15,7 +15,9 @@ def log_probabilities(reference, name, dtype, lengths, n):
     text = tokens.encode((ROOT / "LICENSE").read_text() + (ROOT / "model.py").read_text())
     prompts = [text[3 * i : 3 * i + length] for i, length in enumerate(lengths)]
     torch.manual_seed(0)
-    made, logits = with_logits(model, engine(name, model), prompts, n, Sampling(1, 200), min(4, len(prompts)))
+    made, logits = with_logits(
+        model, engine(name, model), prompts, n, Sampling(1, 200), min(4, len(prompts))
+    )
     theirs = [
         reference(torch.tensor([prompt + new[:-1]]), logits_to_keep=n).logits[0]
         for prompt, new in zip(prompts[:4], made, strict=False)
@@ -24,7 +26,9 @@ def log_probabilities(reference, name, dtype, lengths, n):
     return ours.log_softmax(1), torch.cat(theirs).to(DEVICE).log_softmax(1)
 
 
-@pytest.mark.parametrize("name", ["baseline", "kv_cache"] + ["sampling", "cuda_graphs", "fused"] * CUDA)
+@pytest.mark.parametrize(
+    "name", ["baseline", "kv_cache"] + ["sampling", "cuda_graphs", "fused"] * CUDA
+)
 @pytest.mark.parametrize("lengths", [[7], [2, 9, 30]], ids=["one", "mixed"])
 def test_float32_log_probabilities(reference, name, lengths, record_property):
     ours, theirs = log_probabilities(reference, name, "float32", lengths, 100 if CUDA else 12)
@@ -80,7 +84,8 @@ def test_tokenizer_matches_transformers():
 
     ours, theirs = tokenizer.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
     text = (
-        "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   " + (ROOT / "model.py").read_text()
+        "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   "
+        + (ROOT / "model.py").read_text()
     )
     assert ours.encode(text) == theirs.encode(text)
     assert ours.decode(ours.encode(text)) == text

@@ -21,8 +21,12 @@ LOGPROBS = [-4.333704, -0.015001, -10.570752, -6.885907, -7.233404]  # that it g
 
 
 def python(folder, *arguments):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True)
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    }
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -83,7 +87,13 @@ def test_its_checkpoint_gives_the_same_numbers_and_rows(cli):
     assert model(torch.tensor([[0, 1, 2]]))[0].log_softmax(2)[0, 0].tolist() == pytest.approx(
         LOGPROBS, abs=1e-5
     )
-    arguments = ["--start=ab", "--temperature=0", "--num_samples=2", "--max_new_tokens=20", "--format=jsonl"]
+    arguments = [
+        "--start=ab",
+        "--temperature=0",
+        "--num_samples=2",
+        "--max_new_tokens=20",
+        "--format=jsonl",
+    ]
     assert cli(sample, f"--out_dir={SAVED}", *arguments)[1].splitlines() == SAMPLES
 
 
@@ -103,7 +113,10 @@ def test_the_package_beside_a_users_own_files(tmp_path):
         "assert pickle.loads(pickle.dumps(gpt.model.config)) == gpt.model.config\n"
         "print(gpt.generate('ab', max_new_tokens=20, temperature=0)[0].text)"
     )
-    assert python(tmp_path, "-c", code) == f"their model\ntheir tokenizer\n{json.loads(FIRST_ROW)['text']}\n"
+    assert (
+        python(tmp_path, "-c", code)
+        == f"their model\ntheir tokenizer\n{json.loads(FIRST_ROW)['text']}\n"
+    )
 
 
 def test_an_old_name_hides_nobodys_package(tmp_path, monkeypatch):

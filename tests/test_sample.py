@@ -32,10 +32,16 @@ def test_real_gpt2_from_another_folder(tmp_path):
     pretrained_file(GPT2, "model.safetensors")  # which fills the cache
     env = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(SAMPLE + arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.stdout == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
+    assert (
+        done.stdout
+        == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
+    )
     *notices, last = done.stderr.splitlines()
     assert len([notice for notice in notices if "compiling" not in notice]) == (0 if CUDA else 1)
-    assert last.startswith(f"engine {'fused' if CUDA else 'kv_cache'}: 16 tokens") and "first token" in last
+    assert (
+        last.startswith(f"engine {'fused' if CUDA else 'kv_cache'}: 16 tokens")
+        and "first token" in last
+    )
 
 
 def test_help_lists_every_setting(cli):
@@ -98,12 +104,17 @@ def test_the_checkpoint_in_out_is_the_default(cli, out_dir, monkeypatch):
 
 def test_500_greedy_tokens_match_the_baseline_despite_dropout(cli, out_dir):
     arguments = [f"--out_dir={out_dir}", "--temperature=0", "--num_samples=1", "--dtype=float32"]
-    best, baseline = cli(sample, *arguments)[1], cli(sample, *arguments, "--engine=baseline", "--seed=2")[1]
+    best, baseline = (
+        cli(sample, *arguments)[1],
+        cli(sample, *arguments, "--engine=baseline", "--seed=2")[1],
+    )
     assert best == baseline and len(best) == 501 + len(SEPARATOR)
 
 
 def test_seeds(cli, out_dir):
-    first, again, other = (cli(sample, f"--out_dir={out_dir}", *SHORT, f"--seed={s}")[1] for s in (1, 1, 2))
+    first, again, other = (
+        cli(sample, f"--out_dir={out_dir}", *SHORT, f"--seed={s}")[1] for s in (1, 1, 2)
+    )
     assert first == again != other
 
 
@@ -112,7 +123,14 @@ def test_jsonl_and_stop(cli, out_dir, tmp_path):
     arguments = [f"--prompts={tmp_path / 'p.txt'}", "--format=jsonl", "--stop=a", "--temperature=9"]
     _, out, err = cli(sample, f"--out_dir={out_dir}", *SHORT, *arguments, "--batch_size=3")
     found = records(out)
-    assert list(found[0]) == ["prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason"]
+    assert list(found[0]) == [
+        "prompt_index",
+        "sample_index",
+        "prompt",
+        "text",
+        "tokens",
+        "finish_reason",
+    ]
     assert [(r["prompt_index"], r["sample_index"], r["prompt"]) for r in found] == [
         (i, j, prompt) for i, prompt in enumerate(["ab", "你好"]) for j in range(10)
     ]
@@ -126,7 +144,9 @@ def test_jsonl_and_stop(cli, out_dir, tmp_path):
 
 def test_a_bad_line_stops_the_run_before_any_output(cli, out_dir, tmp_path):
     (tmp_path / "p.txt").write_text("ab\n\naQ\n")
-    result = cli(sample, f"--out_dir={out_dir}", *SHORT, f"--prompts={tmp_path / 'p.txt'}", "--batch_size=1")
+    result = cli(
+        sample, f"--out_dir={out_dir}", *SHORT, f"--prompts={tmp_path / 'p.txt'}", "--batch_size=1"
+    )
     assert_refused(result, "line 3", "'Q'")
 
 
@@ -134,7 +154,9 @@ def test_overflow_names_the_dtype(cli, out_dir):
     saved = torch.load(out_dir / "ckpt.pt")
     saved["model"]["transformer.ln_f.weight"] *= 1e6
     torch.save(saved, out_dir / "ckpt.pt")
-    assert_refused(cli(sample, f"--out_dir={out_dir}", "--dtype=float16", "--engine=kv_cache"), "float16")
+    assert_refused(
+        cli(sample, f"--out_dir={out_dir}", "--dtype=float16", "--engine=kv_cache"), "float16"
+    )
     assert cli(sample, f"--out_dir={out_dir}", *SHORT, "--dtype=bfloat16")[0] == 0
 
 
@@ -149,7 +171,9 @@ def test_interactive_survives_a_bad_prompt(cli, out_dir, monkeypatch):
 
 
 def test_a_new_seed_is_shown_and_repeats_the_run(cli, out_dir):
-    (_, out, err), other = (cli(sample, f"--out_dir={out_dir}", *SHORT, "--seed=None") for _ in range(2))
+    (_, out, err), other = (
+        cli(sample, f"--out_dir={out_dir}", *SHORT, "--seed=None") for _ in range(2)
+    )
     assert (
         other[1]
         != out
@@ -205,7 +229,10 @@ def test_flashinfer_finds_ninja_without_an_activated_environment(monkeypatch):
     flashinfer.get_sampling_module = lambda: paths.extend(os.get_exec_path())
     monkeypatch.setitem(sys.modules, "flashinfer.sampling", flashinfer)
     monkeypatch.setenv("PATH", "/nowhere")
-    assert engines._try_flashinfer() is None and paths == ["/nowhere", sysconfig.get_path("scripts")]
+    assert engines._try_flashinfer() is None and paths == [
+        "/nowhere",
+        sysconfig.get_path("scripts"),
+    ]
 
 
 def test_compile_without_a_compiler_is_refused(out_dir, tmp_path):

@@ -17,7 +17,10 @@ pytestmark = [
 
 def draws(name, logits, sampling, rows, n, seed=0):
     """Run the real loop, with a model whose logits are always these."""
-    model, fixed = tiny_model(block_size=1024, n_layer=1, n_embd=8), logits.to(DEVICE).repeat(rows, 1)
+    model, fixed = (
+        tiny_model(block_size=1024, n_layer=1, n_embd=8),
+        logits.to(DEVICE).repeat(rows, 1),
+    )
     e = engine(name, model)
 
     def constant(model, idx, pos, cache):
@@ -47,9 +50,14 @@ def size(name):
 )
 def test_goodness_of_fit(name, sampling, dtype):
     few = (3 * torch.randn(2000, generator=torch.Generator().manual_seed(1))).to(dtype)
-    vocab = 50304 if CUDA else 5003  # over 256 groups, so the fused sampler's list can overflow a tile
+    vocab = (
+        50304 if CUDA else 5003
+    )  # over 256 groups, so the fused sampler's list can overflow a tile
     ids = torch.randperm(vocab, generator=torch.Generator().manual_seed(2))[:2000]
-    logits, p = torch.full((vocab,), -math.inf, dtype=dtype), torch.zeros(vocab, dtype=torch.float64)
+    logits, p = (
+        torch.full((vocab,), -math.inf, dtype=dtype),
+        torch.zeros(vocab, dtype=torch.float64),
+    )
     logits[ids], p[ids] = few, exact(few, sampling)
     assert_fits(draws(name, logits, sampling, *size(name)), p)
 

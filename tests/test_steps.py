@@ -51,7 +51,11 @@ def test_each_stage_gives_the_reference_logits_and_greedy_tokens(n, tmp_path, mo
     assert model.generate(idx, 25, top_k=1).tolist() == expected
     assert widths[1] == 6 if n == 1 else 1 in widths
     source = (tmp_path / "model.py").read_text() + (tmp_path / "sample.py").read_text()
-    assert [word in source for word in ("def decode", "flashinfer", "CUDAGraph")] == [n >= 2, n >= 3, n >= 4]
+    assert [word in source for word in ("def decode", "flashinfer", "CUDAGraph")] == [
+        n >= 2,
+        n >= 3,
+        n >= 4,
+    ]
     if n == 3 and CUDA and engine("sampling", today):
         e = module.Engine(sample.sample_by_rejection)  # as step 3 adds it: step 4 leaves it alone
         assert model.generate(idx, 25, top_k=1, top_p=0.9, engine=e).tolist() == expected
@@ -60,7 +64,9 @@ def test_each_stage_gives_the_reference_logits_and_greedy_tokens(n, tmp_path, mo
 def test_step_1_is_nanogpts_classes_and_methods_in_its_order(tmp_path, monkeypatch):
     stage(1, tmp_path, monkeypatch)
     classes = [
-        node for node in ast.parse((tmp_path / "model.py").read_text()).body if isinstance(node, ast.ClassDef)
+        node
+        for node in ast.parse((tmp_path / "model.py").read_text()).body
+        if isinstance(node, ast.ClassDef)
     ]
     assert [node.name for node in classes] == list(NANOGPT)
     for node in classes:
@@ -73,5 +79,16 @@ def test_step_1_is_nanogpts_classes_and_methods_in_its_order(tmp_path, monkeypat
 
 def test_the_top_level_stays_small():
     lines = {file.stem: len(file.read_text().splitlines()) for file in ROOT.glob("*.py")}
-    assert lines.keys() == {"model", "sample", "bench", "configurator", "checkpoint", "completion", "engines"}
-    assert lines["model"] <= 450 and max(lines["checkpoint"], lines["completion"], lines["engines"]) < 12
+    assert lines.keys() == {
+        "model",
+        "sample",
+        "bench",
+        "configurator",
+        "checkpoint",
+        "completion",
+        "engines",
+    }
+    assert (
+        lines["model"] <= 450
+        and max(lines["checkpoint"], lines["completion"], lines["engines"]) < 12
+    )

@@ -25,9 +25,13 @@ class Entry:
 class Collector:
     """A row has a seat here until its last token is read, which can be after its slot has a new owner."""
 
-    def __init__(self, seats: int, tokenizer: Tokenizer, requests: Iterable[Request], logprobs: bool) -> None:
+    def __init__(
+        self, seats: int, tokenizer: Tokenizer, requests: Iterable[Request], logprobs: bool
+    ) -> None:
         self.tokenizer, self.entries, self.free = tokenizer, dict[int, Entry](), list(range(seats))
-        self.held = [np.zeros((seats, HOLD + CHUNK), kind) for kind in (np.int32, np.float32)[: 1 + logprobs]]
+        self.held = [
+            np.zeros((seats, HOLD + CHUNK), kind) for kind in (np.int32, np.float32)[: 1 + logprobs]
+        ]
         self.count = np.zeros(seats, np.int64)  # of what is held
         self.awaited = np.zeros(seats, np.int64)  # tokens until the row's limit
         self.seats: dict[int, int] = {}  # by the id() of their samples
@@ -53,7 +57,9 @@ class Collector:
         kept = np.minimum(self.awaited[seats], steps)
         self.count[seats] += kept
         self.awaited[seats] -= kept
-        due = self.may_end[chunk[0]].any(1) | (self.awaited[seats] == 0) | (self.count[seats] >= HOLD)
+        due = (
+            self.may_end[chunk[0]].any(1) | (self.awaited[seats] == 0) | (self.count[seats] >= HOLD)
+        )
         due |= True if shown is None else seats == self.seats.get(id(shown), -1)
         return [seat for seat in seats[due].tolist() if self.settle(seat)]
 
@@ -63,7 +69,9 @@ class Collector:
         ids, *logprobs = [held[seat, : self.count[seat]].tolist() for held in self.held]
         self.count[seat] = 0
         broken = -1 in ids
-        entry.sample.extend(ids[: ids.index(-1)] if broken else ids, self.tokenizer, entry.request, *logprobs)
+        entry.sample.extend(
+            ids[: ids.index(-1)] if broken else ids, self.tokenizer, entry.request, *logprobs
+        )
         if broken and not entry.sample.finish_reason:
             self.overflowed.add(id(entry.sample))
         elif not entry.sample.finish_reason:
@@ -90,7 +98,9 @@ def _may_end(tokenizer: Tokenizer, requests: Iterable[Request]) -> np.ndarray:
         for stop in stops:
             pairs[[stop[0], 256] if len(stop) == 2 else slice(None), stop[-1]] = True
         data = np.frombuffer(b"".join(tokenizer.pieces), np.uint8)
-        owner = np.arange(len(tokenizer.pieces)).repeat(np.fromiter(map(len, tokenizer.pieces), np.int64))
+        owner = np.arange(len(tokenizer.pieces)).repeat(
+            np.fromiter(map(len, tokenizer.pieces), np.int64)
+        )
         before = np.where(np.diff(owner, prepend=-1) > 0, 256, np.roll(data, 1).astype(np.int64))
         may_end[owner[pairs[before, data]]] = True
     return may_end

@@ -20,7 +20,9 @@ def filtered(logits: Tensor, rows: Rows, ranks: int) -> Tensor:
     x = logits.float() / rows.temperature[:, None].where(~greedy, 1.0)
     if ranks:
         (ranked, ids), k, p = x.topk(ranks), rows.top_k[:, None], rows.top_p[:, None]
-        x.masked_fill_(x < ranked.gather(1, k.clamp(1, ranks) - 1).where(k < V, -torch.inf), -torch.inf)
+        x.masked_fill_(
+            x < ranked.gather(1, k.clamp(1, ranks) - 1).where(k < V, -torch.inf), -torch.inf
+        )
         mass = x.softmax(1).gather(1, ids).cumsum(1)
         cut = ranked.gather(1, (mass[:, :-1] < p).sum(1, keepdim=True))
         x.masked_fill_(x < cut.where(p < 1, -torch.inf), -torch.inf)
@@ -47,13 +49,22 @@ def draw(x: Tensor, key: Tensor) -> Tensor:
 
 def exponentials(key: Tensor, n: int) -> Tensor:
     """(B, n) random times that depend on the keys alone: each row is the SplitMix64 stream of its key."""
-    z = _mix(_mix(key)[:, None] + torch.arange(1, n + 1, device=key.device) * (0x9E3779B97F4A7C15 - 2**64))
+    z = _mix(
+        _mix(key)[:, None]
+        + torch.arange(1, n + 1, device=key.device) * (0x9E3779B97F4A7C15 - 2**64)
+    )
     return -(((z & (2**23 - 1)) + 0.5) / 2**23).log()
 
 
 def _mix(z: Tensor) -> Tensor:
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
-        z = (z ^ ((z >> shift) & (2 ** (64 - shift) - 1))) * factor  # int64 wraps; the mask drops the sign
+    for shift, factor in (
+        (30, 0xBF58476D1CE4E5B9 - 2**64),
+        (27, 0x94D049BB133111EB - 2**64),
+        (31, 1),
+    ):
+        z = (
+            z ^ ((z >> shift) & (2 ** (64 - shift) - 1))
+        ) * factor  # int64 wraps; the mask drops the sign
     return z
 
 
@@ -69,7 +80,9 @@ def with_shift_column(model: GPT, view: GPT | None) -> GPT:
     if view is None:
         view = copy.copy(model)
         view._modules = dict(model._modules)
-        view.config = replace(model.config, vocab_size=len(weight) + 64, n_tokens=None)  # 64, for alignment
+        view.config = replace(
+            model.config, vocab_size=len(weight) + 64, n_tokens=None
+        )  # 64, for alignment
         view.lm_head = Linear(weight.size(1), len(weight) + 64, bias=False, device="meta")
         view.lm_head.weight = nn.Parameter(weight.new_empty(len(weight) + 64, weight.size(1)))
     view.lm_head.weight.data[:-64], view.lm_head.weight.data[-64:] = weight.data, centre

@@ -13,7 +13,11 @@ MAX_PROMPT_CHARACTERS = 1_000_000
 
 def named(prompts: Sequence[str] | Mapping[str, str], what: str = "prompt") -> Mapping[str, str]:
     """Each text under the name that messages give it."""
-    if not isinstance(prompts, Mapping) and isinstance(prompts, Iterable) and not isinstance(prompts, str):
+    if (
+        not isinstance(prompts, Mapping)
+        and isinstance(prompts, Iterable)
+        and not isinstance(prompts, str)
+    ):
         prompts = {f"{what} {i}": prompt for i, prompt in enumerate(prompts)}
     if not isinstance(prompts, Mapping) or not prompts:
         raise ValueError(f"{what}s must be a list of one or more strings")
@@ -51,6 +55,8 @@ def encode_prompts(tokenizer: Tokenizer, prompts: Mapping[str, str]) -> list[lis
     for name, ids in zip(prompts, encoded, strict=True):
         if not ids:
             if tokenizer.eot is None:
-                raise ValueError(f"{name} is empty, and this model has no end-of-text: give it text")
+                raise ValueError(
+                    f"{name} is empty, and this model has no end-of-text: give it text"
+                )
             ids.append(tokenizer.eot)
     return encoded

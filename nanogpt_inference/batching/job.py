@@ -23,7 +23,9 @@ from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import GPT, Decoder
 
 SLOTS = defaultdict(lambda: 64, cuda=1024)  # by default; more add memory, but little throughput
-_turns: WeakKeyDictionary = WeakKeyDictionary()  # for each decoder, the lock at which its jobs take turns
+_turns: WeakKeyDictionary = (
+    WeakKeyDictionary()
+)  # for each decoder, the lock at which its jobs take turns
 
 
 class Job:
@@ -33,10 +35,21 @@ class Job:
     index, a request of their own: it sets their length, sampling, stops, penalty and seed.
     """
 
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, prompts: Sequence[str] | Mapping[str, str],
-                 request: Request, own: Mapping[int, Request] | None = None) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        prompts: Sequence[str] | Mapping[str, str],
+        request: Request,
+        own: Mapping[int, Request] | None = None,
+    ) -> None:
         prompts, c = named(prompts), decoder.model.config
-        self.decoder, self.tokenizer, self.request, self.own = decoder, tokenizer, request, own or {}
+        self.decoder, self.tokenizer, self.request, self.own = (
+            decoder,
+            tokenizer,
+            request,
+            own or {},
+        )
         self.names, self.prompts = list(prompts), list(prompts.values())
         self.total = len(prompts) * request.num_samples
         if request.stride > c.block_size:
@@ -49,8 +62,12 @@ class Job:
         check_ids(decoder.model, tokenizer, self.names, self.ids)
         if cropped:
             which = cropped[0] + (f" and {len(cropped) - 1} more" if cropped[1:] else "")
-            warnings.warn(f"{which}: over {c.block_size} tokens, so only the end is used", stacklevel=2)
-        self.length = max(len(ids) + self.request_of(i).max_new_tokens for i, ids in enumerate(self.ids))
+            warnings.warn(
+                f"{which}: over {c.block_size} tokens, so only the end is used", stacklevel=2
+            )
+        self.length = max(
+            len(ids) + self.request_of(i).max_new_tokens for i, ids in enumerate(self.ids)
+        )
         self.batch_size = self._plan()
         self.seed: int | None = None  # of the latest run
         self.row_steps = 0  # of all runs: the steps taken, times the rows in each
@@ -79,8 +96,9 @@ class Job:
         for batch in self.batches(range(self.total)):
             yield from batch
 
-    def batches(self, numbers: Iterable[int],
-                watch: Callable[[Sequence[Sample]], None] | None = None) -> Iterator[list[Sample]]:
+    def batches(
+        self, numbers: Iterable[int], watch: Callable[[Sequence[Sample]], None] | None = None
+    ) -> Iterator[list[Sample]]:
         """The samples with these rising numbers, as they become ready.
 
         After each chunk, `watch` sees those that are begun and not yet handed out. The first is up to date.
@@ -108,7 +126,9 @@ class Job:
         """What `run` shows to its `watch`."""
         self._start(anew=first <= self._last_first)  # going on to the next batch is the same run
         self._last_first = first
-        entries = [self._entry(number) for number in range(first, min(first + self.batch_size, self.total))]
+        entries = [
+            self._entry(number) for number in range(first, min(first + self.batch_size, self.total))
+        ]
         scheduler = self._scheduler(iter(entries), len(entries), len(entries))
         samples = [entry.sample for entry in entries]
         while scheduler.upcoming or scheduler.waiting:
@@ -118,7 +138,10 @@ class Job:
             yield samples
 
     def _scheduler(self, entries: Iterator[Entry], slots: int, total: int) -> Scheduler:
-        requests, spare = [self.request, *self.own.values()], self.request.num_samples > 1 and total > slots
+        requests, spare = (
+            [self.request, *self.own.values()],
+            self.request.num_samples > 1 and total > slots,
+        )
         return Scheduler(self.decoder, self.tokenizer, entries, requests, slots, self.length, spare)
 
     def _my_turn(self) -> AbstractContextManager:
@@ -160,16 +183,24 @@ class Job:
             self._repeats[origin] += self.request.num_samples
         origin, earlier = self._origins[index]
         key = hashlib.blake2b(origin + b"%d" % (earlier + n), digest_size=8).digest()
-        sample = Sample(index, n, self.prompts[index], logprobs=[] if self.request.logprobs else None)
-        return Entry(sample, self.request_of(index), self.ids[index], int.from_bytes(key, "little") >> 2)
+        sample = Sample(
+            index, n, self.prompts[index], logprobs=[] if self.request.logprobs else None
+        )
+        return Entry(
+            sample, self.request_of(index), self.ids[index], int.from_bytes(key, "little") >> 2
+        )
 
 
-def check_ids(model: GPT, tokenizer: Tokenizer, names: Sequence[str], texts: Sequence[list[int]]) -> None:
+def check_ids(
+    model: GPT, tokenizer: Tokenizer, names: Sequence[str], texts: Sequence[list[int]]
+) -> None:
     n_tokens = model.config.n_tokens or model.config.vocab_size
     if len(tokenizer.pieces) > n_tokens:  # or else no id can be out of range
         for name, ids in zip(names, texts, strict=True):
             if ids and max(ids) >= n_tokens:
-                raise ValueError(f"{name} has the token id {max(ids)}, and the model only {n_tokens} ids")
+                raise ValueError(
+                    f"{name} has the token id {max(ids)}, and the model only {n_tokens} ids"
+                )
 
 
 def overflow(model: GPT, name: str) -> FloatingPointError:

@@ -43,12 +43,16 @@ def rows_that_fit(decoder: Decoder, length: int) -> int:
     """A cautious estimate of how many texts of `length` tokens can be generated at once."""
     model, window = decoder.model, capacity_for(decoder.model, length)
     cached = _cached_token_bytes(model) if decoder.engine.cache else 0
-    activations = 16 * model.config.n_embd * model.lm_head.weight.element_size()  # of a token, in one block
+    activations = (
+        16 * model.config.n_embd * model.lm_head.weight.element_size()
+    )  # of a token, in one block
     row = 32 * model.config.vocab_size + window * (cached + 8)  # the sampler copies the logits
     free = 0.9 * free_memory(decoder.device) + sum(kv.nbytes for kv in decoder.cache)
     # A prefill holds the tokens of all rows, or as many as one pass takes if that is less.
     in_one_pass = free // (row + window * (activations + cached))
-    return int(max(in_one_pass, (free - 2 * PREFILL_TOKENS * activations - 2 * SCRATCH_BYTES) // row))
+    return int(
+        max(in_one_pass, (free - 2 * PREFILL_TOKENS * activations - 2 * SCRATCH_BYTES) // row)
+    )
 
 
 def free_memory(device: torch.device) -> float:

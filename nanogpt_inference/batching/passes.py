@@ -15,8 +15,12 @@ from nanogpt_inference.model import ATTENTION, GPT, Cache, Slots
 @contextmanager
 def uncaptured(device: torch.device) -> Iterator[None]:
     """What `Decoder.run` sets up, for work whose shapes change too often for a graph."""
-    with (torch.no_grad(), sdpa_kernel(ATTENTION), torch.autocast(device.type, enabled=False),
-          torch.cuda.device(device if device.type == "cuda" else -1)):
+    with (
+        torch.no_grad(),
+        sdpa_kernel(ATTENTION),
+        torch.autocast(device.type, enabled=False),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+    ):
         yield
 
 
@@ -24,7 +28,9 @@ def packs(lengths: np.ndarray, budget: int) -> Iterator[slice]:
     """Runs of neighbouring texts that have at most `budget` tokens together, or are one text."""
     first, ends = 0, lengths.cumsum()
     while first < len(lengths):
-        last = max(first + 1, int(ends.searchsorted(ends[first] - lengths[first] + budget, "right")))
+        last = max(
+            first + 1, int(ends.searchsorted(ends[first] - lengths[first] + budget, "right"))
+        )
         yield slice(first, last)
         first = last
 
@@ -42,8 +48,9 @@ def groups(lengths: np.ndarray, budget: int, device: torch.device) -> Iterator[n
         order = order[n:]
 
 
-def in_groups(lengths: np.ndarray, budget: int, device: torch.device,
-              run: Callable[[np.ndarray, int], Tensor]) -> None:
+def in_groups(
+    lengths: np.ndarray, budget: int, device: torch.device, run: Callable[[np.ndarray, int], Tensor]
+) -> None:
     """Call `run(indices, width)` on each group. Its result is finite unless something overflowed.
 
     A NaN spreads even from padding that is masked, so the texts of such a group run again one by one.

@@ -52,7 +52,9 @@ class Ranks:
         for reason in filter(None, self.gather(refusal)):
             raise reason if self.rank == 0 else SystemExit(0)
 
-    def run(self, job: Any, output: Any, first: int = 0, check: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self, job: Any, output: Any, first: int = 0, check: Callable[[], None] = lambda: None
+    ) -> None:
         """Run a `Job` or `Scoring` from number `first` on. The rank that has the output writes all, in order.
 
         `check` is called between chunks, and may raise KeyboardInterrupt.
@@ -86,10 +88,14 @@ class Ranks:
                 failure = error
             results, made = self.gather((made[: len(numbers)], failure)), made[len(numbers) :]
             if interrupt := next((e for _, e in results if isinstance(e, KeyboardInterrupt)), None):
-                ahead = sum(self.gather(made + [sample for sample in begun if sample.finish_reason]), [])
+                ahead = sum(
+                    self.gather(made + [sample for sample in begun if sample.finish_reason]), []
+                )
                 ended = [sample for samples, _ in results for sample in samples] + ahead
                 if output:
-                    output.write(sorted(ended, key=lambda s: (s.prompt_index, getattr(s, "sample_index", 0))))
+                    output.write(
+                        sorted(ended, key=lambda s: (s.prompt_index, getattr(s, "sample_index", 0)))
+                    )
                 raise interrupt
             with self.together():
                 for samples, failure in results:

@@ -79,8 +79,9 @@ class Sample:
         prompt, text = shortened(self.prompt), shortened(self.text)
         return f"Sample(prompt={prompt}, text={text}, finish_reason={self.finish_reason!r})"
 
-    def extend(self, ids: list[int], tokenizer: Tokenizer, request: Request,
-               logprobs: Sequence[float] = ()) -> None:
+    def extend(
+        self, ids: list[int], tokenizer: Tokenizer, request: Request, logprobs: Sequence[float] = ()
+    ) -> None:
         """Add tokens, and end the sample if they call for it. How they come in chunks does not matter."""
         for end in tokenizer.ends if request.stop_at_eot else ():
             if end in ids:
@@ -108,7 +109,9 @@ class Sample:
         end, data = len(self.data), memoryview(self.data)
         for stop in () if self.finish_reason else request.stops:
             start = max(0, len(data) - len(stop))
-            while 0 <= (start := self.data.find(stop[:1], start, end)) and not stop.startswith(data[start:]):
+            while 0 <= (start := self.data.find(stop[:1], start, end)) and not stop.startswith(
+                data[start:]
+            ):
                 start += 1
             end = end if start < 0 else start
         return self.data[:end]

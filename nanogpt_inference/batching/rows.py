@@ -25,7 +25,9 @@ class Rows(Batch):
         aligned = slots + -slots % 16
         self.whole = self.tokens.new_zeros(8, aligned)
         self.real = torch.zeros(3, aligned, dtype=torch.float32, device=device)
-        self.made = self.tokens.new_zeros(slots, CHUNK)  # tokens since the last read; -1 for broken logits
+        self.made = self.tokens.new_zeros(
+            slots, CHUNK
+        )  # tokens since the last read; -1 for broken logits
         self.logprobs = self.real.new_zeros(slots, CHUNK)
         self._name_the_fields(slots)
 
@@ -41,7 +43,9 @@ class Rows(Batch):
             self.cursor,  # where in `made` the next token goes
         ) = self.whole[:, :n].unbind()
         self.last = last[:, None]
-        self.temperature, self.top_p, self.penalty = self.real[:, :n].unbind()  # temperature 0 is greedy
+        self.temperature, self.top_p, self.penalty = self.real[
+            :, :n
+        ].unbind()  # temperature 0 is greedy
 
     def first(self, n: int) -> "Rows":
         view = copy.copy(self)
@@ -56,14 +60,22 @@ class Rows(Batch):
             return tensor.pin_memory().to(self.tokens.device, non_blocking=True)
         return tensor.to(self.tokens.device)
 
-    def admit(self, slots: np.ndarray, lengths: np.ndarray, ids: np.ndarray, whole: np.ndarray,
-              real: np.ndarray) -> None:
+    def admit(
+        self,
+        slots: np.ndarray,
+        lengths: np.ndarray,
+        ids: np.ndarray,
+        whole: np.ndarray,
+        real: np.ndarray,
+    ) -> None:
         """`ids` are the windows end to end, `whole` is (left, key, top_k, end), and `real` is as ours."""
         slot, pos = spread(slots, lengths)
         places = self.put(np.stack([slot * self.tokens.size(1) + pos, ids]))
         self.tokens.view(-1).index_copy_(0, places[0], places[1])
         last = ids[lengths.cumsum() - 1]
-        fields = self.put(np.stack([slots, whole[0], lengths - 1, last, lengths, *whole[1:], 0 * slots]))
+        fields = self.put(
+            np.stack([slots, whole[0], lengths - 1, last, lengths, *whole[1:], 0 * slots])
+        )
         self.whole.index_copy_(1, fields[0], fields[1:])
         self.real.index_copy_(1, fields[0], self.put(real))
         self.seed.copy_(fields[5, :1])
@@ -99,4 +111,6 @@ class Rows(Batch):
 
 def spread(slots: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For texts that lie end to end: each token's slot, and its position in its text."""
-    return slots.repeat(lengths), np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    return slots.repeat(lengths), np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(
+        lengths
+    )

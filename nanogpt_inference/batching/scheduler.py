@@ -24,12 +24,23 @@ BACKLOG = 64  # times the slots, and at least 4,096: samples that may wait for a
 
 
 class Scheduler:
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, entries: Iterator[Entry],
-                 requests: Sequence[Request], slots: int, length: int, spare: bool) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        entries: Iterator[Entry],
+        requests: Sequence[Request],
+        slots: int,
+        length: int,
+        spare: bool,
+    ) -> None:
         """`requests` are those of all entries. A `spare` slot keeps a prompt for its later samples."""
         self.decoder, self.tokenizer, self.pending = decoder, tokenizer, entries
         self.slots, self.length, self.spare, self.stride = slots, length, spare, requests[0].stride
-        self.block, self.vocab_size = decoder.model.config.block_size, decoder.model.config.vocab_size
+        self.block, self.vocab_size = (
+            decoder.model.config.block_size,
+            decoder.model.config.vocab_size,
+        )
         self.mode = _mode(requests, self.vocab_size)
         self.collector = Collector(2 * slots, tokenizer, requests, self.mode.logprobs)
         self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
@@ -52,12 +63,16 @@ class Scheduler:
             self._admit(table)
             late, self.unread = self.unread, None
             if live := int((self.seat >= 0).sum()):
-                at_once = self.row_steps == 0 or not self.decoder.engine.graphs  # else the device runs ahead
+                at_once = (
+                    self.row_steps == 0 or not self.decoder.engine.graphs
+                )  # else the device runs ahead
                 most = 1 if at_once else BUSY_CHUNK if self.upcoming or live > 128 else CHUNK
                 n = self._shrink(table, live)
                 steps = self._steps(table, n, most)
                 self.unread = self.seat[:n].copy(), table.read_later(n, steps, self.mode)
-                self.seat[self.left <= 0] = -1  # the limit needs no reading: these slots are free already
+                self.seat[
+                    self.left <= 0
+                ] = -1  # the limit needs no reading: these slots are free already
                 if at_once:
                     late, self.unread = self.unread, None
             if late:
@@ -94,23 +109,36 @@ class Scheduler:
         for entry in entries:
             request, made, window = entry.request, entry.sample.tokens, entry.ids
             if made:
-                window = (window + made)[-window_size(len(window) + len(made), self.block, self.stride) :]
+                window = (window + made)[
+                    -window_size(len(window) + len(made), self.block, self.stride) :
+                ]
             k, p = request.sampling.limits(self.vocab_size)
             end = self.tokenizer.ends[0] if request.stop_at_eot and self.tokenizer.ends else -1
             windows.append(window)
             whole.append((request.max_new_tokens - len(made), entry.key + len(made), k, end))
-            real.append((0 if request.sampling.greedy else request.sampling.temperature, p,
-                         request.repetition_penalty))
+            real.append(
+                (
+                    0 if request.sampling.greedy else request.sampling.temperature,
+                    p,
+                    request.repetition_penalty,
+                )
+            )
         lengths, fields = np.fromiter(map(len, windows), np.int64), np.array(whole, np.int64).T
-        table.rows.admit(slots, lengths, np.fromiter(chain.from_iterable(windows), np.int64), fields,
-                         np.array(real, np.float32).T)
+        table.rows.admit(
+            slots,
+            lengths,
+            np.fromiter(chain.from_iterable(windows), np.int64),
+            fields,
+            np.array(real, np.float32).T,
+        )
         self.seat[slots] = self.collector.seat(entries, fields[0])
         self.size[slots], self.left[slots] = lengths, fields[0]
         if self.decoder.engine.cache:
             self._prefill_once_each(table, slots, windows, lengths - 1)
 
-    def _prefill_once_each(self, table: Table, slots: np.ndarray, windows: list[list[int]],
-                           lengths: np.ndarray) -> None:
+    def _prefill_once_each(
+        self, table: Table, slots: np.ndarray, windows: list[list[int]], lengths: np.ndarray
+    ) -> None:
         """Of equal windows in a row, only the first runs. The others copy its cache, or the spare slot's."""
         sources, source, before = slots.copy(), self.slots, self.in_spare
         for i, window in enumerate(windows):
@@ -129,7 +157,9 @@ class Scheduler:
         if engine.whole_cache and not table.packed:  # torch.compile would start again for each size
             n = self.slots
         elif engine.graphs:  # each size costs a capture, which a small job would not win back
-            n = min([self.slots] + [size for size in GRAPH_SIZES if size >= live and self.slots > 16])
+            n = min(
+                [self.slots] + [size for size in GRAPH_SIZES if size >= live and self.slots > 16]
+            )
         sources = n + np.flatnonzero(self.seat[n:] >= 0)
         if len(sources):
             targets = np.flatnonzero(self.seat < 0)[: len(sources)]
@@ -148,7 +178,9 @@ class Scheduler:
             full, run = live[self.size[live] > self.block], 1
             self.size[full] -= self.stride
             if decoder.engine.cache and self.stride == 1 and len(full) == len(live) > 0.8 * n:
-                table.recompute_full(decoder, n, self.mode)  # these rows will never read the cache again
+                table.recompute_full(
+                    decoder, n, self.mode
+                )  # these rows will never read the cache again
             else:
                 if len(full):  # every position has moved, so the window is admitted again
                     table.rows.slide(self.block, self.stride)
@@ -188,7 +220,11 @@ class Scheduler:
 
     def overflowed(self) -> Sample | None:
         """The next sample to leave, if its logits were not finite."""
-        return self.waiting[0] if self.waiting and id(self.waiting[0]) in self.collector.overflowed else None
+        return (
+            self.waiting[0]
+            if self.waiting and id(self.waiting[0]) in self.collector.overflowed
+            else None
+        )
 
 
 def _mode(requests: Sequence[Request], vocab_size: int) -> Mode:

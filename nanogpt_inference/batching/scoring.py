@@ -46,23 +46,36 @@ class Window(NamedTuple):
 class Scoring:
     """As `Job`, but nothing is generated. A continuation of None scores the prompt itself."""
 
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, prompts: Sequence[str] | Mapping[str, str],
-                 continuations: Sequence[str | None] | None = None) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        prompts: Sequence[str] | Mapping[str, str],
+        continuations: Sequence[str | None] | None = None,
+    ) -> None:
         prompts = named(prompts)
         self.decoder, self.names, self.prompts = decoder, list(prompts), list(prompts.values())
         self.total, self.batch_size = len(prompts), 4096 if decoder.device.type == "cuda" else 64
         if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
-            raise ValueError(f"continuations must be a list of strings, not {type(continuations).__name__}")
+            raise ValueError(
+                f"continuations must be a list of strings, not {type(continuations).__name__}"
+            )
         self.continuations = [None] * self.total if continuations is None else list(continuations)
         if len(self.continuations) != self.total:
             raise ValueError(f"{self.total} prompts need as many continuations")
         self.ids = encode_prompts(tokenizer, prompts)
         self.given = [1] * self.total  # how many of each text's ids are not scored
         continued = [i for i, text in enumerate(self.continuations) if text is not None]
-        texts: Any = {f"the continuation of {self.names[i]}": self.continuations[i] for i in continued}
-        for i, ids, text in zip(continued, encode_all(tokenizer, texts), texts.values(), strict=True):
+        texts: Any = {
+            f"the continuation of {self.names[i]}": self.continuations[i] for i in continued
+        }
+        for i, ids, text in zip(
+            continued, encode_all(tokenizer, texts), texts.values(), strict=True
+        ):
             self.given[i] = len(self.ids[i])
-            if tokenizer.to_bytes(ids) != text.encode():  # it begins each text with a space or a token
+            if (
+                tokenizer.to_bytes(ids) != text.encode()
+            ):  # it begins each text with a space or a token
                 whole = tokenizer.encode(self.prompts[i] + text)
                 ids = whole[self.given[i] :] if whole[: self.given[i]] == self.ids[i] else ids
             self.ids[i] += ids
@@ -72,14 +85,19 @@ class Scoring:
         for batch in self.batches(range(self.total)):
             yield from batch
 
-    def batches(self, numbers: Iterable[int],
-                watch: Callable[[Sequence[Any]], None] | None = None) -> Iterator[list[Score]]:
-        most = 16 * PREFILL_TOKENS if self.decoder.device.type == "cuda" else 4096  # tokens between two reads
+    def batches(
+        self, numbers: Iterable[int], watch: Callable[[Sequence[Any]], None] | None = None
+    ) -> Iterator[list[Score]]:
+        most = (
+            16 * PREFILL_TOKENS if self.decoder.device.type == "cuda" else 4096
+        )  # tokens between two reads
         scores: list[Score] = []
         windows: list[Window] = []
         tokens = 0
         for i in numbers:
-            score = Score(i, self.prompts[i], self.continuations[i], self.ids[i][self.given[i] :], [])
+            score = Score(
+                i, self.prompts[i], self.continuations[i], self.ids[i][self.given[i] :], []
+            )
             for window in self._windows(score):
                 if tokens >= most:
                     yield from self._finish(windows, scores)
@@ -117,9 +135,14 @@ class Scoring:
     def _run(self, windows: list[Window]) -> Tensor:
         """(2, n): for each scored token in order, its log-probability and whether it was the likeliest."""
         model = self.decoder.model
-        device, packed = model.lm_head.weight.device, getattr(self.decoder.engine.prefill, "packed", None)
+        device, packed = (
+            model.lm_head.weight.device,
+            getattr(self.decoder.engine.prefill, "packed", None),
+        )
         lengths, scored = np.array([(len(w.ids) - 1, w.scored) for w in windows]).T
-        ids = torch.from_numpy(np.fromiter(chain.from_iterable(w.ids for w in windows), np.int64)).to(device)
+        ids = torch.from_numpy(
+            np.fromiter(chain.from_iterable(w.ids for w in windows), np.int64)
+        ).to(device)
         starts = (lengths + 1).cumsum() - (lengths + 1)  # of each window, in ids
         firsts = scored.cumsum() - scored  # and in the results
         results = torch.empty(2, int(scored.sum()), dtype=torch.float32, device=device)
@@ -146,12 +169,17 @@ class Scoring:
             return finish(group, model.transformer.ln_f(model.hidden(idx).flatten(0, 1)[wanted]))
 
         if not packed:
-            passes.in_groups(lengths, PREFILL_TOKENS if device.type == "cuda" else 2048, device, padded)
+            passes.in_groups(
+                lengths, PREFILL_TOKENS if device.type == "cuda" else 2048, device, padded
+            )
             return results
         with passes.uncaptured(device):
             for pack in passes.packs(lengths, PREFILL_TOKENS):
                 group = np.arange(pack.start, pack.stop)
                 window, pos = spread(group, lengths[group])
                 wanted = put(np.flatnonzero(pos >= (lengths - scored)[window]))
-                finish(group, packed(model, ids[put(starts[window] + pos)], None, put(pos), None, wanted))
+                finish(
+                    group,
+                    packed(model, ids[put(starts[window] + pos)], None, put(pos), None, wanted),
+                )
         return results

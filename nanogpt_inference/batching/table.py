@@ -16,7 +16,20 @@ from nanogpt_inference.batching import draws, memory, passes
 from nanogpt_inference.batching.rows import Rows, spread
 from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, sample_by_sorting
 
-PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)  # one graph for each
+PACKED_SIZES = (
+    64,
+    128,
+    256,
+    512,
+    1024,
+    1536,
+    2048,
+    3072,
+    4096,
+    6144,
+    8192,
+    12288,
+)  # one graph for each
 Wait = Callable[[], list[np.ndarray]]
 
 
@@ -35,12 +48,16 @@ class Table:
         self.slots, self.capacity, c = slots, capacity, decoder.model.config
         self.packed = getattr(self.engine.prefill, "packed", None)
         self.per_row = getattr(self.engine.sampler, "per_row", None)
-        self.fused = bool(self.packed and self.per_row) and hasattr(self.engine.decode, "compile_together")
+        self.fused = bool(self.packed and self.per_row) and hasattr(
+            self.engine.decode, "compile_together"
+        )
         self.rows = Rows(slots, capacity, self.device)
         shape = (c.n_layer * self.engine.cache, 2, slots, c.n_head, capacity, c.n_embd // c.n_head)
         self.kv = self.model.lm_head.weight.new_zeros(shape)
         self.reach = np.zeros(slots, np.int64)  # how far each slot's cache has been written
-        self.places = self.rows.tokens.new_zeros(2, max(memory.PREFILL_TOKENS, capacity))  # of packed tokens
+        self.places = self.rows.tokens.new_zeros(
+            2, max(memory.PREFILL_TOKENS, capacity)
+        )  # of packed tokens
         self.scratch_tokens = memory.scratch_tokens(self.model)
         self.shifted: GPT | None = None
         self.user: object = None  # the scheduler whose rows these are
@@ -48,7 +65,10 @@ class Table:
     def reset(self, user: object, mode: Mode, length: int) -> None:
         """Start afresh, for texts of up to `length` tokens."""
         # Attention picks its tiles by the cache that it is shown, so that should not depend on earlier jobs.
-        self.user, self.whole_width = user, min(self.capacity, 256) if length <= 256 else self.capacity
+        self.user, self.whole_width = (
+            user,
+            min(self.capacity, 256) if length <= 256 else self.capacity,
+        )
         self.rows.whole.zero_()
         if mode.penalty:
             self.shifted = draws.with_shift_column(self.model, self.shifted)
@@ -69,7 +89,9 @@ class Table:
 
         def run(group: np.ndarray, width: int) -> Tensor:
             at, pos = self.rows.put(np.stack([slots[group], lengths[group] - 1]))
-            kv = self.kv.new_empty(len(self.kv), 2, len(group), self.kv.size(3), width, self.kv.size(5))
+            kv = self.kv.new_empty(
+                len(self.kv), 2, len(group), self.kv.size(3), width, self.kv.size(5)
+            )
             logits = self.engine.prefill(self.model, self.rows.tokens[at, :width], pos, list(kv))
             padding = torch.arange(width, device=self.device) > pos[:, None]
             self.kv[:, :, at, :, :width] = kv.masked_fill_(padding[:, None, :, None], 0)
@@ -84,7 +106,9 @@ class Table:
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
         """Copy the start of some slots' caches to others."""
         self._wipe(targets)
-        kv = self.kv.view(torch.int64) if self.kv.size(5) % 4 == 0 else self.kv  # wider elements copy faster
+        kv = (
+            self.kv.view(torch.int64) if self.kv.size(5) % 4 == 0 else self.kv
+        )  # wider elements copy faster
         sources, targets, lengths = sources[lengths > 0], targets[lengths > 0], lengths[lengths > 0]
         for group in passes.groups(lengths, self.scratch_tokens, self.device):
             source, target = self.rows.put(np.stack([sources[group], targets[group]]))
@@ -130,7 +154,9 @@ class Table:
 
         def run(group: np.ndarray, width: int) -> Tensor:
             at = rows.put(slots[group])
-            logits[at] = part = self.engine.prefill(model, rows.tokens[at, :width], rows.pos[at], None)
+            logits[at] = part = self.engine.prefill(
+                model, rows.tokens[at, :width], rows.pos[at], None
+            )
             return part
 
         passes.in_groups(lengths, memory.PREFILL_TOKENS, self.device, run)
@@ -172,14 +198,21 @@ class Table:
         return self.shifted if mode.penalty and self.shifted else self.model
 
     def _run(self, decoder: Decoder, step: Callable[..., None], *args: Any) -> None:
-        if self.fused and self.device.type == "cuda" and (step.__name__, *args) not in decoder.graphs:
+        if (
+            self.fused
+            and self.device.type == "cuda"
+            and (step.__name__, *args) not in decoder.graphs
+        ):
             with passes.uncaptured(self.device):
                 self.engine.decode.compile_together(lambda: step(*args))  # type: ignore[attr-defined]
         decoder.run(step, *args)
 
     def read_later(self, n: int, steps: int, mode: Mode) -> Wait:
         """Queue a copy of the new tokens (n, steps) and any log-probabilities. Call the result to wait."""
-        cuda, wanted = self.device.type == "cuda", [self.rows.made, self.rows.logprobs][: 1 + mode.logprobs]
+        cuda, wanted = (
+            self.device.type == "cuda",
+            [self.rows.made, self.rows.logprobs][: 1 + mode.logprobs],
+        )
         copies = [tensor[:n].to("cpu", non_blocking=cuda, copy=True) for tensor in wanted]
         copied = torch.cuda.current_stream(self.device).record_event() if cuda else None
         self.rows.cursor.zero_()

@@ -17,9 +17,17 @@ from nanogpt_inference.model import GPT, Decoder
 def measure_ragged(name: str, model: GPT, s: Any) -> dict[str, Any]:
     """Lengths are log-normal around the workload's, with a sigma of 1, and at most half a block each."""
     c, random = model.config, np.random.default_rng(0)
-    vocab, count = c.n_tokens or c.vocab_size, s.ragged or (8000 if model.lm_head.weight.is_cuda else 16)
+    vocab, count = (
+        c.n_tokens or c.vocab_size,
+        s.ragged or (8000 if model.lm_head.weight.is_cuda else 16),
+    )
     medians = np.array([[s.prompt_length], [s.max_new_tokens]])
-    lengths = (medians * random.lognormal(0, 1, (2, count))).round().clip(1, c.block_size // 2).astype(int)
+    lengths = (
+        (medians * random.lognormal(0, 1, (2, count)))
+        .round()
+        .clip(1, c.block_size // 2)
+        .astype(int)
+    )
     ids = [random.integers(vocab, size=n).tolist() for n in lengths[0]]
     tokenizer = Tokenizer(lambda text: ids[int(text)], [b"word"] * vocab)  # a prompt is its number
     request = Request(sampling=s.sampling(), seed=0)
@@ -32,6 +40,15 @@ def measure_ragged(name: str, model: GPT, s: Any) -> dict[str, Any]:
         job = Job(decoder, tokenizer, [str(i) for i in range(count)], request, own)
         tokens = sum(len(sample.tokens) for sample in job)
         runs.append(time.perf_counter() - began)
-    seconds = statistics.median(runs[1:] or runs)  # the first run is warm-up, unless it used up the time
-    return {"engine": name, "prompts": count, "slots": job.batch_size, "prompt_tokens": int(lengths[0].sum()),
-            "tokens": tokens, "tokens_per_s": tokens / seconds, "kept_share": tokens / job.row_steps}
+    seconds = statistics.median(
+        runs[1:] or runs
+    )  # the first run is warm-up, unless it used up the time
+    return {
+        "engine": name,
+        "prompts": count,
+        "slots": job.batch_size,
+        "prompt_tokens": int(lengths[0].sum()),
+        "tokens": tokens,
+        "tokens_per_s": tokens / seconds,
+        "kept_share": tokens / job.row_steps,
+    }

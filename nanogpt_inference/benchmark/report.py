@@ -44,12 +44,18 @@ class Results:
     """Prints each row and saves the file as the sweep goes, so that an interrupted one keeps what it has."""
 
     def __init__(self, folder: Path) -> None:
-        self.path, self.setup, self.rows = folder / "results.json", dict[str, Any](), list[dict[str, Any]]()
+        self.path, self.setup, self.rows = (
+            folder / "results.json",
+            dict[str, Any](),
+            list[dict[str, Any]](),
+        )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            raise ValueError(f"cannot write in {folder} ({error.strerror}): change `results_dir`") from error
+            raise ValueError(
+                f"cannot write in {folder} ({error.strerror}): change `results_dir`"
+            ) from error
 
     def begin(self, setup: dict[str, Any]) -> None:
         """An earlier run's files stay, under a number."""
@@ -64,7 +70,13 @@ class Results:
     @contextmanager
     def row(self, engine: str, batch_size: int, floor_us: float) -> Iterator[dict[str, Any]]:
         """A row to fill in. If the engine cannot run or runs out of memory, its status says so."""
-        row = {"engine": engine, "batch_size": batch_size, "status": "ok", **NO_FIGURES, "floor_us": floor_us}
+        row = {
+            "engine": engine,
+            "batch_size": batch_size,
+            "status": "ok",
+            **NO_FIGURES,
+            "floor_us": floor_us,
+        }
         try:
             yield row
         except Unavailable as error:
@@ -81,11 +93,16 @@ class Results:
 
     def add_ragged(self, job: dict[str, Any]) -> None:
         speed = f"{job['prompts']:,} prompts, {job['tokens_per_s']:,.1f} tokens/s"
-        self._save(f"ragged job, {job['engine']}: {speed}; "
-                   f"{job['kept_share']:.1%} of row-steps made a kept token", ragged=job)
+        self._save(
+            f"ragged job, {job['engine']}: {speed}; "
+            f"{job['kept_share']:.1%} of row-steps made a kept token",
+            ragged=job,
+        )
 
     def _save(self, shown: str, **more: Any) -> None:
-        self.path.write_text(json.dumps({"setup": self.setup, "rows": self.rows, **more}, indent=1) + "\n")
+        self.path.write_text(
+            json.dumps({"setup": self.setup, "rows": self.rows, **more}, indent=1) + "\n"
+        )
         print(shown, flush=True)
 
 
@@ -132,7 +149,9 @@ def plot(results: Path) -> None:
     panels[0].plot(list(floor), list(floor.values()), "k:_", label="hardware limit (the floor)")
     for axes, (key, name) in zip(panels, PANELS.items(), strict=True):
         for engine, colour in COLOURS.items():
-            if points := [(r["batch_size"], r[key]) for r in rows if r["engine"] == engine and r[key]]:
+            if points := [
+                (r["batch_size"], r[key]) for r in rows if r["engine"] == engine and r[key]
+            ]:
                 style = "s--" if engine.startswith(("compiled", "transformers")) else "o-"
                 axes.plot(*zip(*points, strict=True), style, color=colour, label=engine, ms=4)
         axes.set(title=name, xlabel="Batch size", xscale="log", yscale="log")

@@ -22,7 +22,9 @@ def make_runner(name: str, model: GPT, rows: int, length: int) -> Runner:
     if name.startswith("transformers"):
         return _transformers(model, length if name == "transformers_static" else None)
     compiled = name == "compiled"
-    decoder = Decoder(model, engines.choose("cuda_graphs" if compiled else name, model, compiled)[1])
+    decoder = Decoder(
+        model, engines.choose("cuda_graphs" if compiled else name, model, compiled)[1]
+    )
     decoder.reserve(rows, length)
 
     def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> Tensor:
@@ -40,10 +42,16 @@ def as_transformers(model: GPT) -> Any:
 
     c, w = model.config, model.lm_head.weight
     config = GPT2Config(
-        vocab_size=c.n_tokens or c.vocab_size, n_positions=c.block_size, n_embd=c.n_embd,
-        n_layer=c.n_layer, n_head=c.n_head, n_inner=c.n_inner, layer_norm_epsilon=c.eps,
+        vocab_size=c.n_tokens or c.vocab_size,
+        n_positions=c.block_size,
+        n_embd=c.n_embd,
+        n_layer=c.n_layer,
+        n_head=c.n_head,
+        n_inner=c.n_inner,
+        layer_norm_epsilon=c.eps,
         activation_function="gelu_new" if c.gelu == "tanh" else "gelu",
-        bos_token_id=None, eos_token_id=None,
+        bos_token_id=None,
+        eos_token_id=None,
     )
     with torch.device("meta"):
         peer = GPT2LMHeadModel(config)
@@ -76,15 +84,22 @@ def _transformers(model: GPT, static_length: int | None) -> Runner:
             return never
 
         never = torch.zeros(len(prompts), dtype=torch.bool, device=device)
-        options: dict[str, Any] = {"do_sample": not sampling.greedy, "stopping_criteria": [after_token]}
+        options: dict[str, Any] = {
+            "do_sample": not sampling.greedy,
+            "stopping_criteria": [after_token],
+        }
         if not sampling.greedy:
             options |= {"top_k": sampling.top_k or 0, "top_p": sampling.top_p or 1.0}
         if cache is not None:
             cache.reset()
             options[cache_keyword] = cache
         ids = prompts.to(device)
-        with sdpa_kernel(ATTENTION):  # spare it cuDNN's planning at every length, as we do ourselves
-            out = peer.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=n, **options)
+        with sdpa_kernel(
+            ATTENTION
+        ):  # spare it cuDNN's planning at every length, as we do ourselves
+            out = peer.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=n, **options
+            )
         return out[:, prompts.size(1) :].cpu()
 
     return run

@@ -77,7 +77,9 @@ def fit_workload(s: Settings, defaults: Settings, block_size: int) -> None:
         if s.max_new_tokens in (defaults.max_new_tokens, CPU_DEFAULTS["max_new_tokens"]):
             s.max_new_tokens = max(2, min(s.max_new_tokens, block_size - s.prompt_length))
     if s.prompt_length + s.max_new_tokens > block_size:
-        raise ValueError(f"`prompt_length` plus `max_new_tokens` must be at most block_size, {block_size}")
+        raise ValueError(
+            f"`prompt_length` plus `max_new_tokens` must be at most block_size, {block_size}"
+        )
 
 
 @torch.no_grad()

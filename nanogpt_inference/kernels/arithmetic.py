@@ -9,7 +9,9 @@ LOG2_E = constexpr(1.4426950408889634)  # exp(x) is exp2(x * LOG2_E), and exp2 i
 
 
 @triton.jit
-def normalise(x: Value, total: Value, total_of_squares: Value, C: constexpr, EPS: constexpr) -> Value:
+def normalise(
+    x: Value, total: Value, total_of_squares: Value, C: constexpr, EPS: constexpr
+) -> Value:
     mean = total * (1 / C)
     scale = tl.rsqrt(tl.maximum(total_of_squares * (1 / C) - mean * mean, 0.0) + EPS)
     return x * scale - mean * scale

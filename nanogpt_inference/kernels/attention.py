@@ -14,8 +14,9 @@ from nanogpt_inference.kernels.launch import launch, overlap_arguments, prefetch
 
 
 @triton.jit
-def _past(KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: constexpr,
-          R: constexpr) -> Value:
+def _past(
+    KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: constexpr, R: constexpr
+) -> Value:
     """R tiles of keys and R of values, from slots `s` on, as far as they come before `pos`."""
     d, keys, values = tl.arange(0, BD)[None, :], (), ()  # type: (Value, Value, Value)
     for r in tl.static_range(R):
@@ -27,8 +28,18 @@ def _past(KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: co
 
 
 @triton.jit
-def _turn(q: Value, ks: Value, vs: Value, s: Value, pos: Value, top: Value, total: Value, values: Value,
-          D: constexpr, R: constexpr) -> Value:
+def _turn(
+    q: Value,
+    ks: Value,
+    vs: Value,
+    s: Value,
+    pos: Value,
+    top: Value,
+    total: Value,
+    values: Value,
+    D: constexpr,
+    R: constexpr,
+) -> Value:
     """Bring those tiles into each lane's running softmax: top score, total weight, weighted values."""
     scores, new_top = (), top  # type: (Value, Value)
     for r in tl.static_range(R):
@@ -44,17 +55,38 @@ def _turn(q: Value, ks: Value, vs: Value, s: Value, pos: Value, top: Value, tota
 
 
 @triton.jit(do_not_specialize=["early"])
-def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED: Value, ARRIVED: Value,
-            head_stride: Value, NEXT: Value, before: Value, after: Value, early: Value, H: constexpr,
-            D: constexpr, BD: constexpr, LANES: constexpr, R: constexpr, WARPS: constexpr, SPLITS: constexpr,
-            PDL: constexpr) -> None:
+def _attend(
+    QKV: Value,
+    KEYS: Value,
+    VALUES: Value,
+    POS: Value,
+    Y: Value,
+    SHARED: Value,
+    ARRIVED: Value,
+    head_stride: Value,
+    NEXT: Value,
+    before: Value,
+    after: Value,
+    early: Value,
+    H: constexpr,
+    D: constexpr,
+    BD: constexpr,
+    LANES: constexpr,
+    R: constexpr,
+    WARPS: constexpr,
+    SPLITS: constexpr,
+    PDL: constexpr,
+) -> None:
     """Attention for one head of one new token, which it also writes to the cache.
 
     It reads the live slots only, R for each lane in a turn, and the new token counts as slot -1. Each lane
     keeps a running softmax of its own, so the loop needs no barrier; lanes merge at the end. Up to SPLITS
     programs take turns at a long context, and the last to finish merges them.
     """
-    head, split = tl.program_id(0), tl.program_id(1) if SPLITS > 1 else 0  # head counts on through the rows
+    head, split = (
+        tl.program_id(0),
+        tl.program_id(1) if SPLITS > 1 else 0,
+    )  # head counts on through the rows
     pos = tl.load(POS + head // H).to(tl.int32)
     TURN: constexpr = R * LANES
     busy = tl.minimum(pos // TURN + 1, SPLITS)
@@ -65,7 +97,9 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     VALUES += head.to(tl.int64) * head_stride
     s = split * TURN + tl.arange(0, LANES)[:, None] - 1
     ks, vs = _past(KEYS, VALUES, s, pos, D, BD, R)
-    next_ks, next_vs = _past(KEYS, VALUES, s + SPLITS * TURN, pos, D, BD, R)  # always one turn ahead
+    next_ks, next_vs = _past(
+        KEYS, VALUES, s + SPLITS * TURN, pos, D, BD, R
+    )  # always one turn ahead
     wait(early, PDL)
 
     d = tl.arange(0, BD)[None, :] + tl.zeros((LANES, BD), tl.int32)
@@ -86,8 +120,12 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
     best = tl.max(top)
     fade = tl.exp2(top - best)
     values = tl.sum((values * fade).reshape(WARPS, LANES // WARPS, BD), 1).trans()
-    total = tl.sum((total * fade).reshape(WARPS, LANES // WARPS, 1), 1).trans().broadcast_to(BD, WARPS)
-    both = sum_of_warps(tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS))  # in one exchange
+    total = (
+        tl.sum((total * fade).reshape(WARPS, LANES // WARPS, 1), 1).trans().broadcast_to(BD, WARPS)
+    )
+    both = sum_of_warps(
+        tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS)
+    )  # in one exchange
     values, total = both.reshape(BD, 2).split()
     y, d = values / total, tl.arange(0, BD)
 
@@ -102,28 +140,65 @@ def _attend(QKV: Value, KEYS: Value, VALUES: Value, POS: Value, Y: Value, SHARED
             tl.store(ARRIVED + head, 0)  # for the next layer
             i = tl.arange(0, SPLITS)[:, None]
             ys = tl.load(SHARED + i * 2 * BD + d[None, :], i < busy, 0.0, cache_modifier=".cg")
-            logs = tl.load(SHARED + i * 2 * BD + BD + d[None, :], i < busy, -1e30, cache_modifier=".cg")
+            logs = tl.load(
+                SHARED + i * 2 * BD + BD + d[None, :], i < busy, -1e30, cache_modifier=".cg"
+            )
             share = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
             y = tl.sum(ys * share, 0) / tl.sum(share, 0)
     tl.store(Y + head * D + d, y, d < D)
 
 
-def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor, overlap: tiles.Overlap = tiles.EARLY,
-           then: nn.Linear | None = None) -> Tensor:
+def attend(
+    qkv: Tensor,
+    cache: Tensor,
+    pos: Tensor,
+    arrived: Tensor,
+    overlap: tiles.Overlap = tiles.EARLY,
+    then: nn.Linear | None = None,
+) -> Tensor:
     _, B, H, S, D = cache.shape
-    BD, (R, warps, splits) = next_power_of_2(D), tiles.decode_attention(B * H, S, tiles.hardware(qkv.device))
+    BD, (R, warps, splits) = (
+        next_power_of_2(D),
+        tiles.decode_attention(B * H, S, tiles.hardware(qkv.device)),
+    )
     lanes = warps * 256 // max(BD, 64)  # eight values a thread
     y = qkv.new_empty(B, H * D)
     shared = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
-    launch(_attend, (B * H, splits), qkv, cache[0], cache[1], pos, y, shared, arrived, cache.stride(2),
-           *overlap_arguments(overlap, then, qkv), H=H, D=D, BD=BD, LANES=lanes, R=R, WARPS=warps,
-           SPLITS=splits, num_warps=warps)
+    launch(
+        _attend,
+        (B * H, splits),
+        qkv,
+        cache[0],
+        cache[1],
+        pos,
+        y,
+        shared,
+        arrived,
+        cache.stride(2),
+        *overlap_arguments(overlap, then, qkv),
+        H=H,
+        D=D,
+        BD=BD,
+        LANES=lanes,
+        R=R,
+        WARPS=warps,
+        SPLITS=splits,
+        num_warps=warps,
+    )
     return y
 
 
 @triton.jit
-def _fold(q: Value, k: Value, v: Value, visible: Value, top: Value, total: Value, values: Value,
-          D: constexpr) -> Value:
+def _fold(
+    q: Value,
+    k: Value,
+    v: Value,
+    visible: Value,
+    top: Value,
+    total: Value,
+    values: Value,
+    D: constexpr,
+) -> Value:
     """Bring one tile of keys into each query's running softmax: top score, total weight, weighted values."""
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (D**-0.5 * LOG2_E)
     scores = tl.where(visible, scores, float("-inf"))
@@ -134,9 +209,22 @@ def _fold(q: Value, k: Value, v: Value, visible: Value, top: Value, total: Value
 
 
 @triton.jit(do_not_specialize=["n"])
-def _attend_packed(QKV: Value, KEYS: Value, VALUES: Value, SLOT: Value, POS: Value, Y: Value,
-                   row_stride: Value, head_stride: Value, n: Value, H: constexpr, D: constexpr, BD: constexpr,
-                   BT: constexpr, PDL: constexpr) -> None:
+def _attend_packed(
+    QKV: Value,
+    KEYS: Value,
+    VALUES: Value,
+    SLOT: Value,
+    POS: Value,
+    Y: Value,
+    row_stride: Value,
+    head_stride: Value,
+    n: Value,
+    H: constexpr,
+    D: constexpr,
+    BD: constexpr,
+    BT: constexpr,
+    PDL: constexpr,
+) -> None:
     """Attention for one head of BT packed tokens, which it also writes to the cache.
 
     Token i sees the pos[i] tokens before it and itself, so prompts need no padding between them.
@@ -145,8 +233,14 @@ def _attend_packed(QKV: Value, KEYS: Value, VALUES: Value, SLOT: Value, POS: Val
     t, d = tl.arange(0, BT), tl.arange(0, BD)[None, :]
     wait(False, PDL)
     here = (start + t < n)[:, None] & (d < D)
-    QKV += start.to(tl.int64) * (3 * H * D) + head * D + t[:, None] * (3 * H * D) + d  # (n, 3, H, D)
-    q, k, v = tl.load(QKV, here, 0.0), tl.load(QKV + H * D, here, 0.0), tl.load(QKV + 2 * H * D, here, 0.0)
+    QKV += (
+        start.to(tl.int64) * (3 * H * D) + head * D + t[:, None] * (3 * H * D) + d
+    )  # (n, 3, H, D)
+    q, k, v = (
+        tl.load(QKV, here, 0.0),
+        tl.load(QKV + H * D, here, 0.0),
+        tl.load(QKV + 2 * H * D, here, 0.0),
+    )
     pos = tl.load(POS + start + t, start + t < n, 0).to(tl.int32)
     if KEYS is not None:
         slot = tl.load(SLOT + start + t, start + t < n, -1)[:, None]  # padding has slot -1
@@ -159,8 +253,16 @@ def _attend_packed(QKV: Value, KEYS: Value, VALUES: Value, SLOT: Value, POS: Val
     sound = tl.abs(v) < float("inf")
     visible = (t[None, :] <= t[:, None]) & (t[None, :] >= (t - pos)[:, None])
     total = tl.sum(tl.where(sound, 0.0, float("nan")), 1)
-    top, total, values = _fold(q, k, tl.where(sound, v, 0.0).to(v.dtype), visible,
-                               tl.full((BT,), -1e30, tl.float32), total, tl.zeros((BT, BD), tl.float32), D)
+    top, total, values = _fold(
+        q,
+        k,
+        tl.where(sound, v, 0.0).to(v.dtype),
+        visible,
+        tl.full((BT,), -1e30, tl.float32),
+        total,
+        tl.zeros((BT, BD), tl.float32),
+        D,
+    )
     Y += start.to(tl.int64) * (H * D) + head * D + t[:, None] * (H * D) + d
     continued = (pos > t)[:, None]  # the tokens of a prompt that began before this tile
     tl.store(Y, values / total[:, None], here & ~continued)
@@ -170,16 +272,36 @@ def _attend_packed(QKV: Value, KEYS: Value, VALUES: Value, SLOT: Value, POS: Val
             earlier = (back + t < 0)[:, None] & (d < D)
             old_k = tl.load(QKV + back * (3 * H * D) + H * D, earlier, 0.0)
             old_v = tl.load(QKV + back * (3 * H * D) + 2 * H * D, earlier, 0.0)
-            top, total, values = _fold(q, old_k, old_v, (back + t < 0)[None, :], top, total, values, D)
+            top, total, values = _fold(
+                q, old_k, old_v, (back + t < 0)[None, :], top, total, values, D
+            )
         tl.store(Y, values / total[:, None], here & continued)
 
 
-def attend_packed(qkv: Tensor, H: int, slot: Tensor | None, pos: Tensor, cache: Tensor | None) -> Tensor:
+def attend_packed(
+    qkv: Tensor, H: int, slot: Tensor | None, pos: Tensor, cache: Tensor | None
+) -> Tensor:
     n, D = len(qkv), qkv.size(1) // 3 // H
     BD = max(16, next_power_of_2(D))
     BT, warps, stages = tiles.PACKED_ATTENTION[qkv.element_size() == 2 and BD <= 128]
     y = qkv.new_empty(n, H * D)
     keys, values, strides = (None, None, (0, 0)) if cache is None else (*cache, cache.stride()[1:3])
-    launch(_attend_packed, (cdiv(n, BT) * H,), qkv, keys, values, slot, pos, y, *strides, n, H=H, D=D, BD=BD,
-           BT=BT, num_warps=warps, num_stages=stages)
+    launch(
+        _attend_packed,
+        (cdiv(n, BT) * H,),
+        qkv,
+        keys,
+        values,
+        slot,
+        pos,
+        y,
+        *strides,
+        n,
+        H=H,
+        D=D,
+        BD=BD,
+        BT=BT,
+        num_warps=warps,
+        num_stages=stages,
+    )
     return y

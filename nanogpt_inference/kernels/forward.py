@@ -50,14 +50,17 @@ def _plan(model: GPT, rows: int, vectors: bool = True) -> tiles.Plan:
     return tiles.plan(rows, width, model.lm_head.weight.element_size() == 2, vectors)
 
 
-def _before_attention(x: Tensor, parts: Tensor | None, bias: Tensor | None, block: Block,
-                      plan: tiles.Plan) -> Tensor:
+def _before_attention(
+    x: Tensor, parts: Tensor | None, bias: Tensor | None, block: Block, plan: tiles.Plan
+) -> Tensor:
     """Add the last block's parts and bias to x, and return this block's QKV."""
     y = add_norm(x, parts, bias, block.ln_1, plan.ln_1, block.attn.c_attn)
     return product(y, block.attn.c_attn, plan.qkv, block.attn.c_proj)
 
 
-def _after_attention(x: Tensor, y: Tensor, block: Block, following: nn.Linear, plan: tiles.Plan) -> Tensor:
+def _after_attention(
+    x: Tensor, y: Tensor, block: Block, following: nn.Linear, plan: tiles.Plan
+) -> Tensor:
     """Add attention's output `y` to x, and return the parts of the MLP's."""
     attn, mlp = block.attn, block.mlp
     parts = product(y, attn.c_proj, plan.projection, mlp.c_fc, split=True)
@@ -72,8 +75,14 @@ def _layers(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
     return zip(blocks, [block.attn.c_attn for block in blocks[1:]] + [model.lm_head], strict=True)
 
 
-def packed(model: GPT, idx: Tensor, slot: Tensor | None, pos: Tensor, cache: Cache | None,
-           wanted: Tensor | None = None) -> Tensor | None:
+def packed(
+    model: GPT,
+    idx: Tensor,
+    slot: Tensor | None,
+    pos: Tensor,
+    cache: Cache | None,
+    wanted: Tensor | None = None,
+) -> Tensor | None:
     """Run texts that lie end to end. Each token has its position, and its row of the cache in `slot`.
 
     Returns what the head takes, for the tokens numbered `wanted`. Only those pass the end of the last block.

@@ -14,13 +14,22 @@ from nanogpt_inference.kernels.launch import prefetch, wait
 
 
 @triton.jit
-def _pieces(P: Value, k: Value, inside: Value, K: constexpr, BK: constexpr, STEPS: constexpr,
-            ONCE: constexpr) -> Value:
+def _pieces(
+    P: Value,
+    k: Value,
+    inside: Value,
+    K: constexpr,
+    BK: constexpr,
+    STEPS: constexpr,
+    ONCE: constexpr,
+) -> Value:
     """A tuple of P[k], P[k + BK] and so on. What is read only ONCE should not crowd the L2 cache."""
     pieces = ()  # type: Value
     for i in tl.static_range(STEPS):
         at = k + i * BK
-        pieces += (tl.load(P + at, inside & (at < K), 0.0, eviction_policy="evict_first" if ONCE else ""),)
+        pieces += (
+            tl.load(P + at, inside & (at < K), 0.0, eviction_policy="evict_first" if ONCE else ""),
+        )
     return pieces
 
 
@@ -34,10 +43,29 @@ def _moments(xs: Value, STEPS: constexpr) -> Value:
 
 
 @triton.jit(do_not_specialize=["early"])
-def _matvec(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, before: Value, after: Value, early: Value,
-            GAIN: Value, SHIFT: Value, N: constexpr, K: constexpr, BN: constexpr, BK: constexpr,
-            WARPS: constexpr, STEPS: constexpr, EPS: constexpr, ADD: constexpr, GELU: constexpr,
-            VALID: constexpr, PDL: constexpr) -> None:
+def _matvec(
+    X: Value,
+    W: Value,
+    BIAS: Value,
+    Y: Value,
+    NEXT: Value,
+    before: Value,
+    after: Value,
+    early: Value,
+    GAIN: Value,
+    SHIFT: Value,
+    N: constexpr,
+    K: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    WARPS: constexpr,
+    STEPS: constexpr,
+    EPS: constexpr,
+    ADD: constexpr,
+    GELU: constexpr,
+    VALID: constexpr,
+    PDL: constexpr,
+) -> None:
     """BN outputs of one row, without the tensor cores."""
     row, n = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)[:, None]
     k = tl.arange(0, BK)[None, :]
@@ -81,14 +109,37 @@ def _operand(t: Value, WARPS: constexpr) -> Value:
     A sum over k may go in any order. In this one each value is already in the right thread.
     """
     ROWS: constexpr = t.shape[0] // WARPS
-    return t.reshape(ROWS // 8, WARPS, 8, 4, 4, 2).permute(1, 0, 2, 4, 3, 5).reshape(WARPS, ROWS, 32)
+    return (
+        t.reshape(ROWS // 8, WARPS, 8, 4, 4, 2).permute(1, 0, 2, 4, 3, 5).reshape(WARPS, ROWS, 32)
+    )
 
 
 @triton.jit(do_not_specialize=["early", "M"])
-def _thin(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, before: Value, after: Value, early: Value,
-          M: Value, GAIN: Value, SHIFT: Value, N: constexpr, K: constexpr, BM: constexpr, BN: constexpr,
-          BK: constexpr, WARPS: constexpr, STEPS: constexpr, EPS: constexpr, ADD: constexpr, GELU: constexpr,
-          VALID: constexpr, PDL: constexpr) -> None:
+def _thin(
+    X: Value,
+    W: Value,
+    BIAS: Value,
+    Y: Value,
+    NEXT: Value,
+    before: Value,
+    after: Value,
+    early: Value,
+    M: Value,
+    GAIN: Value,
+    SHIFT: Value,
+    N: constexpr,
+    K: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    WARPS: constexpr,
+    STEPS: constexpr,
+    EPS: constexpr,
+    ADD: constexpr,
+    GELU: constexpr,
+    VALID: constexpr,
+    PDL: constexpr,
+) -> None:
     """One BM x BN tile, over one part of K. Its warps share out K, so that a small tile keeps them busy."""
     top, left = tl.program_id(0) % tl.cdiv(M, BM) * BM, tl.program_id(0) // tl.cdiv(M, BM) * BN
     part = tl.program_id(1) if STEPS * BK < K else 0
@@ -112,7 +163,9 @@ def _thin(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, before: Value,
     prefetch(NEXT, after, PDL)  # its branch also keeps the assembler from putting those loads off
     if GAIN is not None:
         moments = tl.sum(_moments(xs, STEPS).reshape(BM // 8, WARPS, 8, 2), 1, keep_dims=True)
-        total, squares = moments.broadcast_to(BM // 8, WARPS, 8, 2).reshape(BM * WARPS, 1, 2).split()
+        total, squares = (
+            moments.broadcast_to(BM // 8, WARPS, 8, 2).reshape(BM * WARPS, 1, 2).split()
+        )
     sums, other = tl.zeros((WARPS, BN, BM), tl.float32), tl.zeros((WARPS, BN, BM), tl.float32)
     for i in tl.static_range(STEPS):
         x = xs[i]

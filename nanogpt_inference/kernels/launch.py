@@ -26,7 +26,9 @@ _rehearsal = threading.local()
 _compiled: set[tuple] = set()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True, **options: Any
+) -> None:
     """With `overlap`, on Hopper and later, the kernel may start while the one before it runs."""
     pdl = tiles.hardware(args[0].device).pdl
     options |= {"PDL": pdl, "launch_pdl": pdl and overlap, "enable_fp_fusion": True}
@@ -34,7 +36,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, overlap: bool = True,
         kernel[grid](*args, **options)
     else:  # callers pass constants by name, and those tell a kernel's variants apart
         pointers = [arg.dtype if isinstance(arg, Tensor) else arg is None for arg in args]
-        launches[(kernel.__name__, args[0].device, *pointers, *options.items())] = kernel, args, options
+        launches[(kernel.__name__, args[0].device, *pointers, *options.items())] = (
+            kernel,
+            args,
+            options,
+        )
 
 
 def compile_together(step: Callable[[], Any]) -> None:
@@ -48,7 +54,9 @@ def compile_together(step: Callable[[], Any]) -> None:
     with ThreadPoolExecutor() as pool:
         builds = [pool.submit(_compile, *launches[key]) for key in launches.keys() - _compiled]
         if wait_for(builds, timeout=2).not_done:
-            warnings.warn("compiling GPU kernels for this model; later runs reuse them", stacklevel=1)
+            warnings.warn(
+                "compiling GPU kernels for this model; later runs reuse them", stacklevel=1
+            )
     for build in builds:
         build.result()
     _compiled.update(launches)
@@ -83,13 +91,19 @@ def prefetch(WEIGHTS: Value, size: Value, PDL: constexpr) -> None:
             tl.inline_asm_elementwise(
                 "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
                 "  @first cp.async.bulk.prefetch.L2.global [$1], $2; }",
-                "=&r,l,r", [WEIGHTS.to(tl.int64) + start, tl.minimum(share, size - start)],
-                tl.int32, is_pure=False, pack=1,
+                "=&r,l,r",
+                [WEIGHTS.to(tl.int64) + start, tl.minimum(share, size - start)],
+                tl.int32,
+                is_pure=False,
+                pack=1,
             )
 
 
 def overlap_arguments(overlap: tiles.Overlap, then: nn.Linear | None, stand_in: Tensor) -> tuple:
     """NEXT, before, after and early. They are no constants, so that they make no new variant of a kernel."""
     most = then.weight.nbytes if then else 0
-    sizes = [min(int(megabytes * 1e6), most) // 128 * 128 for megabytes in (overlap.before, overlap.after)]
+    sizes = [
+        min(int(megabytes * 1e6), most) // 128 * 128
+        for megabytes in (overlap.before, overlap.after)
+    ]
     return then.weight if then else stand_in, *sizes, int(overlap.early)

@@ -19,9 +19,26 @@ from nanogpt_inference.model import LayerNorm
 
 
 @triton.jit(do_not_specialize=["early", "M"])
-def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, before: Value, after: Value, early: Value,
-            M: Value, N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
-            STEPS: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr) -> None:
+def _matmul(
+    X: Value,
+    W: Value,
+    BIAS: Value,
+    Y: Value,
+    NEXT: Value,
+    before: Value,
+    after: Value,
+    early: Value,
+    M: Value,
+    N: constexpr,
+    K: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    STEPS: constexpr,
+    GELU: constexpr,
+    VALID: constexpr,
+    PDL: constexpr,
+) -> None:
     """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K, in STEPS of BK.
 
     It computes the transpose, W @ x.T: Hopper's tensor cores want 64 rows on the left and take few
@@ -45,9 +62,18 @@ def _matmul(X: Value, W: Value, BIAS: Value, Y: Value, NEXT: Value, before: Valu
     tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))
 
 
-def product(x: Tensor, layer: nn.Linear, tile: tiles.Tile, then: nn.Linear | None = None, *,
-            norm: LayerNorm | None = None, add_to: Tensor | None = None, split: bool = False,
-            gelu: str = "", valid: int | None = None) -> Tensor:
+def product(
+    x: Tensor,
+    layer: nn.Linear,
+    tile: tiles.Tile,
+    then: nn.Linear | None = None,
+    *,
+    norm: LayerNorm | None = None,
+    add_to: Tensor | None = None,
+    split: bool = False,
+    gelu: str = "",
+    valid: int | None = None,
+) -> Tensor:
     """The layer's output (M, N). With `split`: parts (some, M, N) for `add_norm`, without the bias.
 
     `then` is the layer to prefetch. Only the kernels of held.py take `norm` and `add_to`.
@@ -65,14 +91,33 @@ def product(x: Tensor, layer: nn.Linear, tile: tiles.Tile, then: nn.Linear | Non
     y = w.new_empty(cdiv(K, steps * tile.BK), M, N) if add_to is None else add_to[None]
     grid = cdiv(M, tile.BM) * cdiv(N, tile.BN), len(y)
     arguments = (x, w, bias, y, *overlap_arguments(tile.overlap, then, w))
-    options: Any = {"N": N, "K": K, "BN": tile.BN, "BK": tile.BK, "STEPS": steps, "GELU": gelu,
-                    "VALID": valid, "num_warps": tile.warps}
+    options: Any = {
+        "N": N,
+        "K": K,
+        "BN": tile.BN,
+        "BK": tile.BK,
+        "STEPS": steps,
+        "GELU": gelu,
+        "VALID": valid,
+        "num_warps": tile.warps,
+    }
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     held: Any = {"WARPS": tile.warps, "EPS": eps, "ADD": add_to is not None}
     if tile.kernel == "matvec":
         launch(_matvec, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **held)
     elif tile.kernel == "thin":
-        launch(_thin, grid, *arguments, M, gain, shift, **options, **held, BM=tile.BM, maxnreg=tile.registers)
+        launch(
+            _thin,
+            grid,
+            *arguments,
+            M,
+            gain,
+            shift,
+            **options,
+            **held,
+            BM=tile.BM,
+            maxnreg=tile.registers,
+        )
     else:
         launch(_matmul, grid, *arguments, M, **options, BM=tile.BM, num_stages=tile.stages)
     return y if split else y[0]

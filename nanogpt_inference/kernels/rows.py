@@ -16,8 +16,18 @@ from nanogpt_inference.model import GPT, LayerNorm
 
 
 @triton.jit
-def _embed(IDX: Value, POS: Value, WTE: Value, WPE: Value, X: Value, ARRIVED: Value, C: constexpr,
-           BC: constexpr, H: constexpr, PDL: constexpr) -> None:
+def _embed(
+    IDX: Value,
+    POS: Value,
+    WTE: Value,
+    WPE: Value,
+    X: Value,
+    ARRIVED: Value,
+    C: constexpr,
+    BC: constexpr,
+    H: constexpr,
+    PDL: constexpr,
+) -> None:
     """x = wte[idx] + wpe[pos]. Also clears the counters of `_attend`."""
     if PDL:  # launched the plain way, so the last step is over: every later kernel relies on that
         gdc_launch_dependents()
@@ -34,15 +44,41 @@ def embed(model: GPT, idx: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
         pos = torch.arange(idx.size(1), device=idx.device).repeat(len(idx))
     x = idx.new_empty(idx.numel(), C, dtype=torch.float32)
     arrived = idx.new_empty(idx.numel(), H, dtype=torch.int32)
-    launch(_embed, (len(x),), idx.contiguous(), pos, net.wte.weight, net.wpe.weight, x, arrived,
-           C=C, BC=next_power_of_2(C), H=H, overlap=False)
+    launch(
+        _embed,
+        (len(x),),
+        idx.contiguous(),
+        pos,
+        net.wte.weight,
+        net.wpe.weight,
+        x,
+        arrived,
+        C=C,
+        BC=next_power_of_2(C),
+        H=H,
+        overlap=False,
+    )
     return x, arrived
 
 
 @triton.jit(do_not_specialize=["early"])
-def _add_norm(X: Value, PARTS: Value, BIAS: Value, GAIN: Value, SHIFT: Value, Y: Value, NEXT: Value,
-              before: Value, after: Value, early: Value, C: constexpr, BC: constexpr, N_PARTS: constexpr,
-              EPS: constexpr, PDL: constexpr) -> None:
+def _add_norm(
+    X: Value,
+    PARTS: Value,
+    BIAS: Value,
+    GAIN: Value,
+    SHIFT: Value,
+    Y: Value,
+    NEXT: Value,
+    before: Value,
+    after: Value,
+    early: Value,
+    C: constexpr,
+    BC: constexpr,
+    N_PARTS: constexpr,
+    EPS: constexpr,
+    PDL: constexpr,
+) -> None:
     """x += the parts of a projection + its bias; y = norm(x)."""
     # Four channels a thread for both dtypes: otherwise values are reshuffled through shared memory.
     row, c = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BC), 4)
@@ -63,11 +99,30 @@ def _add_norm(X: Value, PARTS: Value, BIAS: Value, GAIN: Value, SHIFT: Value, Y:
     prefetch(NEXT, after, PDL)
 
 
-def add_norm(x: Tensor, parts: Tensor | None, bias: Tensor | None, norm: LayerNorm,
-             overlap: tiles.Overlap = tiles.EARLY, then: nn.Linear | None = None) -> Tensor:
+def add_norm(
+    x: Tensor,
+    parts: Tensor | None,
+    bias: Tensor | None,
+    norm: LayerNorm,
+    overlap: tiles.Overlap = tiles.EARLY,
+    then: nn.Linear | None = None,
+) -> Tensor:
     M, C = x.shape
     y = norm.weight.new_empty(M, C)
-    launch(_add_norm, (M,), x, parts, bias, norm.weight, norm.bias, y, *overlap_arguments(overlap, then, y),
-           C=C, BC=next_power_of_2(C), N_PARTS=0 if parts is None else len(parts), EPS=norm.eps,
-           num_warps=tiles.norm_warps(M))
+    launch(
+        _add_norm,
+        (M,),
+        x,
+        parts,
+        bias,
+        norm.weight,
+        norm.bias,
+        y,
+        *overlap_arguments(overlap, then, y),
+        C=C,
+        BC=next_power_of_2(C),
+        N_PARTS=0 if parts is None else len(parts),
+        EPS=norm.eps,
+        num_warps=tiles.norm_warps(M),
+    )
     return y

@@ -33,8 +33,9 @@ def _read(LOGITS: Value, groups: Value, V: constexpr) -> Value:
 
 
 @triton.jit
-def _maxima(LOGITS: Value, MAXIMA: Value, V: constexpr, GROUPS: constexpr, BG: constexpr,
-            PDL: constexpr) -> None:
+def _maxima(
+    LOGITS: Value, MAXIMA: Value, V: constexpr, GROUPS: constexpr, BG: constexpr, PDL: constexpr
+) -> None:
     """The one pass over all logits, spread over the chip. A NaN counts as infinite: max would skip it."""
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * BG + tl.arange(0, BG)
     wait(True, PDL)
@@ -56,8 +57,18 @@ def _rough_log(count: Value) -> Value:
 
 
 @triton.jit
-def _search(x: Value, low: Value, above_low: Value, high: Value, k: Value, most: Value, LOGITS: Value,
-            LIST: Value, n: Value, V: constexpr) -> Value:
+def _search(
+    x: Value,
+    low: Value,
+    above_low: Value,
+    high: Value,
+    k: Value,
+    most: Value,
+    LOGITS: Value,
+    LIST: Value,
+    n: Value,
+    V: constexpr,
+) -> Value:
     """A floor that from k to `most` values exceed, or more if ties leave no choice.
 
     The values are `x` and, with a LIST, its tiles after the first. About `above_low` exceed `low`.
@@ -75,7 +86,9 @@ def _search(x: Value, low: Value, above_low: Value, high: Value, k: Value, most:
         count = tl.sum((x > middle).to(tl.int32))
         if LIST is not None:
             for start in range(TILE, n, TILE):
-                count += tl.sum((_read(LOGITS, _listed(LIST, n, start, V), V) > middle).to(tl.int32))
+                count += tl.sum(
+                    (_read(LOGITS, _listed(LIST, n, start, V), V) > middle).to(tl.int32)
+                )
         searching = (low < middle) & (middle < high) & ((count < k) | (count > most))
         enough, log_count = count >= k, _rough_log(count)
         low, log_low = tl.where(enough, middle, low), tl.where(enough, log_count, log_low)
@@ -90,8 +103,16 @@ def _weigh(x: Value, floor: Value, top: Value, scale: Value) -> Value:
 
 
 @triton.jit
-def _mass(x: Value, floor: Value, top: Value, scale: Value, LOGITS: Value, LIST: Value, n: Value,
-          V: constexpr) -> Value:
+def _mass(
+    x: Value,
+    floor: Value,
+    top: Value,
+    scale: Value,
+    LOGITS: Value,
+    LIST: Value,
+    n: Value,
+    V: constexpr,
+) -> Value:
     weights = _weigh(x, floor, top, scale)
     for start in range(TILE, n, TILE):
         weights += _weigh(_read(LOGITS, _listed(LIST, n, start, V), V), floor, top, scale)
@@ -106,8 +127,19 @@ def _race(weights: Value, seed: Value, counters: Value, names: Value) -> Value:
 
 
 @triton.jit
-def _draw(x: Value, groups: Value, floor: Value, top: Value, scale: Value, seed: Value, counter: Value,
-          LOGITS: Value, LIST: Value, n: Value, V: constexpr) -> Value:
+def _draw(
+    x: Value,
+    groups: Value,
+    floor: Value,
+    top: Value,
+    scale: Value,
+    seed: Value,
+    counter: Value,
+    LOGITS: Value,
+    LIST: Value,
+    n: Value,
+    V: constexpr,
+) -> Value:
     """A token above the floor: first a group by its total weight, then a member of that group.
 
     A group's random number goes by its id, not its place in the list, so that rounding rarely moves a draw.
@@ -119,14 +151,27 @@ def _draw(x: Value, groups: Value, floor: Value, top: Value, scale: Value, seed:
         best = tl.maximum(best, _race(weights, seed, counter + SIZE, more))
     first, members = tl.max(best, 0).to(tl.int32) * SIZE, tl.arange(0, SIZE)
     logits = tl.load(LOGITS + first + members, first + members < V, -INF).to(tl.float32)
-    return first + tl.max(_race(_weigh(logits, floor, top, scale), seed, counter, members), 0).to(tl.int32)
+    return first + tl.max(_race(_weigh(logits, floor, top, scale), seed, counter, members), 0).to(
+        tl.int32
+    )
 
 
 @triton.jit
-def _choose(LOGITS: Value, MAXIMA: Value, LIST: Value, seed: Value, temperature: Value, k: Value, p: Value,
-            V: constexpr, GROUPS: constexpr) -> Value:
+def _choose(
+    LOGITS: Value,
+    MAXIMA: Value,
+    LIST: Value,
+    seed: Value,
+    temperature: Value,
+    k: Value,
+    p: Value,
+    V: constexpr,
+    GROUPS: constexpr,
+) -> Value:
     """One row's token, or -1 if its logits are not finite."""
-    every = tl.max_contiguous(tl.arange(0, GROUPS), 1)  # as the list is stored: else threads swap values
+    every = tl.max_contiguous(
+        tl.arange(0, GROUPS), 1
+    )  # as the list is stored: else threads swap values
     maxima = tl.load(MAXIMA + every, every < (V + SIZE - 1) // SIZE, -INF).to(tl.float32)
     top = tl.max(maxima, 0)
     token = -1
@@ -141,7 +186,9 @@ def _choose(LOGITS: Value, MAXIMA: Value, LIST: Value, seed: Value, temperature:
                 floor = _search(maxima, floor, k, top, k, tl.maximum(k, TILE), LOGITS, None, 0, V)
             listed = (maxima > floor).to(tl.int32).reshape(GROUPS // TILE, TILE)
             counts = tl.sum(listed, 0)
-            places = (tl.cumsum(counts, 0) - counts)[None, :] + tl.cumsum(listed, 0) - 1  # column by column
+            places = (
+                (tl.cumsum(counts, 0) - counts)[None, :] + tl.cumsum(listed, 0) - 1
+            )  # column by column
             tl.store(LIST + places.reshape(GROUPS), every, maxima > floor)
             n = tl.sum(counts, 0)
             tl.debug_barrier()
@@ -163,17 +210,40 @@ def _choose(LOGITS: Value, MAXIMA: Value, LIST: Value, seed: Value, temperature:
 
 
 @triton.jit(do_not_specialize=["capacity", "k"])
-def _sample(LOGITS: Value, MAXIMA: Value, LIST: Value, TOKENS: Value, LENGTH: Value, LAST: Value, POS: Value,
-            capacity: Value, SEED: Value, temperature: Value, k: Value, p: Value, V: constexpr,
-            GROUPS: constexpr, PDL: constexpr) -> None:
+def _sample(
+    LOGITS: Value,
+    MAXIMA: Value,
+    LIST: Value,
+    TOKENS: Value,
+    LENGTH: Value,
+    LAST: Value,
+    POS: Value,
+    capacity: Value,
+    SEED: Value,
+    temperature: Value,
+    k: Value,
+    p: Value,
+    V: constexpr,
+    GROUPS: constexpr,
+    PDL: constexpr,
+) -> None:
     """Draw one row's next token, and append it as `Batch.append` does."""
     row = tl.program_id(0).to(tl.int64)
     length, pos = tl.load(LENGTH + row), tl.load(POS + row)
     seed = tl.load(SEED) + (row << 32) + length  # a stream of its own for each row and step
     if PDL:
         gdc_wait()
-    token = _choose(LOGITS + row * V, MAXIMA + row * GROUPS, LIST + row * GROUPS, seed, temperature, k, p, V,
-                    GROUPS)
+    token = _choose(
+        LOGITS + row * V,
+        MAXIMA + row * GROUPS,
+        LIST + row * GROUPS,
+        seed,
+        temperature,
+        k,
+        p,
+        V,
+        GROUPS,
+    )
     tl.debug_barrier()  # every thread has read what is stored below
     tl.store(TOKENS + row * capacity + length, token)
     tl.store(LAST + row, tl.maximum(token, 0))
@@ -182,21 +252,53 @@ def _sample(LOGITS: Value, MAXIMA: Value, LIST: Value, TOKENS: Value, LENGTH: Va
 
 
 @triton.jit(do_not_specialize=["capacity", "chunk"])
-def _sample_rows(LOGITS: Value, MAXIMA: Value, LIST: Value, TOKENS: Value, LENGTH: Value, LAST: Value,
-                 POS: Value, capacity: Value, KEY: Value, TEMPERATURE: Value, K: Value, P: Value, LEFT: Value,
-                 END: Value, MADE: Value, CURSOR: Value, chunk: Value, V: constexpr, GROUPS: constexpr,
-                 PDL: constexpr) -> None:
+def _sample_rows(
+    LOGITS: Value,
+    MAXIMA: Value,
+    LIST: Value,
+    TOKENS: Value,
+    LENGTH: Value,
+    LAST: Value,
+    POS: Value,
+    capacity: Value,
+    KEY: Value,
+    TEMPERATURE: Value,
+    K: Value,
+    P: Value,
+    LEFT: Value,
+    END: Value,
+    MADE: Value,
+    CURSOR: Value,
+    chunk: Value,
+    V: constexpr,
+    GROUPS: constexpr,
+    PDL: constexpr,
+) -> None:
     """The same with each row's own settings and key, appended as the scheduler's `Rows.append` does."""
     row = tl.program_id(0).to(tl.int64)
-    left, end, key, pos = tl.load(LEFT + row), tl.load(END + row), tl.load(KEY + row), tl.load(POS + row)
+    left, end, key, pos = (
+        tl.load(LEFT + row),
+        tl.load(END + row),
+        tl.load(KEY + row),
+        tl.load(POS + row),
+    )
     temperature, k, p = tl.load(TEMPERATURE + row), tl.load(K + row).to(tl.int32), tl.load(P + row)
     cursor = tl.load(CURSOR + row)
     if PDL:
         gdc_wait()
     token = 0
     if left > 0:
-        token = _choose(LOGITS + row * V, MAXIMA + row * GROUPS, LIST + row * GROUPS, key, temperature, k, p,
-                        V, GROUPS)
+        token = _choose(
+            LOGITS + row * V,
+            MAXIMA + row * GROUPS,
+            LIST + row * GROUPS,
+            key,
+            temperature,
+            k,
+            p,
+            V,
+            GROUPS,
+        )
     tl.debug_barrier()
     going = (left > 1) & (token >= 0) & (token != end)
     last, pos = tl.where(going, token, 0), tl.where(going, pos + 1, 0)
@@ -216,8 +318,22 @@ def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
     maxima, short_list = logits.new_empty(B, groups), logits.new_empty(B, groups, dtype=torch.int32)
     BG = min(groups, tiles.MAXIMA)
     launch(_maxima, (B, triton.cdiv(V, SIZE.value * BG)), logits, maxima, V=V, GROUPS=groups, BG=BG)
-    launch(kernel, (B,), logits, maxima, short_list, batch.tokens, batch.length, batch.last, batch.pos,
-           batch.tokens.size(1), *settings, V=V, GROUPS=groups, **tiles.SAMPLER)
+    launch(
+        kernel,
+        (B,),
+        logits,
+        maxima,
+        short_list,
+        batch.tokens,
+        batch.length,
+        batch.last,
+        batch.pos,
+        batch.tokens.size(1),
+        *settings,
+        V=V,
+        GROUPS=groups,
+        **tiles.SAMPLER,
+    )
 
 
 def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
@@ -227,8 +343,20 @@ def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
 
 
 def sample_rows(logits: Tensor, rows: Any) -> None:
-    _launch(_sample_rows, logits, rows, rows.key, rows.temperature, rows.top_k, rows.top_p, rows.left,
-            rows.end, rows.made, rows.cursor, rows.made.size(1))
+    _launch(
+        _sample_rows,
+        logits,
+        rows,
+        rows.key,
+        rows.temperature,
+        rows.top_k,
+        rows.top_p,
+        rows.left,
+        rows.end,
+        rows.made,
+        rows.cursor,
+        rows.made.size(1),
+    )
 
 
 sample.per_row = sample_rows  # type: ignore[attr-defined]

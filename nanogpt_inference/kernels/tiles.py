@@ -19,7 +19,9 @@ class Overlap(NamedTuple):
     """What a kernel does for the ones after it."""
 
     early: bool = False  # see `wait`
-    before: float = 0  # MB of the next weights to prefetch: a few fill a pause, and more hold up real loads
+    before: float = (
+        0  # MB of the next weights to prefetch: a few fill a pause, and more hold up real loads
+    )
     after: float = 0  # the same, but behind the kernel's own input
 
 
@@ -34,7 +36,9 @@ class Tile(NamedTuple):
     BN: int = 64
     BK: int = 128
     warps: int = 4
-    parts: int = 1  # programs that share a tile's sum: a projection alone has too few tiles to fill the chip
+    parts: int = (
+        1  # programs that share a tile's sum: a projection alone has too few tiles to fill the chip
+    )
     stages: int = 1  # tiles of K on their way from memory
     overlap: Overlap = PLAIN
 
@@ -57,7 +61,9 @@ class Plan(NamedTuple):
 
 
 def _matvec(BN: int, warps: int, **overlap: Any) -> Tile:
-    return Tile("matvec", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap))  # one 16-byte load a thread
+    return Tile(
+        "matvec", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap)
+    )  # one 16-byte load a thread
 
 
 def _thin(BM: int, BN: int, warps: int, parts: int = 1, **overlap: Any) -> Tile:
@@ -71,6 +77,7 @@ def _matmul(BM: int, BK: int, stages: int, parts: int = 1, **overlap: Any) -> Ti
 CUBLAS, HALVES = Tile("cublas"), Tile("cublas", parts=2)
 ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
 MATVEC_ALONE = Overlap(before=2.5)  # outside a plan
+# fmt: off
 GPT2 = {  # by the most rows
     1: Plan(
         _matvec(4, 1, early=True), _matvec(4, 1, before=2.5),
@@ -157,7 +164,11 @@ DECODE_ATTENTION = {  # (long cache, the most heads a multiprocessor): slots a l
     (False, 16): (4, 2), (False, 64): (2, 4), (False, 1e9): (2, 1),  # the last is tuned on an H200
     (True, 1.5): (4, 8), (True, 1e9): (4, 4),
 }
-PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}  # 16-bit heads up to 128 wide: tokens, warps, stages
+# fmt: on
+PACKED_ATTENTION = {
+    True: (64, 4, 3),
+    False: (16, 8, 1),
+}  # 16-bit heads up to 128 wide: tokens, warps, stages
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
@@ -180,7 +191,9 @@ def hardware(device: torch.device) -> Hardware:
 def plan(rows: int, width: int, half: bool, vectors: bool = True) -> Plan:
     """For this many rows of a model whose MLP is at most 4 * width wide."""
     plans = next(plans for most, plans in PLANS.items() if width <= most)
-    if vectors and rows <= (1 if half else max(1, 2048 // width)):  # `_matvec` reads the weights for each row
+    if vectors and rows <= (
+        1 if half else max(1, 2048 // width)
+    ):  # `_matvec` reads the weights for each row
         return plans[1]
     rows = max(rows, 2 if width <= HELD else 16)
     return next((found for most, found in plans.items() if half and rows <= most), ALL_CUBLAS)

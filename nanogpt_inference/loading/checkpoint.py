@@ -40,29 +40,48 @@ def placement(device: str = "auto", dtype: str = "auto") -> tuple[torch.device, 
     return torch.device(device), DTYPES[dtype]
 
 
-def load(init_from: str | os.PathLike[str] | None = None, out_dir: str | os.PathLike[str] | None = None,
-         device: str = "auto", dtype: str = "auto") -> tuple[GPT, Tokenizer]:
+def load(
+    init_from: str | os.PathLike[str] | None = None,
+    out_dir: str | os.PathLike[str] | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+) -> tuple[GPT, Tokenizer]:
     """`init_from` is a hub name, a folder or a file; or "resume" for `out_dir`, which is a folder or a file.
 
     Given neither, it loads gpt2.
     """
     where = placement(device, dtype)
     resume = init_from == "resume" or (init_from is None and out_dir is not None)
-    given = ("out" if out_dir is None else out_dir) if resume else "gpt2" if init_from is None else init_from
+    given = (
+        ("out" if out_dir is None else out_dir)
+        if resume
+        else "gpt2"
+        if init_from is None
+        else init_from
+    )
     if not isinstance(given, str | os.PathLike) or not given:
         raise ValueError(f"the model must be given as a name or a path, not {given!r}")
     path = Path(given).expanduser()
-    hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(given)) and path.suffix not in CHECKPOINTS
+    hub_name = (
+        re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(given)) and path.suffix not in CHECKPOINTS
+    )
     if not path.exists() and (resume or not hub_name):
         raise ValueError(f"there is no folder or file {given}: check the path")
     if not resume and out_dir not in (None, "out"):
-        warnings.warn(f"loading {init_from}, not {out_dir}: `init_from` overrides `out_dir`", stacklevel=2)
+        warnings.warn(
+            f"loading {init_from}, not {out_dir}: `init_from` overrides `out_dir`", stacklevel=2
+        )
     if file := _checkpoint_at(path, resume):
         model, tokenizer = _resume(file)
     else:
         name = str(path.parent if path.is_file() else path) if path.exists() else str(given)
-        alone = path.is_file() and path.name != "config.json" and "-of-" not in path.name  # and not one shard
-        model, tokenizer = read_model(name, path if alone else None), tokenizers.from_pretrained(name)
+        alone = (
+            path.is_file() and path.name != "config.json" and "-of-" not in path.name
+        )  # and not one shard
+        model, tokenizer = (
+            read_model(name, path if alone else None),
+            tokenizers.from_pretrained(name),
+        )
     if len(tokenizer.pieces) < model.config.vocab_size:
         model.config.n_tokens = len(tokenizer.pieces)
     cpu.use_onednn(model.for_inference(*where))
@@ -77,24 +96,39 @@ def _checkpoint_at(path: Path, resume: bool) -> Path | None:
     has_theirs = any((path / name).is_file() for name in WEIGHTS)
     if (path / "ckpt.pt").is_file() and (resume or not has_theirs):
         return path / "ckpt.pt"
-    found = [] if has_theirs else sorted(file for file in path.glob("*") if file.suffix in CHECKPOINTS)
+    found = (
+        [] if has_theirs else sorted(file for file in path.glob("*") if file.suffix in CHECKPOINTS)
+    )
     if len(found) > 1:
-        raise ValueError(f"{path} holds several checkpoints: name one of {', '.join(f.name for f in found)}")
+        raise ValueError(
+            f"{path} holds several checkpoints: name one of {', '.join(f.name for f in found)}"
+        )
     if not found and path.is_dir() and not (path / "config.json").is_file():
-        raise ValueError(f"there is no checkpoint or config.json in {path}: name a model's folder or file")
+        raise ValueError(
+            f"there is no checkpoint or config.json in {path}: name a model's folder or file"
+        )
     return found[0] if found else None
 
 
 def _resume(path: Path) -> tuple[GPT, Tokenizer]:
-    saved, expected = read_tensors(path), f"expected a checkpoint from nanoGPT or build-nanogpt in {path}"
-    if isinstance(saved, dict) and isinstance(saved.get("config"), SavedConfig) and "model_args" not in saved:
+    saved, expected = (
+        read_tensors(path),
+        f"expected a checkpoint from nanoGPT or build-nanogpt in {path}",
+    )
+    if (
+        isinstance(saved, dict)
+        and isinstance(saved.get("config"), SavedConfig)
+        and "model_args" not in saved
+    ):
         saved |= {"model_args": {"gelu": "tanh"} | vars(saved["config"])}  # build-nanogpt's
     if not (isinstance(saved, dict) and {"model", "model_args"} <= saved.keys()):
         raise ValueError(f"{expected}, with the keys 'model' and 'model_args'")
     try:
         config = GPTConfig(**saved["model_args"] | saved_fields(saved["model"]))
         # Copies, because training may overwrite the mapped file while we sample.
-        model = adopt(config, {k.removeprefix("_orig_mod."): w.clone() for k, w in saved["model"].items()})
+        model = adopt(
+            config, {k.removeprefix("_orig_mod."): w.clone() for k, w in saved["model"].items()}
+        )
     except (TypeError, AttributeError) as error:
         raise ValueError(f"{expected}, but it describes another model: {error}") from error
     dataset = saved["config"].get("dataset") if isinstance(saved.get("config"), dict) else None
@@ -107,15 +141,26 @@ def _find_tokenizer(folder: Path, dataset: str | None, vocab_size: int) -> Token
     path = next(filter(Path.is_file, places), None)
     if path and (tokenizer := tokenizers.from_meta(path)).pieces:
         n = len(tokenizer.pieces)
-        if n > vocab_size or vocab_size not in (n, n + -n % 64, 50257, 50304):  # padded, or nanoGPT's default
-            raise ValueError(f"{path} has {n} tokens and the model has {vocab_size}: "
-                             f"put the meta.pkl that it was trained with in {folder}")
+        if n > vocab_size or vocab_size not in (
+            n,
+            n + -n % 64,
+            50257,
+            50304,
+        ):  # padded, or nanoGPT's default
+            raise ValueError(
+                f"{path} has {n} tokens and the model has {vocab_size}: "
+                f"put the meta.pkl that it was trained with in {folder}"
+            )
         if n < vocab_size:
-            warnings.warn(f"using the {n} tokens of {path}, though the model has {vocab_size}", stacklevel=4)
+            warnings.warn(
+                f"using the {n} tokens of {path}, though the model has {vocab_size}", stacklevel=4
+            )
         return tokenizer
     if (folder / "vocab.json").is_file() or (folder / "tokenizer.json").is_file():
         return tokenizers.from_pretrained(str(folder))
     if not 50257 <= vocab_size <= 51200:  # GPT-2's, with room for padding
-        raise ValueError(f"a model with {vocab_size} tokens needs its meta.pkl, with stoi and itos: "
-                         f"put it in {folder} or data/{dataset or '<dataset>'}")
+        raise ValueError(
+            f"a model with {vocab_size} tokens needs its meta.pkl, with stoi and itos: "
+            f"put it in {folder} or data/{dataset or '<dataset>'}"
+        )
     return tokenizers.from_pretrained("gpt2")

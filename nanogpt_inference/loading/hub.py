@@ -8,22 +8,48 @@ from typing import Any
 from nanogpt_inference.loading.weights import adopt, read_tensors
 from nanogpt_inference.model import GELUS, GPT, GPTConfig
 
-WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
-SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", "tokenizer_config.json",
-               "special_tokens_map.json", "added_tokens.json", "merges.txt", "tokenizer.json", "vocab.json")
+WEIGHTS = [
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
+]
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "tokenizer.json",
+    "vocab.json",
+)
 ACTIVATIONS = GELUS | {"gelu_python": "exact", "gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
-SUPPORTED: dict[str, list] = {  # settings that change the logits, with the values we serve; the default first
-    "model_type": ["gpt2"], "activation_function": ["gelu_new", *ACTIVATIONS], "scale_attn_weights": [True],
-    "scale_attn_by_inverse_layer_idx": [False], "is_causal": [True, None], "sliding_window": [None],
-    "quantization_config": [None], "transformers_weights": [None], "auto_map": [None],
+SUPPORTED: dict[
+    str, list
+] = {  # settings that change the logits, with the values we serve; the default first
+    "model_type": ["gpt2"],
+    "activation_function": ["gelu_new", *ACTIVATIONS],
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+    "is_causal": [True, None],
+    "sliding_window": [None],
+    "quantization_config": [None],
+    "transformers_weights": [None],
+    "auto_map": [None],
 }
 FIELDS = {  # ours: theirs, with its default, and the alias that overrides it
-    "block_size": ("n_positions", 1024, "max_position_embeddings"), "vocab_size": ("vocab_size", 50257, ""),
-    "n_layer": ("n_layer", 12, "num_hidden_layers"), "n_head": ("n_head", 12, "num_attention_heads"),
-    "n_embd": ("n_embd", 768, "hidden_size"), "n_inner": ("n_inner", None, ""),
+    "block_size": ("n_positions", 1024, "max_position_embeddings"),
+    "vocab_size": ("vocab_size", 50257, ""),
+    "n_layer": ("n_layer", 12, "num_hidden_layers"),
+    "n_head": ("n_head", 12, "num_attention_heads"),
+    "n_embd": ("n_embd", 768, "hidden_size"),
+    "n_inner": ("n_inner", None, ""),
     "eps": ("layer_norm_epsilon", 1e-5, ""),
 }
-UNUSED = ("crossattention.", "ln_cross_attn.", "multiple_choice_head.")  # by a language model that runs alone
+UNUSED = (
+    "crossattention.",
+    "ln_cross_attn.",
+    "multiple_choice_head.",
+)  # by a language model that runs alone
 
 
 def read_model(name: str, file: Path | None = None) -> GPT:
@@ -33,8 +59,12 @@ def read_model(name: str, file: Path | None = None) -> GPT:
         if hf.get(key, values[0]) not in values:
             raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
     if config_file.with_name("adapter_config.json").exists():
-        raise ValueError(f"expected a whole GPT-2, but {name} has an adapter: merge it into the weights")
-    fields: Any = {ours: hf.get(alias, hf.get(key, usual)) for ours, (key, usual, alias) in FIELDS.items()}
+        raise ValueError(
+            f"expected a whole GPT-2, but {name} has an adapter: merge it into the weights"
+        )
+    fields: Any = {
+        ours: hf.get(alias, hf.get(key, usual)) for ours, (key, usual, alias) in FIELDS.items()
+    }
     files = [file or pretrained_file(name, *WEIGHTS)]
     if files[0].suffix == ".json":
         shards = set(read_json(files[0]).get("weight_map", {}).values())
@@ -48,10 +78,14 @@ def read_model(name: str, file: Path | None = None) -> GPT:
                 key = key if key.startswith(("transformer.", "lm_head.")) else f"transformer.{key}"
                 weights[key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w.clone()
     if not hf.get("tie_word_embeddings", True) and "lm_head.weight" not in weights:
-        raise ValueError(f"expected a GPT-2 with tie_word_embeddings=True, since {name} has no lm_head")
+        raise ValueError(
+            f"expected a GPT-2 with tie_word_embeddings=True, since {name} has no lm_head"
+        )
     if hf.get("tie_word_embeddings", True) and "lm_head.weight" in weights:
         weights.setdefault("transformer.wte.weight", weights["lm_head.weight"])
-    return adopt(GPTConfig(**fields, gelu=ACTIVATIONS[hf.get("activation_function", "gelu_new")]), weights)
+    return adopt(
+        GPTConfig(**fields, gelu=ACTIVATIONS[hf.get("activation_function", "gelu_new")]), weights
+    )
 
 
 def pretrained_file(name: str, *choices: str) -> Path:
@@ -62,15 +96,25 @@ def pretrained_file(name: str, *choices: str) -> Path:
         from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
         try:
-            found = [Path(p) for file in choices if isinstance(p := try_to_load_from_cache(name, file), str)]
-            if not found:  # the small files come first, so that a cached file vouches for those before it
+            found = [
+                Path(p)
+                for file in choices
+                if isinstance(p := try_to_load_from_cache(name, file), str)
+            ]
+            if (
+                not found
+            ):  # the small files come first, so that a cached file vouches for those before it
                 listed = list_repo_files(name)
                 chosen = [file for file in choices if file in listed][:1]
-                paths = {f: hf_hub_download(name, f) for f in (*SMALL_FILES, *chosen) if f in listed}
+                paths = {
+                    f: hf_hub_download(name, f) for f in (*SMALL_FILES, *chosen) if f in listed
+                }
                 found = [Path(paths[file]) for file in chosen]
         except Exception as error:  # the hub's client passes on those of its HTTP library
-            raise ValueError(f"{name} is no folder, and the Hugging Face hub did not supply it "
-                             f"({type(error).__name__}): check the name and the network") from error
+            raise ValueError(
+                f"{name} is no folder, and the Hugging Face hub did not supply it "
+                f"({type(error).__name__}): check the name and the network"
+            ) from error
     if not found:
         raise ValueError(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
     return found[0]

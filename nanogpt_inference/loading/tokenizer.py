@@ -16,11 +16,17 @@ END_OF_TEXT = "<|endoftext|>"
 # GPT-2 splits text by this pattern before it merges pairs.
 WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 # How the digests of GPT-2's own files begin.
-SHA256 = {"tokenizer.json": "8414cab924d8", "vocab.json": "196139668be6", "merges.txt": "1ce1664773c5"}
+SHA256 = {
+    "tokenizer.json": "8414cab924d8",
+    "vocab.json": "196139668be6",
+    "merges.txt": "1ce1664773c5",
+}
 # A vocabulary spells each byte as one visible character: itself if it is one, else from 256 up.
 VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 HIDDEN = [byte for byte in range(256) if byte not in VISIBLE]
-BYTES = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(HIDDEN)}
+BYTES = {chr(byte): byte for byte in VISIBLE} | {
+    chr(256 + i): byte for i, byte in enumerate(HIDDEN)
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,11 +54,22 @@ def from_pretrained(name: str) -> Tokenizer:
     file = pretrained_file(name, "tokenizer.json", "vocab.json")
     config, generation, settings, special, added = (
         read_json(path) if (path := file.with_name(f"{kind}.json")).is_file() else {}
-        for kind in ("config", "generation_config", "tokenizer_config", "special_tokens_map", "added_tokens")
+        for kind in (
+            "config",
+            "generation_config",
+            "tokenizer_config",
+            "special_tokens_map",
+            "added_tokens",
+        )
     )
     files = [path for path in map(file.with_name, SHA256) if path.is_file()]
-    own = all(hashlib.sha256(path.read_bytes()).hexdigest().startswith(SHA256[path.name]) for path in files)
-    changed = special or added or config.get("tokenizer_class") or settings.keys() - {"model_max_length"}
+    own = all(
+        hashlib.sha256(path.read_bytes()).hexdigest().startswith(SHA256[path.name])
+        for path in files
+    )
+    changed = (
+        special or added or config.get("tokenizer_class") or settings.keys() - {"model_max_length"}
+    )
     names_class = "model_type" in config or "tokenizer_class" in config | settings
     tokenizer = _gpt2s_own(file) if own and not changed else _by_transformers(file, names_class)
 
@@ -63,8 +80,12 @@ def from_pretrained(name: str) -> Tokenizer:
     if tokenizer.eot is not None and (not ends or tokenizer.decode([tokenizer.eot]) != END_OF_TEXT):
         ends = [tokenizer.eot, *(i for i in ends if i != tokenizer.eot)]
     harmless = r"_.*|(bos|eos|pad)_token_id|transformers_version|use_cache|do_sample|max_length"
-    if ignored := [key for key, value in generation.items() if value and not re.fullmatch(harmless, key)]:
-        warnings.warn(f"{name}'s generation settings are not applied: {', '.join(ignored)}", stacklevel=2)
+    if ignored := [
+        key for key, value in generation.items() if value and not re.fullmatch(harmless, key)
+    ]:
+        warnings.warn(
+            f"{name}'s generation settings are not applied: {', '.join(ignored)}", stacklevel=2
+        )
     return replace(tokenizer, eot=ends[0] if ends else None, more_ends=tuple(ends[1:]))
 
 
@@ -80,29 +101,40 @@ def _gpt2s_own(file: Path) -> Tokenizer:
     pieces = [_bytes_of(token) for token in sorted(vocab, key=vocab.__getitem__)]
     ranks = {piece: i for i, piece in enumerate(pieces[:-1])}
     special = {END_OF_TEXT: 50256}
-    encoding = tiktoken.Encoding("gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens=special)
+    encoding = tiktoken.Encoding(
+        "gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens=special
+    )
     return Tokenizer(lambda text: encoding.encode(text, allowed_special="all"), pieces, 50256)
 
 
 def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
     from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast
 
-    bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer  # beside a ckpt.pt
+    bare = (
+        PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer
+    )  # beside a ckpt.pt
     try:
         loader = AutoTokenizer if names_class else bare
         theirs = loader.from_pretrained(file.parent, trust_remote_code=False)
         backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
-        probe = [*ids, *theirs.encode("a . it 's")]  # the call also readies the backend, as the settings say
+        probe = [
+            *ids,
+            *theirs.encode("a . it 's"),
+        ]  # the call also readies the backend, as the settings say
         flag = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
         cleans = getattr(theirs, flag, False)
         text = theirs.decode(probe, clean_up_tokenization_spaces=None if cleans else False)
     except Exception as error:
-        raise ValueError(f"expected a tokenizer in {file.parent}, but: {repr(error)[:200]}") from error
+        raise ValueError(
+            f"expected a tokenizer in {file.parent}, but: {repr(error)[:200]}"
+        ) from error
     eot = backend.token_to_id(theirs.eos_token or END_OF_TEXT)
     pieces = [_bytes_of(backend.id_to_token(i) or "") for i in ids]
     tokenizer = Tokenizer(lambda text: backend.encode(text).ids, pieces, eot)
     if tokenizer.decode(probe) != text:  # streaming and stop strings need each token's own bytes
-        cause = "cleans up spaces" if cleans else f"has the decoder {type(backend.decoder).__name__}"
+        cause = (
+            "cleans up spaces" if cleans else f"has the decoder {type(backend.decoder).__name__}"
+        )
         raise ValueError(f"expected a byte-level tokenizer in {file.parent}, but it {cause}")
     return tokenizer
 
@@ -121,12 +153,16 @@ def from_meta(path: Path) -> Tokenizer:
             meta: Any = _PlainData(file).load()
         stoi, itos = dict(meta.get("stoi") or {}), meta.get("itos") or []
         pieces = [itos[i].encode() for i in range(len(itos))]
-        words = [entry for entry in stoi if len(entry) > 1 and not re.fullmatch(r"<.*>|\[.*\]", entry)]
+        words = [
+            entry for entry in stoi if len(entry) > 1 and not re.fullmatch(r"<.*>|\[.*\]", entry)
+        ]
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise ValueError(f"expected plain stoi and itos tables in {path}: {error!r}") from error
     if words:
-        raise ValueError(f"{path} has words such as {words[0]!r}, and does not tell how to split text: "
-                         "put a tokenizer.json in its place")
+        raise ValueError(
+            f"{path} has words such as {words[0]!r}, and does not tell how to split text: "
+            "put a tokenizer.json in its place"
+        )
 
     def encode(text: str) -> list[int]:
         try:

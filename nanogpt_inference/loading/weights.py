@@ -24,18 +24,26 @@ def read_tensors(path: Path) -> Any:
             return load_file(path)
         if not zipfile.is_zipfile(path):  # torch's format before 1.6, which has no checksums
             return torch.load(path, "cpu", weights_only=True)
-        with zipfile.ZipFile(path) as archive:  # torch does not check them, and can be told to write zeros
+        with zipfile.ZipFile(
+            path
+        ) as archive:  # torch does not check them, and can be told to write zeros
             if any(part.CRC for part in archive.infolist()) and (part := archive.testzip()):
                 raise zipfile.BadZipFile(f"the checksum of {part} is wrong")
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals([(SavedConfig, n) for n in names if n.endswith(".GPTConfig")]):
+        with torch.serialization.safe_globals(
+            [(SavedConfig, n) for n in names if n.endswith(".GPTConfig")]
+        ):
             return torch.load(path, "cpu", weights_only=True, mmap=True)
     except Exception as error:  # each format has errors of its own
         if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
-            raise ValueError(f"expected plain weights in {path}, but {unsafe[1]} could run code") from error
+            raise ValueError(
+                f"expected plain weights in {path}, but {unsafe[1]} could run code"
+            ) from error
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:120]
-        raise ValueError(f"expected weights in {path}, but they cannot be read: it is damaged, cut short "
-                         f"or of another kind ({cause or type(error).__name__})") from error
+        raise ValueError(
+            f"expected weights in {path}, but they cannot be read: it is damaged, cut short "
+            f"or of another kind ({cause or type(error).__name__})"
+        ) from error
 
 
 def adopt(config: GPTConfig, weights: dict[str, Tensor], kind: type[GPT] = GPT) -> GPT:

@@ -69,12 +69,16 @@ def _discard(stream: Any) -> None:
 def one_line_errors() -> Iterator[None]:
     import torch
 
-    if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):  # python -u: a signal would cut a write
+    if isinstance(
+        getattr(sys.stdout, "buffer", None), io.FileIO
+    ):  # python -u: a signal would cut a write
         sys.stdout = open(sys.stdout.fileno(), "w", closefd=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, in any locale
         sys.stdout.reconfigure(encoding="utf-8")
     warnings.showwarning = notice  # type: ignore[assignment]
-    refusals = () if os.environ.get("NANOGPT_TRACEBACK") else (ValueError, OSError, FloatingPointError)
+    refusals = (
+        () if os.environ.get("NANOGPT_TRACEBACK") else (ValueError, OSError, FloatingPointError)
+    )
     with redirect_stderr(_Optional(sys.stderr)):  # type: ignore[type-var]
         try:
             if sys.stdout is None:

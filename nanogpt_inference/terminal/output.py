@@ -26,8 +26,17 @@ class Output:
     `ids` are the prompts' own, by index. `run` marks the rows of a `file`, and `remarks` join the last line.
     """
 
-    def __init__(self, job: Job | Scoring, format: str, engine: str, *, ids: Mapping[int, Any] | None = None,
-                 file: TextIO | None = None, run: str = "", remarks: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        job: Job | Scoring,
+        format: str,
+        engine: str,
+        *,
+        ids: Mapping[int, Any] | None = None,
+        file: TextIO | None = None,
+        run: str = "",
+        remarks: Sequence[str] = (),
+    ) -> None:
         self.job, self.format, self.engine, self.remarks = job, format, engine, remarks
         self.ids, self.file, self.run = ids or {}, file, run
         self.streaming = format == "text"
@@ -59,7 +68,10 @@ class Output:
         self.bytes_shown = len(data)
 
     def write(self, batch: Sequence[Any]) -> None:
-        file, self.unwritten = self.file or sys.stdout, () if batch is self.unwritten else self.unwritten
+        file, self.unwritten = (
+            self.file or sys.stdout,
+            () if batch is self.unwritten else self.unwritten,
+        )
         if file.isatty():
             self.bar.clear()
         for sample in batch:
@@ -79,7 +91,9 @@ class Output:
         self.bytes_shown = None
 
     def _row(self, sample: Any) -> dict[str, Any]:
-        row = {"run": self.run} if self.run else {}  # first, so that even a torn line shows whose it is
+        row = (
+            {"run": self.run} if self.run else {}
+        )  # first, so that even a torn line shows whose it is
         for name in FIELDS if isinstance(sample, Sample) else SCORE_FIELDS:
             row[name] = getattr(sample, name)
         extras: dict[str, Any] = {}
@@ -102,16 +116,24 @@ class Output:
     def __exit__(self, failure: type | None, *_: object) -> None:
         self.bar.close()
         if failure and issubclass(failure, KeyboardInterrupt):
-            if self.bytes_shown is not None and not (self.unwritten and self.unwritten[0].finish_reason):
+            if self.bytes_shown is not None and not (
+                self.unwritten and self.unwritten[0].finish_reason
+            ):
                 self._end_text()
                 print(f"interrupted: sample {self.rows + 1} is cut short", file=sys.stderr)
             self.write([sample for sample in self.unwritten if sample.finish_reason])
         if failure is None:
-            print(f"engine {self.engine}: {', '.join([*self._figures(), *self.remarks])}", file=sys.stderr)
+            print(
+                f"engine {self.engine}: {', '.join([*self._figures(), *self.remarks])}",
+                file=sys.stderr,
+            )
 
     def _figures(self) -> list[str]:
         seconds = time.perf_counter() - self.started
-        figures = [f"{self.tokens:,} tokens in {seconds:.2f} s", f"{self.tokens / seconds:,.1f} tokens/s"]
+        figures = [
+            f"{self.tokens:,} tokens in {seconds:.2f} s",
+            f"{self.tokens / seconds:,.1f} tokens/s",
+        ]
         if isinstance(self.job, Job):
             return [*figures, f"time to first token {self.first_token * 1e3:,.1f} ms"]
         loss = -self.log_likelihood / self.scored if self.scored else math.nan

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_FILE_BYTES = 256 * 2**20
-SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "seed")  # that a line may have
+SETTINGS = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "stop",
+    "seed",
+)  # that a line may have
 FIELDS = ("id", "continuation", *SETTINGS)
 NO_FIELDS: dict[str, Any] = {}
 BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
@@ -23,7 +30,9 @@ def read_text(path: str) -> str:
     """A file, or standard input for "-", without a byte-order mark and with \\n for line ends."""
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = b"".join(islice(iter(lambda: file.read(2**20), b""), MAX_FILE_BYTES // 2**20 + 1))
+            data = b"".join(
+                islice(iter(lambda: file.read(2**20), b""), MAX_FILE_BYTES // 2**20 + 1)
+            )
     except OSError as error:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from error
     if len(data) > MAX_FILE_BYTES:
@@ -37,7 +46,9 @@ def read_text(path: str) -> str:
         line = len((data[: error.start] + b".").splitlines())
         raise ValueError(f"{_name(path)} line {line} is not {encoding}: save it as UTF-8") from None
     text = re.sub("(?<!\r)\r\r+\n", "\n", text).replace("\r\n", "\n").replace("\r", "\n")
-    return re.sub("(?m)^\ufeff+", "", text)  # files that were joined have a mark at the start of each part
+    return re.sub(
+        "(?m)^\ufeff+", "", text
+    )  # files that were joined have a mark at the start of each part
 
 
 class Line(NamedTuple):

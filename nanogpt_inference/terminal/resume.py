@@ -41,17 +41,23 @@ def open_locked(path: str) -> TextIO:
     try:
         file = open(path, "a+", encoding="ascii", errors="replace", newline="\n")
     except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}; choose another --output") from error
+        raise ValueError(
+            f"cannot write {path}: {error.strerror}; choose another --output"
+        ) from error
     if hasattr(os, "lockf"):
         try:
             file.seek(0)
             os.lockf(file.fileno(), os.F_TLOCK, 0)
         except (BlockingIOError, PermissionError) as error:
-            raise ValueError(f"another run is writing {path}: wait, or choose another --output") from error
+            raise ValueError(
+                f"another run is writing {path}: wait, or choose another --output"
+            ) from error
     return file
 
 
-def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str, Any]], None]) -> int:
+def catch_up(
+    file: TextIO, run: str, num_samples: int, count: Callable[[dict[str, Any]], None]
+) -> int:
     """Pass each finished row to `count`, and return how many there are.
 
     What follows them is cut off, to be made again: a torn line, or rows that Ctrl-C saved after a gap.
@@ -63,14 +69,20 @@ def catch_up(file: TextIO, run: str, num_samples: int, count: Callable[[dict[str
     for number, line in enumerate(iter(file.readline, ""), start=1):
         whole = line.endswith("\n")
         if not (line.startswith(start) or (not whole and torn.fullmatch(line))):
-            raise ValueError(f"{file.name} line {number} is from another model, prompts, settings or "
-                             "program: choose another --output")
+            raise ValueError(
+                f"{file.name} line {number} is from another model, prompts, settings or "
+                "program: choose another --output"
+            )
         try:
             row = json.loads(line) if whole else {}
             unbroken = row and number == done + 1  # every line before this one was kept
-            is_next = unbroken and row["prompt_index"] * num_samples + row.get("sample_index", 0) == done
+            is_next = (
+                unbroken and row["prompt_index"] * num_samples + row.get("sample_index", 0) == done
+            )
         except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{file.name} line {number} is damaged: delete it, and run again") from None
+            raise ValueError(
+                f"{file.name} line {number} is damaged: delete it, and run again"
+            ) from None
         if is_next:
             count(row)
             done, kept = done + 1, kept + len(line)

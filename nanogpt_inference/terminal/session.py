@@ -28,7 +28,9 @@ Settings = Any  # sample.py's dataclass, which the package does not import
 def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
     """Settle what depends on which settings were given, and check the rest."""
     if s.init_from == "auto":
-        s.init_from = "resume" if "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt")) else "gpt2"
+        s.init_from = (
+            "resume" if "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt")) else "gpt2"
+        )
     if s.interactive and "num_samples" not in given:
         s.num_samples = 1
     if ("start" in given) + ("prompts" in given) + s.interactive > 1:
@@ -40,16 +42,22 @@ def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
     if not s.prompts and (s.per_prompt or "prompt_field" in given):
         raise ValueError("--per_prompt and --prompt_field are for a file: give --prompts")
     if s.interactive and (ranks.size > 1 or s.output):
-        raise ValueError("--interactive runs in one process and prints: leave out torchrun and --output")
+        raise ValueError(
+            "--interactive runs in one process and prints: leave out torchrun and --output"
+        )
     if s.logprobs or s.score or s.output:
         if given.get("format", "jsonl") != "jsonl":
-            raise ValueError("--logprobs, --score and --output write JSON Lines: leave out --format")
+            raise ValueError(
+                "--logprobs, --score and --output write JSON Lines: leave out --format"
+            )
         s.format = "jsonl"
     for name, choices in (("format", FORMATS), ("engine", ("auto", *engines.table()))):
         if getattr(s, name) not in choices:
             raise ValueError(f"--{name} must be one of {', '.join(choices)}")
     if any(b"\\n" in stop for stop in s.request().stops):
-        notice("--stop has a backslash and an n, taken as they are; for a newline, type --stop=$'\\n'")
+        notice(
+            "--stop has a backslash and an n, taken as they are; for a newline, type --stop=$'\\n'"
+        )
     if ranks.size > 1 and str(checkpoint.placement(s.device)[0]) == "cuda":
         s.device = f"cuda:{ranks.local_rank}"
 
@@ -74,8 +82,9 @@ def choose_seed(s: Settings) -> int:
     return secrets.randbelow(2**31)
 
 
-def make_job(s: Settings, decoder: Decoder, tokenizer: Tokenizer, lines: dict[str, Line],
-             seed: int | None) -> Job | Scoring:
+def make_job(
+    s: Settings, decoder: Decoder, tokenizer: Tokenizer, lines: dict[str, Line], seed: int | None
+) -> Job | Scoring:
     prompts = {place: line.prompt for place, line in lines.items()}
     if s.score:
         continuations = [line.fields.get("continuation") for line in lines.values()]
@@ -94,7 +103,9 @@ def make_job(s: Settings, decoder: Decoder, tokenizer: Tokenizer, lines: dict[st
 
 def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:
     for name in settings.keys() & {"max_new_tokens", "top_k", "seed"}:
-        if isinstance(settings[name], float) and settings[name].is_integer():  # as pandas writes them
+        if (
+            isinstance(settings[name], float) and settings[name].is_integer()
+        ):  # as pandas writes them
             settings[name] = int(settings[name])
     try:
         return replace(s, **{"seed": None} | settings).request()
@@ -102,19 +113,26 @@ def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:
         raise ValueError(f"{place}: {str(error).replace('`', '')}") from None
 
 
-def answer(s: Settings, job: Job | Scoring, lines: dict[str, Line], engine: str, seed: int,
-           ranks: Ranks) -> None:
+def answer(
+    s: Settings, job: Job | Scoring, lines: dict[str, Line], engine: str, seed: int, ranks: Ranks
+) -> None:
     with ExitStack() as stack:
         output, done = None, 0
         with ranks.together():
             if ranks.rank == 0:
-                ids = {i: line.fields["id"] for i, line in enumerate(lines.values()) if "id" in line.fields}
+                ids = {
+                    i: line.fields["id"]
+                    for i, line in enumerate(lines.values())
+                    if "id" in line.fields
+                }
                 output = Output(job, s.format, engine, ids=ids)
             if output and s.output:
                 output.file = stack.enter_context(resume.open_locked(s.output))
                 facts = _facts(job, engine, ids)
                 output.run = resume.run_name(0 if s.score else seed, job.decoder.model, facts)
-                done = resume.catch_up(output.file, output.run, 1 if s.score else s.num_samples, output.count)
+                done = resume.catch_up(
+                    output.file, output.run, 1 if s.score else s.num_samples, output.count
+                )
                 if done:
                     notice(f"{s.output} already has {done:,} of its {job.total:,} rows")
         check = stack.enter_context(deferred_interrupts())
@@ -135,8 +153,17 @@ def _facts(job: Job | Scoring, engine: str, ids: dict[int, Any]) -> Iterator[Any
         yield job.tokenizer.ends, list(job.own)
         for r in (job.request, *job.own.values()):
             sampling = float(r.sampling.temperature), r.sampling.top_k or 0, r.sampling.limits(1)[1]
-            yield (r.num_samples, r.max_new_tokens, sampling, r.stops, r.stop_at_eot, r.stride, r.seed,
-                   float(r.repetition_penalty), r.logprobs)
+            yield (
+                r.num_samples,
+                r.max_new_tokens,
+                sampling,
+                r.stops,
+                r.stop_at_eot,
+                r.stride,
+                r.seed,
+                float(r.repetition_penalty),
+                r.logprobs,
+            )
 
 
 def converse(respond: Callable[[dict[str, Line]], None]) -> None:

@@ -105,7 +105,10 @@ def test_streaming_shows_text_as_soon_as_it_is_certain(script, stop, text, capsy
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_many_prompts_in_order_with_stops(name):
-    model, prompts = tiny_model(vocab_size=32, n_layer=1, n_embd=8), ["\1", "\2\3\4\5", "\6\7", "\x08"]
+    model, prompts = (
+        tiny_model(vocab_size=32, n_layer=1, n_embd=8),
+        ["\1", "\2\3\4\5", "\6\7", "\x08"],
+    )
     letters = Tokenizer(BYTES.encode, BYTES.pieces[:32])
     texts = [letters.decode(plain_greedy(model, letters.encode(prompt), 5)) for prompt in prompts]
     stop, d = texts[1][-1], decoder(name, model)
@@ -118,9 +121,13 @@ def test_many_prompts_in_order_with_stops(name):
 
 def test_a_sliding_row_does_not_slow_the_others():
     model, shapes = tiny_model(vocab_size=259), []
-    model.transformer.wte.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape)))
+    model.transformer.wte.register_forward_pre_hook(
+        lambda _, args: shapes.append(tuple(args[0].shape))
+    )
     prompts = ["a", "x" * 24, "bc"]
-    samples = list(Job(decoder("kv_cache", model), BYTES, prompts, Request(1, 3, GREEDY, stop_at_eot=False)))
+    samples = list(
+        Job(decoder("kv_cache", model), BYTES, prompts, Request(1, 3, GREEDY, stop_at_eot=False))
+    )
     assert shapes == [(2, 23), (3, 1)] + [(1, 23), (3, 1)] * 2
     assert [s.tokens for s in samples] == [plain_greedy(model, BYTES.encode(p), 3) for p in prompts]
 
@@ -135,12 +142,20 @@ def test_ctrl_c_keeps_the_samples_that_ended(capsys):
 
     with pytest.raises(KeyboardInterrupt), Output(job, "text", "test") as output:
         job.run(0, watch)
-    assert capsys.readouterr() == (f"> goi{SEPARATOR}> a{SEPARATOR}", "interrupted: sample 1 is cut short\n")
+    assert capsys.readouterr() == (
+        f"> goi{SEPARATOR}> a{SEPARATOR}",
+        "interrupted: sample 1 is cut short\n",
+    )
 
 
 def test_each_sample_appears_as_soon_as_those_before_it_are_out(capsys):
-    job, shown = Job(scripted([97, 98, 258], b"wxyz!", [99, 258])[0], BYTES, [">"], Request(3, 5)), []
-    Ranks().run(job, Output(job, "text", "test"), check=lambda: shown.append(capsys.readouterr().out))
+    job, shown = (
+        Job(scripted([97, 98, 258], b"wxyz!", [99, 258])[0], BYTES, [">"], Request(3, 5)),
+        [],
+    )
+    Ranks().run(
+        job, Output(job, "text", "test"), check=lambda: shown.append(capsys.readouterr().out)
+    )
     assert [*shown, capsys.readouterr().out] == [
         ">a",
         "b",
@@ -161,7 +176,9 @@ def test_a_long_stop_string_is_looked_at_only_where_it_could_begin():
 
     request = Request(stop="ab" * 50_000)
     vars(request)["stops"] = (Counted(request.stops[0]),)
-    assert Sample(0, 0, "", data=b"x" * 200_000 + b"acaba").settled(request) == b"x" * 200_000 + b"ac"
+    assert (
+        Sample(0, 0, "", data=b"x" * 200_000 + b"acaba").settled(request) == b"x" * 200_000 + b"ac"
+    )
     assert Counted.calls == 2
 
 
@@ -186,4 +203,9 @@ def test_prompts_at_the_limits():
         with pytest.raises(ValueError, match="prompt"):
             Job(d, BYTES, prompts, Request())
     with pytest.raises(ValueError, match="prompt 1 has the token id 122"):
-        Job(decoder("kv_cache", tiny_model(vocab_size=128, n_tokens=100)), BYTES, ["a", "z"], Request())
+        Job(
+            decoder("kv_cache", tiny_model(vocab_size=128, n_tokens=100)),
+            BYTES,
+            ["a", "z"],
+            Request(),
+        )

@@ -49,7 +49,10 @@ def assert_as_alone(job, name):
         divmod(number, job.request.num_samples) for number in range(job.total)
     ]
     for number, sample in enumerate(samples):
-        assert (sample.tokens, sample.data, sample.finish_reason) == alone(plain, job, number), (name, number)
+        assert (sample.tokens, sample.data, sample.finish_reason) == alone(plain, job, number), (
+            name,
+            number,
+        )
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -64,12 +67,17 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
     monkeypatch.setattr(collector, "HOLD", pick.choice([3, 256]))
     monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([20, 16384]))
     block = pick.choice([4, 6] if small else [5, 12, 24, 70])
-    model = tiny_model(seed, block_size=block, **({"n_layer": 1, "n_embd": 8, "n_head": 1} if small else {}))
+    model = tiny_model(
+        seed, block_size=block, **({"n_layer": 1, "n_embd": 8, "n_head": 1} if small else {})
+    )
 
     def draw_request():
-        sampling = Sampling(pick.choice([0, 0.7, 2]), pick.choice([None, 1, 9]), pick.choice([None, 0, 0.8]))
+        sampling = Sampling(
+            pick.choice([0, 0.7, 2]), pick.choice([None, 1, 9]), pick.choice([None, 0, 0.8])
+        )
         stops = [
-            NUMBERS.decode(pick.choices(range(65), k=pick.choice([1, 1, 2])))[:-1] for _ in range(seed % 4)
+            NUMBERS.decode(pick.choices(range(65), k=pick.choice([1, 1, 2])))[:-1]
+            for _ in range(seed % 4)
         ]
         return {
             "max_new_tokens": pick.randint(0, 6 if small else 30),
@@ -79,7 +87,9 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
             "seed": pick.choice([None, 1]),
         }
 
-    lengths = [min(block + 2, 1 + int(pick.expovariate(3 / block))) for _ in range(3 if small else 14)]
+    lengths = [
+        min(block + 2, 1 + int(pick.expovariate(3 / block))) for _ in range(3 if small else 14)
+    ]
     prompts = random_prompts(lengths, seed=seed)
     prompts[2] = prompts[1]
     request = Request(
@@ -99,7 +109,9 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
 def test_real_weights_while_graphs_replay(name):
     model, tokenizer = checkpoint.load(GPT2, dtype="float32")
     pick, words = random.Random(0), (ROOT / "LICENSE").read_text().split() * 9
-    prompts = [" ".join(words[i : i + min(780, 1 + int(pick.lognormvariate(2.5, 1.5)))]) for i in range(60)]
+    prompts = [
+        " ".join(words[i : i + min(780, 1 + int(pick.lognormvariate(2.5, 1.5)))]) for i in range(60)
+    ]
     sampling = GREEDY if name in OWN_RANDOM_NUMBERS else Sampling(0.9, 200, 0.95)
     request = Request(2, 40, sampling, ["\n", ", a"], batch_size=40, stride=16, seed=3)
     own = {i: replace(request, max_new_tokens=pick.randint(1, 90)) for i in range(60)}
@@ -112,7 +124,8 @@ def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(name):
     model, tokenizer = checkpoint.load(GPT2)
     pick, words = random.Random(1), (ROOT / "LICENSE").read_text().split() * 9
     prompts = [
-        " ".join(words[i % 150 :][: min(400, 1 + int(pick.lognormvariate(2, 1)))]) for i in range(1500)
+        " ".join(words[i % 150 :][: min(400, 1 + int(pick.lognormvariate(2, 1)))])
+        for i in range(1500)
     ]
     own = {i: Request(1, min(200, 1 + int(pick.lognormvariate(3, 1))), GREEDY) for i in range(1500)}
     job = Job(decoder(name, model), tokenizer, prompts, own[0], own)
@@ -120,7 +133,10 @@ def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(name):
     assert samples == list(job)
     for sample in samples[::12]:
         text = torch.tensor([job.ids[sample.prompt_index] + sample.tokens], device=DEVICE)
-        with torch.no_grad(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        with (
+            torch.no_grad(),
+            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION),
+        ):
             logits = model.head(model.hidden(text))[0, -1 - len(sample.tokens) : -1]
         made = torch.tensor(sample.tokens, device=DEVICE, dtype=torch.long)
         assert (logits.amax(1) - logits.gather(1, made[:, None])[:, 0] < 0.1).all()
@@ -190,7 +206,10 @@ def test_samples_of_one_prompt_share_one_prefill(batch_size):
 @pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
 def test_many_short_prompts_share_their_prefills_and_move(name):
     model, prompts = tiny_model(), random_prompts([1, 2, 3, 4, 5] * 8)
-    request, lengths = Request(2, 1, GREEDY, stop_at_eot=False, batch_size=80), [1, 1, 2, 1, 1, 1, 6] * 6
+    request, lengths = (
+        Request(2, 1, GREEDY, stop_at_eot=False, batch_size=80),
+        [1, 1, 2, 1, 1, 1, 6] * 6,
+    )
     own = {i: replace(request, max_new_tokens=lengths[i]) for i in range(40)}
     expected = [plain_greedy(model, prompt, n) for prompt, n in zip(prompts, lengths, strict=False)]
     made = tokens(decoder(name, model), prompts, request, own)
@@ -208,7 +227,10 @@ def test_a_large_prefill_runs_in_parts(monkeypatch):
 
 @pytest.mark.parametrize("name", ENGINES[3:] if CUDA else ["cuda_graphs"])
 def test_the_batch_shrinks_and_a_small_job_captures_few_graphs(name):
-    d, request = decoder(name, tiny_model(block_size=64, n_layer=1)), Request(1, 2, GREEDY, stop_at_eot=False)
+    d, request = (
+        decoder(name, tiny_model(block_size=64, n_layer=1)),
+        Request(1, 2, GREEDY, stop_at_eot=False),
+    )
     own = {3: replace(request, max_new_tokens=60)}
     run(d, random_prompts([3] * 10), request, own)
     assert len(d.graphs) <= 2
@@ -218,11 +240,16 @@ def test_the_batch_shrinks_and_a_small_job_captures_few_graphs(name):
 
 def test_the_backlog_is_bounded_when_the_first_sample_is_the_last_to_end(monkeypatch):
     monkeypatch.setattr(scheduler, "BACKLOG", 1)
-    d, request = decoder("kv_cache", tiny_model(n_layer=1, n_embd=8)), Request(1, 1, GREEDY, batch_size=8)
+    d, request = (
+        decoder("kv_cache", tiny_model(n_layer=1, n_embd=8)),
+        Request(1, 1, GREEDY, batch_size=8),
+    )
     own = {0: Request(1, 60, GREEDY, stop_at_eot=False)}
     job, backlog = Job(d, NUMBERS, ["1"] * 300, request, own), []
     batches = list(job.batches(range(300), lambda waiting: backlog.append(len(waiting))))
-    assert max(backlog) == 64 and [s.prompt_index for batch in batches for s in batch] == list(range(300))
+    assert max(backlog) == 64 and [s.prompt_index for batch in batches for s in batch] == list(
+        range(300)
+    )
 
 
 def test_memory_follows_the_tokens_made_not_the_limit():
@@ -233,7 +260,9 @@ def test_memory_follows_the_tokens_made_not_the_limit():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(samples) == 64 and peak < 5e6 and d.cache[0].size(3) == 24
-    largest = [t.nbytes for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype == torch.long]
+    largest = [
+        t.nbytes for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype == torch.long
+    ]
     assert max(largest) < 8e6
 
 
@@ -246,7 +275,10 @@ def test_a_samples_random_numbers_go_with_its_prompt(name):
     assert tokens(d, prompts, replace(request, batch_size=3)) == whole
     assert tokens(d, prompts[:2], request) + tokens(d, prompts[2:], request) == whole
     assert tokens(d, prompts[::-1], request)[::2] == whole[::2][::-1]
-    assert tokens(d, [prompts[0], prompts[1], prompts[0]], replace(request, num_samples=1))[::2] == whole[:2]
+    assert (
+        tokens(d, [prompts[0], prompts[1], prompts[0]], replace(request, num_samples=1))[::2]
+        == whole[:2]
+    )
     assert tokens(d, prompts[:1], replace(request, seed=9), {0: request}) == whole[:2]
     assert tokens(d, prompts, replace(request, seed=6)) != whole
 
@@ -267,14 +299,22 @@ def test_jobs_repeat_by_their_seed_or_by_torchs(name):
 def test_overflow_touches_only_a_live_row(name):
     model = tiny_model(dtype=torch.float16, n_layer=2 if CUDA or name != "fused" else 1, n_embd=8)
     d, wpe = decoder(name, model), model.transformer.wpe.weight.data
-    prompts, request = [[1], [2, 3], [4, 5, 6]], Request(1, 2, GREEDY, stop_at_eot=False, batch_size=2)
+    prompts, request = (
+        [[1], [2, 3], [4, 5, 6]],
+        Request(1, 2, GREEDY, stop_at_eot=False, batch_size=2),
+    )
     clean = tokens(d, prompts, request)
-    stopped = replace(request, max_new_tokens=9, stop=" ")  # at the first token; more steps may be queued
+    stopped = replace(
+        request, max_new_tokens=9, stop=" "
+    )  # at the first token; more steps may be queued
     wpe[4] = torch.inf
     made = tokens(d, [[9, 9, 9, 9], *prompts], request, {0: stopped})
     assert made[1:] == clean
 
-    job, written = Job(d, NUMBERS, spelled([*prompts[:2], [7] * 6, [1]]), replace(request, batch_size=3)), []
+    job, written = (
+        Job(d, NUMBERS, spelled([*prompts[:2], [7] * 6, [1]]), replace(request, batch_size=3)),
+        [],
+    )
     with pytest.raises(FloatingPointError, match=r"prompt 2: .*float16.*bfloat16"):
         written.extend(job)
     assert [sample.tokens for sample in written] == clean[:2]
@@ -302,7 +342,12 @@ def test_a_row_that_slid_and_overflowed_unread_leaves_no_nan():
 
 def test_a_batch_run_again_follows_torchs_seed():
     job, runs = (
-        Job(decoder("kv_cache", tiny_model()), NUMBERS, ["1"], Request(4, 9, Sampling(3), batch_size=2)),
+        Job(
+            decoder("kv_cache", tiny_model()),
+            NUMBERS,
+            ["1"],
+            Request(4, 9, Sampling(3), batch_size=2),
+        ),
         [],
     )
     for seed in (1, 2, 1):
@@ -317,13 +362,16 @@ def test_jobs_on_one_decoder_take_turns(name):
     model = tiny_model()
     d, request = decoder(name, model), Request(1, 30, GREEDY, batch_size=2, stop="1", stride=2)
     jobs = [
-        Job(d, NUMBERS, spelled(random_prompts([2, 9, 4, 1, 3], seed=seed)), request) for seed in range(3)
+        Job(d, NUMBERS, spelled(random_prompts([2, 9, 4, 1, 3], seed=seed)), request)
+        for seed in range(3)
     ]
     expected = [list(job) for job in jobs]
     assert list(zip(*jobs, strict=True)) == list(zip(*expected, strict=True))
 
     results = {}
-    threads = [threading.Thread(target=lambda i=i: results.update({i: list(jobs[i])})) for i in range(3)]
+    threads = [
+        threading.Thread(target=lambda i=i: results.update({i: list(jobs[i])})) for i in range(3)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -356,6 +404,13 @@ def test_peak_memory_with_long_prompts(name):
     model = bench.load_model(bench.Settings(random_weights=True))
     torch.cuda.reset_peak_memory_stats()
     tokenizer = replace(NUMBERS, pieces=[b"x"] * 50257)
-    list(Job(decoder(name, model), tokenizer, spelled(random_prompts([900] * 24)), Request(1, 100, GREEDY)))
+    list(
+        Job(
+            decoder(name, model),
+            tokenizer,
+            spelled(random_prompts([900] * 24)),
+            Request(1, 100, GREEDY),
+        )
+    )
     needed = 2 * (124_439_808 + 24 * 1000 * 2 * 12 * 768)
     assert torch.cuda.max_memory_allocated() - before <= 1.15 * needed + 0.3e9

@@ -55,16 +55,23 @@ def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
     (score,) = Scoring(decoder(name, tiny_model(block_size=8)), NUMBERS, texts[:1], texts[1:])
     assert score.tokens == ids[given:] and len(score.logprobs) == len(ids) - given
     for at in [*range(given, 47), len(ids) - 1]:
-        contexts = [expected(theirs, ids[max(0, at - n) : at + 1], min(n, at))[0] for n in range(5, 9)]
+        contexts = [
+            expected(theirs, ids[max(0, at - n) : at + 1], min(n, at))[0] for n in range(5, 9)
+        ]
         assert min(abs(score.logprobs[at - given] - logprob) for logprob in contexts) < 1e-3
 
 
 @pytest.mark.parametrize("name", ["kv_cache"] + ["fused"] * CUDA)
 def test_real_gpt2(name, reference):
     model, tokenizer = checkpoint.load(GPT2, device=DEVICE, dtype="float32")
-    texts = ["The capital of France is Paris", (ROOT / "LICENSE").read_text()[: 2000 if CUDA else 200]]
+    texts = [
+        "The capital of France is Paris",
+        (ROOT / "LICENSE").read_text()[: 2000 if CUDA else 200],
+    ]
     for text, score in zip(texts, Scoring(decoder(name, model), tokenizer, texts), strict=True):
-        assert score.logprobs == pytest.approx(expected(reference, tokenizer.encode(text), 1), abs=1e-3)
+        assert score.logprobs == pytest.approx(
+            expected(reference, tokenizer.encode(text), 1), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("name", ENGINES[1:2] + ENGINES[4:])

@@ -45,7 +45,11 @@ triton.runtime.driver.set_active(Driver())
 triton.JITFunction.__getitem__ = compile_instead_of_launching
 tiles.hardware = lambda device: gpu
 products._cublas = lambda x, w, *_: x.new_empty(len(x), len(w))
-for rows, dtype, gelu in [(1, torch.half, "tanh"), (8, torch.bfloat16, "exact"), (256, torch.half, "tanh")]:
+for rows, dtype, gelu in [
+    (1, torch.half, "tanh"),
+    (8, torch.bfloat16, "exact"),
+    (256, torch.half, "tanh"),
+]:
     model = GPT(GPTConfig(vocab_size=4096, n_layer=1, gelu=gelu, n_tokens=4090)).to(dtype)
     batch, cache = Batch(rows, 8, torch.device("cpu")), model.new_cache(rows, 8)
     logits = forward.decode(model, batch.last, batch.pos, cache)

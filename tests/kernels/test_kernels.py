@@ -7,14 +7,26 @@ import sys
 
 import pytest
 import torch
-from helpers import CUDA, DEVICE, GREEDY, ROOT, engine, needs_gpu, random_prompts, tiny_model, with_logits
+from helpers import (
+    CUDA,
+    DEVICE,
+    GREEDY,
+    ROOT,
+    engine,
+    needs_gpu,
+    random_prompts,
+    tiny_model,
+    with_logits,
+)
 from torch.nn import Linear
 from torch.nn import functional as F
 
 from model import LayerNorm
 
 fused = pytest.importorskip("nanogpt_inference.kernels")
-HALVES = [torch.float16, torch.bfloat16] if CUDA else [torch.float16]  # the interpreter has no bfloat16
+HALVES = (
+    [torch.float16, torch.bfloat16] if CUDA else [torch.float16]
+)  # the interpreter has no bfloat16
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +48,9 @@ def randomised(module, dtype):
 
 
 def linear(x, layer, gelu=""):
-    y = F.linear(x.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
+    y = F.linear(
+        x.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
+    )
     return F.gelu(y, approximate="tanh" if gelu == "tanh" else "none") if gelu else y
 
 
@@ -46,7 +60,10 @@ def normed(x, norm):
 
 
 def test_embed():
-    model, idx = tiny_model(n_embd=100, dtype=torch.float16), torch.randint(65, (3, 5), device=DEVICE)
+    model, idx = (
+        tiny_model(n_embd=100, dtype=torch.float16),
+        torch.randint(65, (3, 5), device=DEVICE),
+    )
     wte, wpe = model.transformer.wte.weight.float(), model.transformer.wpe.weight.float()
     assert torch.equal(fused.embed(model, idx, None)[0], (wte[idx] + wpe[:5]).flatten(0, 1))
     pos = torch.tensor([23, 0, 7], device=DEVICE)
@@ -56,7 +73,8 @@ def test_embed():
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 @pytest.mark.parametrize(
-    ("rows", "K", "bias", "gelu"), [(1, 768, True, "tanh"), (2, 100, False, "exact"), (1, 2600, True, "")]
+    ("rows", "K", "bias", "gelu"),
+    [(1, 768, True, "tanh"), (2, 100, False, "exact"), (1, 2600, True, "")],
 )
 def test_matvec(dtype, rows, K, bias, gelu):
     layer, norm = randomised(Linear(K, 37, bias), dtype), randomised(LayerNorm(K, bias, 0.1), dtype)
@@ -96,7 +114,11 @@ def test_matmul(dtype, M, N, K, bias, gelu):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("M", "K", "BM", "BN", "warps", "bias", "gelu"),
-    [(3, 768, 8, 32, 8, True, "tanh"), (10, 100, 8, 16, 4, False, "exact"), (21, 250, 16, 32, 2, True, "")],
+    [
+        (3, 768, 8, 32, 8, True, "tanh"),
+        (10, 100, 8, 16, 4, False, "exact"),
+        (21, 250, 16, 32, 2, True, ""),
+    ],
 )
 def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps, bias, gelu):
     tile = fused.tiles.Tile(
@@ -105,7 +127,10 @@ def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps,
     layer, norm = randomised(Linear(K, 37, bias), dtype), randomised(LayerNorm(K, bias, 0.1), dtype)
     x = torch.randn(M, K, device=DEVICE) * torch.arange(1, M + 1, device=DEVICE)[:, None] + 2
     x[1] = torch.nan  # which must stay in its row
-    y, sound = fused.product(x, layer, tile, layer, norm=norm, gelu=gelu, valid=35), x[:, 0].isfinite()
+    y, sound = (
+        fused.product(x, layer, tile, layer, norm=norm, gelu=gelu, valid=35),
+        x[:, 0].isfinite(),
+    )
     assert_close(y[sound, :35], linear(normed(x, norm), layer, gelu)[sound, :35], dtype)
     assert y[:, 35:].isneginf().all() and y[1, :35].isnan().all()
     residual = torch.randn(M, 37, device=DEVICE)
@@ -115,7 +140,9 @@ def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps,
 
 
 PLANS = {min(width, 1600): plans for width, plans in fused.tiles.PLANS.items()}
-TABLE = {plan: (C, rows) for C, plans in PLANS.items() for rows, plan in plans.items()}  # each plan once
+TABLE = {
+    plan: (C, rows) for C, plans in PLANS.items() for rows, plan in plans.items()
+}  # each plan once
 
 
 @pytest.mark.parametrize(("C", "rows"), [key for key in TABLE.values() if CUDA or key[1] <= 8])
@@ -135,7 +162,10 @@ def test_every_row_of_the_tile_table(C, rows):
 @pytest.mark.parametrize(("n_parts", "bias"), [(0, False), (3, True)])
 def test_add_norm(dtype, n_parts, bias):
     norm, x = randomised(LayerNorm(100, bias, 0.1), dtype), torch.randn(3, 100, device=DEVICE) + 2
-    parts, shift = torch.randn(n_parts, 3, 100, device=DEVICE).to(dtype), norm.weight if bias else None
+    parts, shift = (
+        torch.randn(n_parts, 3, 100, device=DEVICE).to(dtype),
+        norm.weight if bias else None,
+    )
     total = x + parts.float().sum(0) + (shift if bias else 0)
     y = fused.add_norm(x, parts if n_parts else None, shift, norm)
     assert_close(x, total, torch.float32)
@@ -167,7 +197,9 @@ def test_attend(dtype, H, D, positions):
     for row, p in enumerate(positions):
         expected[:, row, :, p] = qkv[row, 1:]
         k, v = expected[:, row, :, : p + 1].float()
-        assert_close(y[row], ((qkv[row, 0, :, None].float() @ k.mT / D**0.5).softmax(2) @ v).flatten(), dtype)
+        assert_close(
+            y[row], ((qkv[row, 0, :, None].float() @ k.mT / D**0.5).softmax(2) @ v).flatten(), dtype
+        )
     torch.testing.assert_close(cache, expected, atol=0, rtol=0, equal_nan=True)
     assert not arrived.any()
 
@@ -191,12 +223,17 @@ def test_packed_attention_and_its_cache_writes(dtype, H, D, lengths):
     qkv = (2 * torch.randn(len(pos), 3, H, D, device=DEVICE)).to(dtype)
     qkv[lengths[0] + 1, 2] = torch.inf  # an overflow in the second text, which must stay there
     cache = torch.zeros(2, len(lengths), H, max(lengths), D, device=DEVICE, dtype=dtype)
-    y, expected = fused.attention.attend_packed(qkv.flatten(1), H, slot, pos, cache), torch.zeros_like(cache)
+    y, expected = (
+        fused.attention.attend_packed(qkv.flatten(1), H, slot, pos, cache),
+        torch.zeros_like(cache),
+    )
     for row, n in zip(slots, lengths, strict=False):
         q, k, v = qkv[slot == row].permute(1, 2, 0, 3)
         expected[:, row, :, :n] = torch.stack([k, v])
         if v.isfinite().all():
-            attended = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+            attended = F.scaled_dot_product_attention(
+                q.double(), k.double(), v.double(), is_causal=True
+            )
             assert_close(y[slot == row], attended.transpose(0, 1).flatten(1), dtype)
         else:
             assert y[slot == row][1].isnan().all()
@@ -258,6 +295,11 @@ def test_the_kernels_compile(architecture):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean():
     # Triton 3.9 tries a driver call that may fail, and then takes another: no fault of memory.
-    wrapper = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1"]
+    wrapper = [
+        "compute-sanitizer",
+        "--tool=memcheck",
+        "--report-api-errors=no",
+        "--error-exitcode=1",
+    ]
     out = run_script("small_runs.py", wrapper=wrapper, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "finished" in out and "ERROR SUMMARY: 0 errors" in out

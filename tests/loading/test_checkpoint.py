@@ -61,7 +61,9 @@ def test_the_optimizer_state_is_not_read(out_dir):
         "import bench, checkpoint, torch; peak = bench.watch_memory(torch.device('cpu')); before = peak()\n"
         f"checkpoint.load({str(out_dir)!r}, device='cpu'); print(peak() - before)"
     )
-    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 100e6  # half the state
+    assert (
+        int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 100e6
+    )  # half the state
 
 
 @pytest.mark.parametrize("where", ["beside out_dir", "in the working folder"])
@@ -86,9 +88,13 @@ def test_a_padded_vocabulary(out_dir, meta):
     args = {"vocab_size": 50304, "n_embd": 8, "n_layer": 1, "n_head": 1, "block_size": 8}
     rewrite(
         out_dir,
-        lambda saved: saved.update(model_args=args, model=tiny_model(device="cpu", **args).state_dict()),
+        lambda saved: saved.update(
+            model_args=args, model=tiny_model(device="cpu", **args).state_dict()
+        ),
     )
-    with pytest.warns(UserWarning, match="using the 40 tokens") if meta == "kept" else nullcontext():
+    with (
+        pytest.warns(UserWarning, match="using the 40 tokens") if meta == "kept" else nullcontext()
+    ):
         model, tokens = resume(out_dir)
     n = len(ALPHABET) if meta == "kept" else 50257
     assert tokens.encode("ab") == ([2, 3] if meta == "kept" else [397])
@@ -116,15 +122,27 @@ DAMAGE = {
         lambda d: rewrite(d, lambda saved: saved["model_args"].update(rope=1)),
         "another model",
     ),
-    "other shape": (lambda d: rewrite(d, lambda saved: saved["model_args"].update(n_embd=64)), "shape"),
-    "extra layer": (lambda d: rewrite(d, lambda saved: saved["model_args"].update(n_layer=1)), "h.1"),
+    "other shape": (
+        lambda d: rewrite(d, lambda saved: saved["model_args"].update(n_embd=64)),
+        "shape",
+    ),
+    "extra layer": (
+        lambda d: rewrite(d, lambda saved: saved["model_args"].update(n_layer=1)),
+        "h.1",
+    ),
     "missing weight": (lambda d: rewrite(d, drop("transformer.wpe.weight")), "wpe"),
     "untied head": (
         lambda d: rewrite(d, lambda s: s["model"].update({"lm_head.weight": torch.ones(1)})),
         "tied",
     ),
-    "code in ckpt": (lambda d: rewrite(d, lambda saved: saved.update(x=Trap(d / "ran"))), "run code"),
-    "code in meta": (lambda d: (d / "meta.pkl").write_bytes(pickle.dumps(Trap(d / "ran"))), "would run"),
+    "code in ckpt": (
+        lambda d: rewrite(d, lambda saved: saved.update(x=Trap(d / "ran"))),
+        "run code",
+    ),
+    "code in meta": (
+        lambda d: (d / "meta.pkl").write_bytes(pickle.dumps(Trap(d / "ran"))),
+        "would run",
+    ),
     "no meta": (lambda d: (d / "meta.pkl").unlink(), "needs its meta.pkl"),
     "empty meta": (lambda d: (d / "meta.pkl").write_bytes(b""), "stoi"),
     "words": (
@@ -170,7 +188,10 @@ def test_a_file_or_folder_under_any_name_and_either_flag(out_dir):
         resume(out_dir)
     with pytest.warns(UserWarning, match="not elsewhere"):
         assert (
-            checkpoint.load(file.rename(out_dir / "weights"), "elsewhere", "cpu")[0].config.block_size == 16
+            checkpoint.load(file.rename(out_dir / "weights"), "elsewhere", "cpu")[
+                0
+            ].config.block_size
+            == 16
         )
 
 
@@ -194,10 +215,18 @@ class TheirConfig:
 
 
 def test_build_nanogpts_checkpoint_loads_and_its_class_does_not_run(out_dir, monkeypatch):
-    theirs, idx = tiny_model(device="cpu", gelu="tanh", **vars(TheirConfig())), torch.tensor([[1, 2, 3]])
+    theirs, idx = (
+        tiny_model(device="cpu", gelu="tanh", **vars(TheirConfig())),
+        torch.tensor([[1, 2, 3]]),
+    )
     monkeypatch.setattr(sys.modules["__main__"], "GPTConfig", TheirConfig, raising=False)
     TheirConfig.__module__, TheirConfig.__qualname__ = "__main__", "GPTConfig"
-    saved = {"model": dict(theirs.state_dict()), "config": TheirConfig(), "step": 500, "val_loss": 4.5}
+    saved = {
+        "model": dict(theirs.state_dict()),
+        "config": TheirConfig(),
+        "step": 500,
+        "val_loss": 4.5,
+    }
     torch.save(saved, out_dir / "model_00500.pt")
     monkeypatch.setattr(sys.modules["__main__"], "GPTConfig", None)
     model = resume(out_dir / "model_00500.pt")[0]

@@ -12,7 +12,13 @@ import tokenizers
 import torch
 from helpers import GPT2, GREEDY, ROOT, assert_refused, copy_gpt2_vocabulary
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, GPT2Tokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+    GPT2Tokenizer,
+    PreTrainedTokenizerFast,
+)
 
 import sample
 from model import GPT, Decoder, Engine
@@ -44,22 +50,34 @@ def save_model(folder, shard="1GB", **config):
         "n_head": 3,
         "initializer_range": 0.4,
     }
-    model = GPT2LMHeadModel(GPT2Config(**sizes | {"bos_token_id": 0, "eos_token_id": 0} | config)).eval()
+    model = GPT2LMHeadModel(
+        GPT2Config(**sizes | {"bos_token_id": 0, "eos_token_id": 0} | config)
+    ).eval()
     model.save_pretrained(folder, max_shard_size=shard)
     return model
 
 
 def assert_same_logits(ours, folder):
-    theirs, idx = GPT2LMHeadModel.from_pretrained(folder, dtype=torch.float32), torch.randint(99, (2, 12))
+    theirs, idx = (
+        GPT2LMHeadModel.from_pretrained(folder, dtype=torch.float32),
+        torch.randint(99, (2, 12)),
+    )
     torch.testing.assert_close(ours.eval()(idx, idx)[0], theirs(idx).logits, atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_models_with_varied_settings(tmp_path, seed):
     pick, activations = random.Random(seed), sorted(hub.ACTIVATIONS)
-    layout = ["single", "sharded", "pickled", "old pickle", "head only", "no prefix", "half", "aliases"][
-        seed % 8
-    ]
+    layout = [
+        "single",
+        "sharded",
+        "pickled",
+        "old pickle",
+        "head only",
+        "no prefix",
+        "half",
+        "aliases",
+    ][seed % 8]
     model = save_model(
         tmp_path,
         "10KB" if layout == "sharded" else "1GB",
@@ -73,19 +91,25 @@ def test_models_with_varied_settings(tmp_path, seed):
     if "pickle" in layout:
         file.unlink()
         torch.save(
-            model.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=seed % 8 == 2
+            model.state_dict(),
+            tmp_path / "pytorch_model.bin",
+            _use_new_zipfile_serialization=seed % 8 == 2,
         )
     elif layout == "aliases":
         edit(tmp_path / "config.json", num_attention_heads=4, hidden_size=24, n_embd=48)
     elif layout != "sharded":
-        old, new = {"head only": ("transformer.wte", "lm_head"), "no prefix": ("transformer.", "")}.get(
-            layout, ("", "")
-        )
+        old, new = {
+            "head only": ("transformer.wte", "lm_head"),
+            "no prefix": ("transformer.", ""),
+        }.get(layout, ("", ""))
         dtype = torch.half if layout == "half" else torch.float32
         weights = {k.replace(old, new): w.to(dtype, copy=True) for k, w in load_file(file).items()}
         save_file(weights, file, {"format": "pt"})
     assert_same_logits(hub.read_model(str(tmp_path)), tmp_path)
-    if model.config.activation_function in ("gelu", "gelu_new") and not model.config.add_cross_attention:
+    if (
+        model.config.activation_function in ("gelu", "gelu_new")
+        and not model.config.add_cross_attention
+    ):
         ours = GPT.from_pretrained(str(tmp_path), {"dropout": 0.1})
         assert_same_logits(ours, tmp_path)
         assert ours.config.dropout == 0.1
@@ -109,7 +133,12 @@ def test_other_models_are_refused(cli, tmp_path, config, words):
     save_model(tmp_path)
     edit(tmp_path / "config.json", **config)
     assert_refused(cli(sample, f"--init_from={tmp_path}"), "expected", words)
-    if config.keys() & {"scale_attn_weights", "activation_function", "tie_word_embeddings", "n_layer"}:
+    if config.keys() & {
+        "scale_attn_weights",
+        "activation_function",
+        "tie_word_embeddings",
+        "n_layer",
+    }:
         with pytest.raises(ValueError, match="expected|gelu"):
             GPT.from_pretrained(str(tmp_path))
 
@@ -140,23 +169,33 @@ def save_own_bpe(folder, pick):
         bpe.normalizer = tokenizers.normalizers.Lowercase()
     alphabet = level.alphabet() if pick.random() < 0.5 else []
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=330, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+        vocab_size=330,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     bpe.train_from_iterator([TEXT], trainer)
     if pick.random() < 0.3:
         bpe.enable_truncation(5)
     if pick.random() < 0.3:  # the files of a slow tokenizer
         bpe.model.save(str(folder))
-        return edit(folder / "special_tokens_map.json", bos_token="<s>", eos_token="</s>", unk_token="<s>")
+        return edit(
+            folder / "special_tokens_map.json", bos_token="<s>", eos_token="</s>", unk_token="<s>"
+        )
     options = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": pick.random() < 0.3}
     if pick.random() < 0.5:
         saved = PreTrainedTokenizerFast(tokenizer_object=bpe, **options)
     else:
         model = json.loads(bpe.to_str())["model"]
-        saved = GPT2Tokenizer(model["vocab"], list(map(tuple, model["merges"])), unk_token="<s>", **options)
+        saved = GPT2Tokenizer(
+            model["vocab"], list(map(tuple, model["merges"])), unk_token="<s>", **options
+        )
     words = pick.sample(["Zorb", "Zorbs", "<|user|>", "the", "café", "two words"], 3)
     saved.add_tokens(
-        [tokenizers.AddedToken(w, lstrip=pick.random() < 0.3, single_word=pick.random() < 0.3) for w in words]
+        [
+            tokenizers.AddedToken(w, lstrip=pick.random() < 0.3, single_word=pick.random() < 0.3)
+            for w in words
+        ]
     )
     saved.save_pretrained(folder)
 
@@ -288,5 +327,6 @@ def test_the_default_run_does_not_import_transformers_or_change_global_state():
         " {'transformers', 'flashinfer', 'matplotlib'} & set(sys.modules))"
     )
     assert (
-        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == " the capital set()\n"
+        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+        == " the capital set()\n"
     )

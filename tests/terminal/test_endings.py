@@ -49,7 +49,9 @@ def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
         assert records(first)[0]["prompt"] == prompt
         if status:
             process.send_signal(ending)
-            assert [row["sample_index"] for row in records(first + process.stdout.read())] == list(range(64))
+            assert [row["sample_index"] for row in records(first + process.stdout.read())] == list(
+                range(64)
+            )
         process.stdout.close()
         assert (process.stderr.read().count("\n"), process.wait()) == (
             1,
@@ -62,7 +64,9 @@ def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
 def test_closed_broken_and_full_streams(cli, out_dir, redirection):
     arguments = [f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=5"]
     done = subprocess.run(
-        ["bash", "-c", f'"$@" {redirection}', "-", *SAMPLE, *arguments], capture_output=True, text=True
+        ["bash", "-c", f'"$@" {redirection}', "-", *SAMPLE, *arguments],
+        capture_output=True,
+        text=True,
     )
     if redirection == ">/dev/full":
         assert done.returncode == 2 and re.fullmatch(
@@ -85,7 +89,9 @@ def test_on_a_terminal_arrows_edit_and_ctrl_c_ends_one_answer(out_dir):
         return seen
 
     arguments = [f"--out_dir={out_dir}", *SHORT, "--interactive", "--max_new_tokens=1000000"]
-    with start(*arguments, stdin=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+    with start(
+        *arguments, stdin=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
         try:
             for typed, prompt in (("ad\x1b[Dc\n", "acd"), ("\x1b[Ae\n", "acde")):
                 read_until(ours, "> ")
@@ -119,7 +125,9 @@ def torchrun(*arguments, stdin=""):
     ]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     command = [*launcher, SAMPLE[1], *arguments]
-    return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=200)
+    return subprocess.run(
+        command, input=stdin, env=env, capture_output=True, text=True, timeout=200
+    )
 
 
 def test_two_ranks_write_what_one_does_and_take_start(cli, out_dir):
@@ -148,13 +156,17 @@ def test_two_ranks_go_on_after_sigkill(cli, out_dir, tmp_path):
     ]
     whole, cut = tmp_path / "whole.jsonl", tmp_path / "cut.jsonl"
     assert cli(sample, *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={whole}")[0] == 0
-    with start(*arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}", "--batch_size=1") as process:
+    with start(
+        *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}", "--batch_size=1"
+    ) as process:
         while not (cut.exists() and cut.stat().st_size) and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(signal.SIGSTOP)
         refusal = cli(sample, *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}")
         process.kill()
-    assert "another run is writing" in refusal[2][-1] and 0 < cut.stat().st_size < whole.stat().st_size
+    assert (
+        "another run is writing" in refusal[2][-1] and 0 < cut.stat().st_size < whole.stat().st_size
+    )
     torchrun(*arguments, "--prompts=-", f"--output={cut}", stdin=lines)
     assert cut.read_bytes() == whole.read_bytes()
 

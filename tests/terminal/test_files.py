@@ -21,7 +21,9 @@ def run(cli, out_dir, tmp_path):
             "--dtype=float32",
             "--format=jsonl",
         ]
-        return cli(sample, *given, "--num_samples=2", "--max_new_tokens=9", "--temperature=3", *arguments)
+        return cli(
+            sample, *given, "--num_samples=2", "--max_new_tokens=9", "--temperature=3", *arguments
+        )
 
     return run
 
@@ -60,14 +62,19 @@ def test_a_lines_own_settings_apply_only_when_asked(run):
     ]
     for i, alone in enumerate(flags):
         expected = records(run([{"prompt": lines[i]["prompt"]}], *alone)[1])
-        assert [row["tokens"] for row in rows[2 * i : 2 * i + 2]] == [row["tokens"] for row in expected]
-    assert_refused(run([lines[0], {"prompt": "a", "top_k": "many"}], "--per_prompt"), "line 2", "top_k")
+        assert [row["tokens"] for row in rows[2 * i : 2 * i + 2]] == [
+            row["tokens"] for row in expected
+        ]
+    assert_refused(
+        run([lines[0], {"prompt": "a", "top_k": "many"}], "--per_prompt"), "line 2", "top_k"
+    )
 
 
 def test_score(run):
     greedy = records(run([{"prompt": "ab"}], "--temperature=0", "--logprobs")[1])[0]
     _, out, err = run(
-        [{"prompt": "ab", "continuation": greedy["text"], "id": 7}, {"prompt": "ab 你" * 9}], "--score"
+        [{"prompt": "ab", "continuation": greedy["text"], "id": 7}, {"prompt": "ab 你" * 9}],
+        "--score",
     )
     first, second = records(out)
     assert (first["id"], first["tokens"], first["greedy"]) == (7, greedy["tokens"], True)
@@ -144,6 +151,8 @@ def test_another_runs_file_is_refused_and_left_untouched(run, out_dir, tmp_path,
         saved["model"]["transformer.h.1.mlp.c_fc.weight"][0, 0] += 1
         torch.save(saved, out_dir / "ckpt.pt")
     flags = [change] if change.startswith("--") else []
-    result = run(LINES[: 3 if change == "prompts" else 4], f"--output={file}", "--engine=kv_cache", *flags)
+    result = run(
+        LINES[: 3 if change == "prompts" else 4], f"--output={file}", "--engine=kv_cache", *flags
+    )
     assert_refused(result, "rows.jsonl line 1", "damaged" if change == "damaged" else "another")
     assert file.read_bytes() == before

@@ -35,7 +35,11 @@ def test_files_as_people_save_them(tmp_path, how):
     save = (SAVED_AS | UNTIDY)[how]
     assert list(read_prompts(saved(tmp_path, "p.txt", save(PLAIN))).values()) == CLEAN
     for name in ("p.jsonl", "p.txt", "p"):
-        assert list(read_prompts(saved(tmp_path, name, save(JSONL))).values()) == ["Café 你好", "a\nb", ""]
+        assert list(read_prompts(saved(tmp_path, name, save(JSONL))).values()) == [
+            "Café 你好",
+            "a\nb",
+            "",
+        ]
     if how in SAVED_AS:
         assert read_text(saved(tmp_path, "start.txt", save(PLAIN))) == PLAIN
 

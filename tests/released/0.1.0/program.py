@@ -24,10 +24,13 @@ assert seen[-1] == samples[0].text.encode()
 chunks = torch.cat(list(decoder.stream([[0, 1]], 20, Sampling(0))), dim=1)
 idx = torch.tensor([[0, 1]], device=decoder.device)
 assert (
-    model.generate(idx, 20, 0, None, top_p=0.5, stride=1, engine=Engine())[:, 2:].tolist() == chunks.tolist()
+    model.generate(idx, 20, 0, None, top_p=0.5, stride=1, engine=Engine())[:, 2:].tolist()
+    == chunks.tolist()
 )
 assert (
-    GPT.from_weights(model.config, model.state_dict()).for_inference("cpu", torch.float32).config.gelu
+    GPT.from_weights(model.config, model.state_dict())
+    .for_inference("cpu", torch.float32)
+    .config.gelu
     == "tanh"
 )
 
