@@ -19,7 +19,10 @@ _EXPECTED = {bool: "True or False", int: "a whole number", float: "a number", st
 
 
 def setting(default: Any, meaning: str, path: bool = False) -> Any:
-    """A dataclass field with its line for --help. In a path, ~ is expanded: shells do not after =."""
+    """A dataclass field with its line for --help.
+
+    In a path, we expand ~ ourselves, because a shell does not do so after an equals sign.
+    """
     return dataclasses.field(default=default, metadata={"meaning": meaning, "path": path})
 
 

@@ -23,7 +23,7 @@ __all__ = ["LanguageModel", "Sample", "Score", "load"]
 
 
 class Options(TypedDict, total=False):
-    """As sample.py's flags, with their defaults, except for one sample a prompt and a new seed each time."""
+    """sample.py's flags. Two defaults differ: one sample a prompt, and a new seed each time."""
 
     num_samples: int
     max_new_tokens: int
@@ -62,7 +62,8 @@ class LanguageModel:
         self.decoder = Decoder(self.model, parts)
 
     def __repr__(self) -> str:
-        return f"LanguageModel({str(self.name)!r}, device='{self.decoder.device}', engine={self.engine!r})"
+        device = str(self.decoder.device)
+        return f"LanguageModel({str(self.name)!r}, device={device!r}, engine={self.engine!r})"
 
     def generate(self, prompts: str | Sequence[str], **options: Unpack[Options]) -> list[Sample]:
         """`num_samples` samples for each prompt, in order."""

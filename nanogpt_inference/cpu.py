@@ -89,18 +89,15 @@ def use_half_weights(model: Any) -> None:
     model.unpacked, model.steps_taken = [], 0
     for layer in [module for module in model.modules() if type(module) is Linear]:
         low, high = layer.weight.data.aminmax()
-        if (
-            1e-3 < max(-low, high) < torch.finfo(torch.float16).max
-        ):  # below that, its values are too coarse
-            for rows in layer.weight.data.split(
-                256
-            ):  # in pieces that stay in the processor's cache
+        # Below that, its values are too coarse.
+        if 1e-3 < max(-low, high) < torch.finfo(torch.float16).max:
+            # In pieces that stay in the processor's cache.
+            for rows in layer.weight.data.split(256):
                 rows.copy_(rows.half())
             layer.stored = layer.weight.data
             if layer is not model.lm_head:  # whose weight is also the embedding
-                layer.weight = nn.Parameter(
-                    layer.weight.to("meta")
-                )  # so that packing frees the memory
+                # So that packing frees the memory.
+                layer.weight = nn.Parameter(layer.weight.to("meta"))
             layer.__class__ = HalfLinear
             model.unpacked.append(layer)
 

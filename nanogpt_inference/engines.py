@@ -97,7 +97,8 @@ def _try_triton(model: GPT) -> str | None:
 
 
 def _try_flashinfer() -> str | None:
-    # FlashInfer runs ninja, which pip put beside this Python: on the PATH only in an activated environment.
+    # FlashInfer runs ninja. pip put that beside this Python, which is on the PATH only in an
+    # activated environment.
     folders = os.get_exec_path()
     if (scripts := sysconfig.get_path("scripts")) not in folders:
         os.environ["PATH"] = os.pathsep.join([*folders, scripts])

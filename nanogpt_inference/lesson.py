@@ -25,9 +25,8 @@ def load(name: str) -> ModuleType:
         return importlib.import_module(name)
     spec: Any = importlib.util.spec_from_file_location(private, _file(name))
     module = sys.modules[private] = importlib.util.module_from_spec(spec)
-    vars(module)["__builtins__"] = vars(builtins) | {
-        "__import__": _import
-    }  # for its own `import model`
+    # For its own `import model`.
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
     spec.loader.exec_module(module)
     return module
 

@@ -13,9 +13,8 @@ if not torch.cuda.is_available():
 import recorder
 from helpers import ALPHABET, CUDA, GPT2, tiny_model
 
-if (
-    "PYTEST_XDIST_WORKER" in os.environ
-):  # each worker has a core or a few, and so do the commands it starts
+# Each worker has a core or a few, and so do the commands it starts.
+if "PYTEST_XDIST_WORKER" in os.environ:
     threads = max(1, os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
     torch.set_num_threads(threads)
     os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -67,7 +66,7 @@ def loops_in_the_interpreter():
             done.add(fn.__module__)
             return patch_language(fn)
 
-    # And it works out overflow checks for every integer operation, which only its debug mode would assert.
+    # And it checks every integer operation for overflow, which only its debug mode would report.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter._patch_lang = once_a_launch
@@ -114,7 +113,7 @@ def out_dir(tmp_path):
 
 @pytest.fixture
 def cli(monkeypatch, capsys):
-    """Run a command's main() in this process: (exit status, standard output, lines of standard error)."""
+    """Run a command's main() here: (exit status, standard output, lines of standard error)."""
 
     def run(module, *arguments):
         capsys.readouterr()

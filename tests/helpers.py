@@ -135,7 +135,7 @@ def spelled(prompts):
 
 
 def alone(plain, job, number):
-    """(tokens, data, finish_reason) of one of a job's samples, made by the plain loop with the same key.
+    """(tokens, data, finish_reason) of a job's sample, made by the plain loop with the same key.
 
     It ends the sample by the definition, a token at a time, and shares nothing with the job's way.
     """
@@ -187,7 +187,7 @@ def exact(logits, sampling):
 
 
 def assert_fits(tokens, p):
-    """Pearson's test, with neighbours in rank pooled to 10 expected draws. False alarms: 1 in 10^5."""
+    """Pearson's test, with neighbours pooled to 10 expected draws. False alarms: 1 in 10^5."""
     counts = torch.bincount(torch.tensor(tokens).flatten(), minlength=len(p)).double()
     assert counts[p == 0].sum() == 0
     cells = [[0.0, 0.0]]

@@ -1,6 +1,7 @@
 """CUDA graphs for a CPU: log a step's ATen calls once, and replay them on the same tensors.
 
-As in a real graph, Python does not run again, capture changes nothing, and waiting for a value is an error.
+As in a real graph, Python does not run again, capture changes nothing, and waiting for a value is
+an error.
 """
 
 import torch

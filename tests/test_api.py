@@ -58,9 +58,8 @@ def test_it_keeps_its_cache_and_survives_an_abandoned_stream(out_dir):
     first = next(stream)
     assert gpt.generate("ab", seed=0, max_new_tokens=40) == expected
     assert gpt.decoder.cache is cache and gpt.decoder.graphs == graphs
-    assert (
-        first + "".join(stream) == expected[0].text or CUDA
-    )  # there, the second prefill may round differently
+    # There, the second prefill may round differently.
+    assert first + "".join(stream) == expected[0].text or CUDA
     assert max(len(repr(x)) for x in (gpt, gpt.tokenizer, *expected, *gpt.score("ab" * 500))) < 200
 
 

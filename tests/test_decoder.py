@@ -262,18 +262,15 @@ def test_the_default_engine_steps_down(monkeypatch):
 
 @needs_gpu
 def test_a_first_step_keeps_its_place_among_the_callers_work():
-    """It runs on the capture's stream, so it must wait for the caller's, and the caller's for it."""
+    """It runs on the capture's stream, so each of the two streams must wait for the other."""
     d, x = Decoder(tiny_model(), Engine(graphs=True)), torch.ones(1, device=DEVICE)
 
     def slowly_double(cycles):
         torch.cuda._sleep(cycles)
         x.mul_(2)
 
-    for cycles in (
-        1,
-        10**6,
-        10**7,
-    ):  # the first round loads the kernels, which waits for everything
+    # The first round loads the kernels, which waits for everything.
+    for cycles in (1, 10**6, 10**7):
         x.fill_(1)
         torch.cuda._sleep(10**8)
         x.add_(2)

@@ -1,4 +1,4 @@
-"""The docs' examples run, and their flags and links exist. A block marked `sh` or `python` needs no GPU."""
+"""The docs' flags and links exist, and their `sh` and `python` blocks run without a GPU."""
 
 import dataclasses
 import os

@@ -50,9 +50,8 @@ def size(name):
 )
 def test_goodness_of_fit(name, sampling, dtype):
     few = (3 * torch.randn(2000, generator=torch.Generator().manual_seed(1))).to(dtype)
-    vocab = (
-        50304 if CUDA else 5003
-    )  # over 256 groups, so the fused sampler's list can overflow a tile
+    # Over 256 groups, so the fused sampler's list can overflow a tile.
+    vocab = 50304 if CUDA else 5003
     ids = torch.randperm(vocab, generator=torch.Generator().manual_seed(2))[:2000]
     logits, p = (
         torch.full((vocab,), -math.inf, dtype=dtype),

@@ -62,9 +62,8 @@ def _mix(z: Tensor) -> Tensor:
         (27, 0x94D049BB133111EB - 2**64),
         (31, 1),
     ):
-        z = (
-            z ^ ((z >> shift) & (2 ** (64 - shift) - 1))
-        ) * factor  # int64 wraps; the mask drops the sign
+        # Int64 wraps; the mask drops the sign.
+        z = (z ^ ((z >> shift) & (2 ** (64 - shift) - 1))) * factor
     return z
 
 
@@ -80,9 +79,8 @@ def with_shift_column(model: GPT, view: GPT | None) -> GPT:
     if view is None:
         view = copy.copy(model)
         view._modules = dict(model._modules)
-        view.config = replace(
-            model.config, vocab_size=len(weight) + 64, n_tokens=None
-        )  # 64, for alignment
+        # 64, for alignment.
+        view.config = replace(model.config, vocab_size=len(weight) + 64, n_tokens=None)
         view.lm_head = Linear(weight.size(1), len(weight) + 64, bias=False, device="meta")
         view.lm_head.weight = nn.Parameter(weight.new_empty(len(weight) + 64, weight.size(1)))
     view.lm_head.weight.data[:-64], view.lm_head.weight.data[-64:] = weight.data, centre

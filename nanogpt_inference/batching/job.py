@@ -23,9 +23,8 @@ from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import GPT, Decoder
 
 SLOTS = defaultdict(lambda: 64, cuda=1024)  # by default; more add memory, but little throughput
-_turns: WeakKeyDictionary = (
-    WeakKeyDictionary()
-)  # for each decoder, the lock at which its jobs take turns
+# For each decoder, the lock at which its jobs take turns.
+_turns: WeakKeyDictionary = WeakKeyDictionary()
 
 
 class Job:

@@ -43,9 +43,8 @@ def rows_that_fit(decoder: Decoder, length: int) -> int:
     """A cautious estimate of how many texts of `length` tokens can be generated at once."""
     model, window = decoder.model, capacity_for(decoder.model, length)
     cached = _cached_token_bytes(model) if decoder.engine.cache else 0
-    activations = (
-        16 * model.config.n_embd * model.lm_head.weight.element_size()
-    )  # of a token, in one block
+    # Of a token, in one block.
+    activations = 16 * model.config.n_embd * model.lm_head.weight.element_size()
     row = 32 * model.config.vocab_size + window * (cached + 8)  # the sampler copies the logits
     free = 0.9 * free_memory(decoder.device) + sum(kv.nbytes for kv in decoder.cache)
     # A prefill holds the tokens of all rows, or as many as one pass takes if that is less.

@@ -25,9 +25,8 @@ class Rows(Batch):
         aligned = slots + -slots % 16
         self.whole = self.tokens.new_zeros(8, aligned)
         self.real = torch.zeros(3, aligned, dtype=torch.float32, device=device)
-        self.made = self.tokens.new_zeros(
-            slots, CHUNK
-        )  # tokens since the last read; -1 for broken logits
+        # Tokens since the last read; -1 for broken logits.
+        self.made = self.tokens.new_zeros(slots, CHUNK)
         self.logprobs = self.real.new_zeros(slots, CHUNK)
         self._name_the_fields(slots)
 
@@ -43,9 +42,8 @@ class Rows(Batch):
             self.cursor,  # where in `made` the next token goes
         ) = self.whole[:, :n].unbind()
         self.last = last[:, None]
-        self.temperature, self.top_p, self.penalty = self.real[
-            :, :n
-        ].unbind()  # temperature 0 is greedy
+        # Temperature 0 is greedy.
+        self.temperature, self.top_p, self.penalty = self.real[:, :n].unbind()
 
     def first(self, n: int) -> "Rows":
         view = copy.copy(self)

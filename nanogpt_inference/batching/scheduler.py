@@ -63,16 +63,14 @@ class Scheduler:
             self._admit(table)
             late, self.unread = self.unread, None
             if live := int((self.seat >= 0).sum()):
-                at_once = (
-                    self.row_steps == 0 or not self.decoder.engine.graphs
-                )  # else the device runs ahead
+                # Else the device runs ahead.
+                at_once = self.row_steps == 0 or not self.decoder.engine.graphs
                 most = 1 if at_once else BUSY_CHUNK if self.upcoming or live > 128 else CHUNK
                 n = self._shrink(table, live)
                 steps = self._steps(table, n, most)
                 self.unread = self.seat[:n].copy(), table.read_later(n, steps, self.mode)
-                self.seat[
-                    self.left <= 0
-                ] = -1  # the limit needs no reading: these slots are free already
+                # The limit needs no reading: these slots are free already.
+                self.seat[self.left <= 0] = -1
                 if at_once:
                     late, self.unread = self.unread, None
             if late:
@@ -178,9 +176,8 @@ class Scheduler:
             full, run = live[self.size[live] > self.block], 1
             self.size[full] -= self.stride
             if decoder.engine.cache and self.stride == 1 and len(full) == len(live) > 0.8 * n:
-                table.recompute_full(
-                    decoder, n, self.mode
-                )  # these rows will never read the cache again
+                # These rows will never read the cache again.
+                table.recompute_full(decoder, n, self.mode)
             else:
                 if len(full):  # every position has moved, so the window is admitted again
                     table.rows.slide(self.block, self.stride)

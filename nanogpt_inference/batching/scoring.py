@@ -73,9 +73,8 @@ class Scoring:
             continued, encode_all(tokenizer, texts), texts.values(), strict=True
         ):
             self.given[i] = len(self.ids[i])
-            if (
-                tokenizer.to_bytes(ids) != text.encode()
-            ):  # it begins each text with a space or a token
+            # It begins each text with a space or a token.
+            if tokenizer.to_bytes(ids) != text.encode():
                 whole = tokenizer.encode(self.prompts[i] + text)
                 ids = whole[self.given[i] :] if whole[: self.given[i]] == self.ids[i] else ids
             self.ids[i] += ids
@@ -88,9 +87,8 @@ class Scoring:
     def batches(
         self, numbers: Iterable[int], watch: Callable[[Sequence[Any]], None] | None = None
     ) -> Iterator[list[Score]]:
-        most = (
-            16 * PREFILL_TOKENS if self.decoder.device.type == "cuda" else 4096
-        )  # tokens between two reads
+        # Tokens between two reads.
+        most = 16 * PREFILL_TOKENS if self.decoder.device.type == "cuda" else 4096
         scores: list[Score] = []
         windows: list[Window] = []
         tokens = 0

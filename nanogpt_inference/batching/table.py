@@ -16,20 +16,8 @@ from nanogpt_inference.batching import draws, memory, passes
 from nanogpt_inference.batching.rows import Rows, spread
 from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, sample_by_sorting
 
-PACKED_SIZES = (
-    64,
-    128,
-    256,
-    512,
-    1024,
-    1536,
-    2048,
-    3072,
-    4096,
-    6144,
-    8192,
-    12288,
-)  # one graph for each
+# One graph for each.
+PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
 Wait = Callable[[], list[np.ndarray]]
 
 
@@ -55,9 +43,8 @@ class Table:
         shape = (c.n_layer * self.engine.cache, 2, slots, c.n_head, capacity, c.n_embd // c.n_head)
         self.kv = self.model.lm_head.weight.new_zeros(shape)
         self.reach = np.zeros(slots, np.int64)  # how far each slot's cache has been written
-        self.places = self.rows.tokens.new_zeros(
-            2, max(memory.PREFILL_TOKENS, capacity)
-        )  # of packed tokens
+        # Of packed tokens.
+        self.places = self.rows.tokens.new_zeros(2, max(memory.PREFILL_TOKENS, capacity))
         self.scratch_tokens = memory.scratch_tokens(self.model)
         self.shifted: GPT | None = None
         self.user: object = None  # the scheduler whose rows these are
@@ -106,9 +93,8 @@ class Table:
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
         """Copy the start of some slots' caches to others."""
         self._wipe(targets)
-        kv = (
-            self.kv.view(torch.int64) if self.kv.size(5) % 4 == 0 else self.kv
-        )  # wider elements copy faster
+        # Wider elements copy faster.
+        kv = self.kv.view(torch.int64) if self.kv.size(5) % 4 == 0 else self.kv
         sources, targets, lengths = sources[lengths > 0], targets[lengths > 0], lengths[lengths > 0]
         for group in passes.groups(lengths, self.scratch_tokens, self.device):
             source, target = self.rows.put(np.stack([sources[group], targets[group]]))

@@ -19,7 +19,8 @@ def device_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    return f"{names[0] if names else platform.machine()} {device.type}, {torch.get_num_threads()} threads"
+    name = names[0] if names else platform.machine()
+    return f"{name} {device.type}, {torch.get_num_threads()} threads"
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from nanogpt_inference.model import GPT, Sampling
 def profile_step(
     run: Runner, prompts: Tensor, n: int, sampling: Sampling, model: GPT
 ) -> list[dict[str, Any]]:
-    """Calls and microseconds a step for each kernel (on a CPU: each operation), in running order."""
+    """Calls and microseconds a step for each kernel or CPU operation, in running order."""
     cuda = model.lm_head.weight.is_cuda
     profiler = profile(activities=[ProfilerActivity.CUDA if cuda else ProfilerActivity.CPU])
     run(prompts, n, sampling, profiler.start)  # from the first token on, so without the prefill

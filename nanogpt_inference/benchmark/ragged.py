@@ -1,4 +1,4 @@
-"""A whole job of mixed lengths, through the scheduler. It needs no text, so it runs on random weights too."""
+"""A whole job of mixed lengths. It needs no text, so it runs on random weights too."""
 
 import statistics
 import time
@@ -15,7 +15,7 @@ from nanogpt_inference.model import GPT, Decoder
 
 
 def measure_ragged(name: str, model: GPT, s: Any) -> dict[str, Any]:
-    """Lengths are log-normal around the workload's, with a sigma of 1, and at most half a block each."""
+    """Lengths are log-normal around the workload's, with a sigma of 1, up to half a block."""
     c, random = model.config, np.random.default_rng(0)
     vocab, count = (
         c.n_tokens or c.vocab_size,
@@ -40,9 +40,8 @@ def measure_ragged(name: str, model: GPT, s: Any) -> dict[str, Any]:
         job = Job(decoder, tokenizer, [str(i) for i in range(count)], request, own)
         tokens = sum(len(sample.tokens) for sample in job)
         runs.append(time.perf_counter() - began)
-    seconds = statistics.median(
-        runs[1:] or runs
-    )  # the first run is warm-up, unless it used up the time
+    # The first run is warm-up, unless it used up the time.
+    seconds = statistics.median(runs[1:] or runs)
     return {
         "engine": name,
         "prompts": count,

@@ -41,7 +41,7 @@ COLOURS = {
 
 
 class Results:
-    """Prints each row and saves the file as the sweep goes, so that an interrupted one keeps what it has."""
+    """Prints and saves each row as it comes, so that an interrupted sweep keeps what it has."""
 
     def __init__(self, folder: Path) -> None:
         self.path, self.setup, self.rows = (

@@ -60,7 +60,7 @@ def load_model(s: Settings) -> GPT:
 
 
 def model_for(name: str, model: GPT, s: Settings) -> GPT:
-    """On a CPU, an engine gets the weights that sample.py gives it in a long job, and a peer float32."""
+    """On a CPU, an engine gets the weights that sample.py gives it, and a peer gets float32."""
     if hasattr(model, "unpacked"):
         model = load_model(s)
     if s.dtype == "auto" and name not in PEERS:

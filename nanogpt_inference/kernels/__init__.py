@@ -1,4 +1,4 @@
-"""Step 5: Triton kernels. Start reading at forward.py. The names here are those of the released `fused`."""
+"""Step 5: fused kernels. Start at forward.py. The names here are those of the released `fused`."""
 
 from torch import Tensor, nn
 

@@ -31,7 +31,10 @@ def activate(y: Value, n: Value, GELU: constexpr, VALID: constexpr) -> Value:
 
 @triton.jit
 def sum_of_warps(t: Value) -> Value:
-    """(n, warps) -> (n, 1). `split` brings a row into one thread, where `tl.sum` would exchange it twice."""
+    """(n, warps) -> (n, 1).
+
+    `split` brings a row into one thread, where `tl.sum` would exchange it twice.
+    """
     for _ in tl.static_range(5):
         if t.shape[1] > 1:
             even, odd = t.reshape(t.shape[0], t.shape[1] // 2, 2).split()

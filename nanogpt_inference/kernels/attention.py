@@ -28,7 +28,7 @@ def _past(
 
 
 @triton.jit
-def _turn(
+def _round(
     q: Value,
     ks: Value,
     vs: Value,
@@ -40,7 +40,7 @@ def _turn(
     D: constexpr,
     R: constexpr,
 ) -> Value:
-    """Bring those tiles into each lane's running softmax: top score, total weight, weighted values."""
+    """Add those tiles to each lane's running softmax: top score, total weight, weighted values."""
     scores, new_top = (), top  # type: (Value, Value)
     for r in tl.static_range(R):
         score = tl.sum(q * ks[r], 1, keep_dims=True) * (D**-0.5 * LOG2_E)
@@ -79,27 +79,24 @@ def _attend(
 ) -> None:
     """Attention for one head of one new token, which it also writes to the cache.
 
-    It reads the live slots only, R for each lane in a turn, and the new token counts as slot -1. Each lane
-    keeps a running softmax of its own, so the loop needs no barrier; lanes merge at the end. Up to SPLITS
-    programs take turns at a long context, and the last to finish merges them.
+    It reads the live slots only, R for each lane in a round, and the new token counts as slot -1.
+    Each lane keeps a running softmax of its own, so the loop needs no barrier; lanes merge at the
+    end. Up to SPLITS programs share a long context, and the last to finish merges their parts.
     """
-    head, split = (
-        tl.program_id(0),
-        tl.program_id(1) if SPLITS > 1 else 0,
-    )  # head counts on through the rows
+    # Head counts on through the rows.
+    head, split = (tl.program_id(0), tl.program_id(1) if SPLITS > 1 else 0)
     pos = tl.load(POS + head // H).to(tl.int32)
-    TURN: constexpr = R * LANES
-    busy = tl.minimum(pos // TURN + 1, SPLITS)
+    ROUND: constexpr = R * LANES
+    busy = tl.minimum(pos // ROUND + 1, SPLITS)
     prefetch(NEXT, before, PDL)
     if SPLITS > 1 and split >= busy:
         return
     KEYS += head.to(tl.int64) * head_stride
     VALUES += head.to(tl.int64) * head_stride
-    s = split * TURN + tl.arange(0, LANES)[:, None] - 1
+    s = split * ROUND + tl.arange(0, LANES)[:, None] - 1
     ks, vs = _past(KEYS, VALUES, s, pos, D, BD, R)
-    next_ks, next_vs = _past(
-        KEYS, VALUES, s + SPLITS * TURN, pos, D, BD, R
-    )  # always one turn ahead
+    # Always one round ahead.
+    next_ks, next_vs = _past(KEYS, VALUES, s + SPLITS * ROUND, pos, D, BD, R)
     wait(early, PDL)
 
     d = tl.arange(0, BD)[None, :] + tl.zeros((LANES, BD), tl.int32)
@@ -110,11 +107,11 @@ def _attend(
     tl.store(KEYS + pos * D + d, new_k, (s < 0) & (d < D))
     tl.store(VALUES + pos * D + d, new_v, (s < 0) & (d < D))
     nothing = tl.zeros((LANES, 1), tl.float32)
-    top, total, values = _turn(q, ks, vs, s, pos, nothing - 1e30, nothing, tl.zeros_like(q), D, R)
-    for on in range(SPLITS * TURN, pos + 1 - split * TURN, SPLITS * TURN):
+    top, total, values = _round(q, ks, vs, s, pos, nothing - 1e30, nothing, tl.zeros_like(q), D, R)
+    for on in range(SPLITS * ROUND, pos + 1 - split * ROUND, SPLITS * ROUND):
         ks, vs = next_ks, next_vs
-        next_ks, next_vs = _past(KEYS, VALUES, s + on + SPLITS * TURN, pos, D, BD, R)
-        top, total, values = _turn(q, ks, vs, s + on, pos, top, total, values, D, R)
+        next_ks, next_vs = _past(KEYS, VALUES, s + on + SPLITS * ROUND, pos, D, BD, R)
+        top, total, values = _round(q, ks, vs, s + on, pos, top, total, values, D, R)
     prefetch(NEXT, after, PDL)
 
     best = tl.max(top)
@@ -123,9 +120,8 @@ def _attend(
     total = (
         tl.sum((total * fade).reshape(WARPS, LANES // WARPS, 1), 1).trans().broadcast_to(BD, WARPS)
     )
-    both = sum_of_warps(
-        tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS)
-    )  # in one exchange
+    # In one exchange.
+    both = sum_of_warps(tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS))
     values, total = both.reshape(BD, 2).split()
     y, d = values / total, tl.arange(0, BD)
 
@@ -199,7 +195,7 @@ def _fold(
     values: Value,
     D: constexpr,
 ) -> Value:
-    """Bring one tile of keys into each query's running softmax: top score, total weight, weighted values."""
+    """Add a tile of keys to each query's running softmax: top score, total weight, values."""
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (D**-0.5 * LOG2_E)
     scores = tl.where(visible, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
@@ -233,9 +229,8 @@ def _attend_packed(
     t, d = tl.arange(0, BT), tl.arange(0, BD)[None, :]
     wait(False, PDL)
     here = (start + t < n)[:, None] & (d < D)
-    QKV += (
-        start.to(tl.int64) * (3 * H * D) + head * D + t[:, None] * (3 * H * D) + d
-    )  # (n, 3, H, D)
+    # (n, 3, H, D).
+    QKV += start.to(tl.int64) * (3 * H * D) + head * D + t[:, None] * (3 * H * D) + d
     q, k, v = (
         tl.load(QKV, here, 0.0),
         tl.load(QKV + H * D, here, 0.0),

@@ -6,7 +6,8 @@ working. Three things remove that:
 * Fusion. Biases, GELU, norms, residuals and the cache write ride along with a neighbour.
 * Dependent launch (Hopper and later). A kernel starts while the one before it still runs, fetches
   what cannot change (weights, past keys and values), and only then waits for its input.
-* Prefetching (Hopper too). Memory idles between kernels, so some ask the L2 cache for a later one's weights.
+* Prefetching (Hopper too). Memory idles between kernels, so some kernels ask the L2 cache for the
+  weights of a later one.
 
 The residual stream `x` is float32, and the rest is in the model's dtype.
 """
@@ -83,9 +84,9 @@ def packed(
     cache: Cache | None,
     wanted: Tensor | None = None,
 ) -> Tensor | None:
-    """Run texts that lie end to end. Each token has its position, and its row of the cache in `slot`.
+    """Run texts that lie end to end. Each token has its position, and its cache row in `slot`.
 
-    Returns what the head takes, for the tokens numbered `wanted`. Only those pass the end of the last block.
+    Returns the head's input for the tokens numbered `wanted`. Only those finish the last block.
     """
     c, (x, _) = model.config, embed(model, idx, pos)
     few = cache and len(x) <= 128  # more tiles would be more to compile

@@ -1,7 +1,8 @@
-"""Products for few rows. A program holds its weights in registers before it waits, so little is left after.
+"""Products for few rows. A program loads its weights into registers before it waits for its input.
 
-Both kernels compute y = activate(norm(x) @ W.T + bias), or add it to y. Each program repeats the norm, which
-for few rows is cheaper than one more kernel. K goes in STEPS, because a block's size is a power of two.
+Both kernels compute y = activate(norm(x) @ W.T + bias), or add it to y. Each program repeats the
+norm, which for few rows is cheaper than one more kernel. K goes in STEPS, because a block's size
+is a power of two.
 """
 
 import triton
@@ -23,7 +24,7 @@ def _pieces(
     STEPS: constexpr,
     ONCE: constexpr,
 ) -> Value:
-    """A tuple of P[k], P[k + BK] and so on. What is read only ONCE should not crowd the L2 cache."""
+    """A tuple of P[k], P[k + BK] and so on. What is read ONCE should not crowd the L2 cache."""
     pieces = ()  # type: Value
     for i in tl.static_range(STEPS):
         at = k + i * BK
@@ -140,7 +141,7 @@ def _thin(
     VALID: constexpr,
     PDL: constexpr,
 ) -> None:
-    """One BM x BN tile, over one part of K. Its warps share out K, so that a small tile keeps them busy."""
+    """One BM x BN tile, over one part of K. The warps divide K, so a small tile keeps all busy."""
     top, left = tl.program_id(0) % tl.cdiv(M, BM) * BM, tl.program_id(0) // tl.cdiv(M, BM) * BN
     part = tl.program_id(1) if STEPS * BK < K else 0
     m, x_k = _places(BM, WARPS)

@@ -2,7 +2,7 @@
 
 One rule makes the overlap safe: before `wait`, a kernel writes nothing, and reads nothing that an
 earlier kernel of this step writes. No sum depends on the order in which programs run, so results
-repeat exactly. Capitals are pointers and compile-time constants; BM, BN, ... are a program's block sizes.
+repeat exactly. Capitals are pointers and compile-time constants. BM, BN, ... are block sizes.
 """
 
 import threading
@@ -44,7 +44,7 @@ def launch(
 
 
 def compile_together(step: Callable[[], Any]) -> None:
-    """Run `step` without launching its kernels, and compile those side by side: Triton would take turns."""
+    """Run `step` without launching its kernels, and compile them in parallel."""
     launches: dict[tuple, tuple] = {}
     _rehearsal.launches = launches
     try:
@@ -82,7 +82,7 @@ def wait(early: Value, PDL: constexpr) -> None:
 
 @triton.jit
 def prefetch(WEIGHTS: Value, size: Value, PDL: constexpr) -> None:
-    """Have each program pull its share of `size` bytes of a later kernel's weights into the L2 cache."""
+    """Each program pulls its share of `size` bytes of a later kernel's weights into L2."""
     if PDL and size > 0:
         programs = tl.num_programs(0) * tl.num_programs(1)
         share = tl.cdiv(size, programs * 128) * 128
@@ -100,7 +100,7 @@ def prefetch(WEIGHTS: Value, size: Value, PDL: constexpr) -> None:
 
 
 def overlap_arguments(overlap: tiles.Overlap, then: nn.Linear | None, stand_in: Tensor) -> tuple:
-    """NEXT, before, after and early. They are no constants, so that they make no new variant of a kernel."""
+    """NEXT, before, after and early. As constants, they would each make a new kernel variant."""
     most = then.weight.nbytes if then else 0
     sizes = [
         min(int(megabytes * 1e6), most) // 128 * 128

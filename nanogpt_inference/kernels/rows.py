@@ -93,7 +93,8 @@ def _add_norm(
         x += tl.load(PARTS + (i * tl.num_programs(0) + row) * C + c, c < C, 0.0)
     total, squares = tl.sum(tl.join(x, x * x), 0).split()
     y = normalise(x, total, squares, C, EPS)
-    # Only after the sums, whose barrier follows every load: in a narrow row, threads share channels.
+    # Store only after the sums, whose barrier follows every load. In a narrow row, several
+    # threads hold the same channel.
     tl.store(X + row * C + c, x, c < C)
     tl.store(Y + row * C + c, y * gain + shift, c < C)
     prefetch(NEXT, after, PDL)

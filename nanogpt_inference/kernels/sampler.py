@@ -36,7 +36,7 @@ def _read(LOGITS: Value, groups: Value, V: constexpr) -> Value:
 def _maxima(
     LOGITS: Value, MAXIMA: Value, V: constexpr, GROUPS: constexpr, BG: constexpr, PDL: constexpr
 ) -> None:
-    """The one pass over all logits, spread over the chip. A NaN counts as infinite: max would skip it."""
+    """The one pass over all logits. A NaN counts as infinite, because max would skip it."""
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * BG + tl.arange(0, BG)
     wait(True, PDL)
     logits = _read(LOGITS + row * V, groups, V)
@@ -45,7 +45,7 @@ def _maxima(
 
 @triton.jit
 def _listed(LIST: Value, n: Value, start: Value, V: constexpr) -> Value:
-    """TILE groups of the short list, which has n. Past its end stands a group whose logits are -inf."""
+    """TILE of the short list's n groups. Past its end stands a group whose logits are -inf."""
     entries = start + tl.arange(0, TILE)
     return tl.load(LIST + entries, entries < n, V)
 
@@ -76,8 +76,8 @@ def _search(
     aim, log_low, log_high = _rough_log((k + most) * 0.5), _rough_log(above_low), _rough_log(0 * k)
     searching = k > 0
     while searching:
-        # Counts fall about exponentially as the floor rises, so guess along that curve, but keep off
-        # the ends. Until some floor is known to be low enough, step down in growing strides.
+        # Counts fall about exponentially as the floor rises, so guess along that curve, but keep
+        # off the ends. Until some floor is known to be low enough, step down in growing strides.
         share = tl.minimum(tl.maximum((log_low - aim) / (log_low - log_high + 1), 0.0625), 0.9375)
         guess = (low * (1 - share) + high * share).to(LOGITS.dtype.element_ty).to(tl.float32)
         middle = tl.where(low > -INF, low / 2 + high / 2, high - tl.abs(high) / 2 - 4)
@@ -121,7 +121,7 @@ def _mass(
 
 @triton.jit
 def _race(weights: Value, seed: Value, counters: Value, names: Value) -> Value:
-    """Random speeds, each with its name in the low bits. The chance to be fastest goes with the weight."""
+    """Random speeds, each with its name in the low bits. The fastest is a draw by weight."""
     speed = tl.where(weights > 0, weights / -tl.log(tl.rand(seed, counters + names)), -1.0)
     return (speed.to(tl.int32, bitcast=True).to(tl.int64) << 32) + names
 
@@ -142,7 +142,8 @@ def _draw(
 ) -> Value:
     """A token above the floor: first a group by its total weight, then a member of that group.
 
-    A group's random number goes by its id, not its place in the list, so that rounding rarely moves a draw.
+    A group's random number depends on its id and not on its place in the list, so rounding rarely
+    changes a draw.
     """
     best = _race(tl.sum(_weigh(x, floor, top, scale), 1), seed, counter + SIZE, groups)
     for start in range(TILE, n, TILE):
@@ -169,9 +170,8 @@ def _choose(
     GROUPS: constexpr,
 ) -> Value:
     """One row's token, or -1 if its logits are not finite."""
-    every = tl.max_contiguous(
-        tl.arange(0, GROUPS), 1
-    )  # as the list is stored: else threads swap values
+    # As the list is stored: else threads swap values.
+    every = tl.max_contiguous(tl.arange(0, GROUPS), 1)
     maxima = tl.load(MAXIMA + every, every < (V + SIZE - 1) // SIZE, -INF).to(tl.float32)
     top = tl.max(maxima, 0)
     token = -1
@@ -186,9 +186,8 @@ def _choose(
                 floor = _search(maxima, floor, k, top, k, tl.maximum(k, TILE), LOGITS, None, 0, V)
             listed = (maxima > floor).to(tl.int32).reshape(GROUPS // TILE, TILE)
             counts = tl.sum(listed, 0)
-            places = (
-                (tl.cumsum(counts, 0) - counts)[None, :] + tl.cumsum(listed, 0) - 1
-            )  # column by column
+            # Column by column.
+            places = (tl.cumsum(counts, 0) - counts)[None, :] + tl.cumsum(listed, 0) - 1
             tl.store(LIST + places.reshape(GROUPS), every, maxima > floor)
             n = tl.sum(counts, 0)
             tl.debug_barrier()
@@ -274,7 +273,7 @@ def _sample_rows(
     GROUPS: constexpr,
     PDL: constexpr,
 ) -> None:
-    """The same with each row's own settings and key, appended as the scheduler's `Rows.append` does."""
+    """The same with each row's own settings and key, appended as `Rows.append` does."""
     row = tl.program_id(0).to(tl.int64)
     left, end, key, pos = (
         tl.load(LEFT + row),

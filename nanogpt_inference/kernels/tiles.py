@@ -44,7 +44,7 @@ class Tile(NamedTuple):
 
     @property
     def registers(self) -> int | None:
-        """For `_thin`. Left to choose, the assembler saves registers by loading a large x bit by bit."""
+        """For `_thin`. Without a number, the assembler saves registers by loading x bit by bit."""
         return min(255, 2048 // self.warps) if self.BM > 8 else None
 
 
@@ -61,9 +61,8 @@ class Plan(NamedTuple):
 
 
 def _matvec(BN: int, warps: int, **overlap: Any) -> Tile:
-    return Tile(
-        "matvec", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap)
-    )  # one 16-byte load a thread
+    # One 16-byte load a thread.
+    return Tile("matvec", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap))
 
 
 def _thin(BM: int, BN: int, warps: int, parts: int = 1, **overlap: Any) -> Tile:
@@ -158,17 +157,17 @@ GPT2_LARGE = GPT2_XL | {
         _matmul(64, 128, 3), EARLY, EARLY, Overlap(before=5)),
 }
 PLANS = {768: GPT2, NARROW: GPT2_MEDIUM, 1280: GPT2_LARGE, 1e9: GPT2_XL}  # by the most width
-# Few heads get large programs, which finish in one turn. More get the largest that all run at once.
-DECODE_ATTENTION = {  # (long cache, the most heads a multiprocessor): slots a lane takes in a turn, warps
-    (False, 1.2): (4, 8), (False, 2): (2, 8), (False, 4): (4, 4), (False, 10): (4, 2), (False, 12): (8, 1),
-    (False, 16): (4, 2), (False, 64): (2, 4), (False, 1e9): (2, 1),  # the last is tuned on an H200
+# Few heads get large programs, which finish in one round. More get the largest that all run at once.
+# (long cache, the most heads a multiprocessor): (slots that a lane takes in a round, warps)
+DECODE_ATTENTION = {
+    (False, 1.2): (4, 8), (False, 2): (2, 8), (False, 4): (4, 4), (False, 10): (4, 2),
+    (False, 12): (8, 1), (False, 16): (4, 2), (False, 64): (2, 4),
+    (False, 1e9): (2, 1),  # tuned on an H200
     (True, 1.5): (4, 8), (True, 1e9): (4, 4),
 }
 # fmt: on
-PACKED_ATTENTION = {
-    True: (64, 4, 3),
-    False: (16, 8, 1),
-}  # 16-bit heads up to 128 wide: tokens, warps, stages
+# 16-bit heads up to 128 wide: tokens, warps, stages.
+PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
@@ -191,9 +190,8 @@ def hardware(device: torch.device) -> Hardware:
 def plan(rows: int, width: int, half: bool, vectors: bool = True) -> Plan:
     """For this many rows of a model whose MLP is at most 4 * width wide."""
     plans = next(plans for most, plans in PLANS.items() if width <= most)
-    if vectors and rows <= (
-        1 if half else max(1, 2048 // width)
-    ):  # `_matvec` reads the weights for each row
+    # `_matvec` reads the weights for each row.
+    if vectors and rows <= (1 if half else max(1, 2048 // width)):
         return plans[1]
     rows = max(rows, 2 if width <= HELD else 16)
     return next((found for most, found in plans.items() if half and rows <= most), ALL_CUBLAS)
@@ -214,7 +212,7 @@ def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
 
 
 def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, int]:
-    """Slots a lane takes in a turn, warps, and how many programs may share a head."""
+    """Slots a lane takes in a round, warps, and how many programs may share a head."""
     for (long, most), tile in DECODE_ATTENTION.items():
         if long == (slots > SHORT) and heads <= most * gpu.sms:
             R, warps = tile

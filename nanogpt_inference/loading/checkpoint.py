@@ -46,7 +46,7 @@ def load(
     device: str = "auto",
     dtype: str = "auto",
 ) -> tuple[GPT, Tokenizer]:
-    """`init_from` is a hub name, a folder or a file; or "resume" for `out_dir`, which is a folder or a file.
+    """`init_from` is a hub name, a folder or a file. "resume" means the folder or file `out_dir`.
 
     Given neither, it loads gpt2.
     """
@@ -75,9 +75,8 @@ def load(
         model, tokenizer = _resume(file)
     else:
         name = str(path.parent if path.is_file() else path) if path.exists() else str(given)
-        alone = (
-            path.is_file() and path.name != "config.json" and "-of-" not in path.name
-        )  # and not one shard
+        # And not one shard.
+        alone = path.is_file() and path.name != "config.json" and "-of-" not in path.name
         model, tokenizer = (
             read_model(name, path if alone else None),
             tokenizers.from_pretrained(name),
@@ -141,12 +140,8 @@ def _find_tokenizer(folder: Path, dataset: str | None, vocab_size: int) -> Token
     path = next(filter(Path.is_file, places), None)
     if path and (tokenizer := tokenizers.from_meta(path)).pieces:
         n = len(tokenizer.pieces)
-        if n > vocab_size or vocab_size not in (
-            n,
-            n + -n % 64,
-            50257,
-            50304,
-        ):  # padded, or nanoGPT's default
+        # Padded, or nanoGPT's default.
+        if n > vocab_size or vocab_size not in (n, n + -n % 64, 50257, 50304):
             raise ValueError(
                 f"{path} has {n} tokens and the model has {vocab_size}: "
                 f"put the meta.pkl that it was trained with in {folder}"

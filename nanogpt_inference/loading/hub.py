@@ -1,4 +1,4 @@
-"""Read a GPT-2 in Hugging Face's format directly: importing transformers takes longer than most runs."""
+"""Read a GPT-2 in Hugging Face's format. Importing transformers would take longer than a run."""
 
 import json
 from contextlib import suppress
@@ -45,15 +45,12 @@ FIELDS = {  # ours: theirs, with its default, and the alias that overrides it
     "n_inner": ("n_inner", None, ""),
     "eps": ("layer_norm_epsilon", 1e-5, ""),
 }
-UNUSED = (
-    "crossattention.",
-    "ln_cross_attn.",
-    "multiple_choice_head.",
-)  # by a language model that runs alone
+# By a language model that runs alone.
+UNUSED = ("crossattention.", "ln_cross_attn.", "multiple_choice_head.")
 
 
 def read_model(name: str, file: Path | None = None) -> GPT:
-    """What `GPT.from_pretrained` gives. `file` holds the weights, if they are not under a usual name."""
+    """What `GPT.from_pretrained` gives. `file` holds the weights, if they have an unusual name."""
     hf = read_json(config_file := pretrained_file(name, "config.json"))
     for key, values in SUPPORTED.items():
         if hf.get(key, values[0]) not in values:
@@ -101,9 +98,8 @@ def pretrained_file(name: str, *choices: str) -> Path:
                 for file in choices
                 if isinstance(p := try_to_load_from_cache(name, file), str)
             ]
-            if (
-                not found
-            ):  # the small files come first, so that a cached file vouches for those before it
+            # The small files come first, so that a cached file vouches for those before it.
+            if not found:
                 listed = list_repo_files(name)
                 chosen = [file for file in choices if file in listed][:1]
                 paths = {

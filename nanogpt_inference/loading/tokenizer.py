@@ -73,7 +73,8 @@ def from_pretrained(name: str) -> Tokenizer:
     names_class = "model_type" in config or "tokenizer_class" in config | settings
     tokenizer = _gpt2s_own(file) if own and not changed else _by_transformers(file, names_class)
 
-    # transformers stops by the generation file, if any. People also name an end only in the tokenizer.
+    # transformers takes its end tokens from the generation file, if there is one. Some models
+    # name their end token only in the tokenizer.
     listed = (generation or config).get("eos_token_id")
     ends: Any = listed if isinstance(listed, list) else [listed]
     ends = [i for i in ends if i in range(len(tokenizer.pieces))]
@@ -110,17 +111,14 @@ def _gpt2s_own(file: Path) -> Tokenizer:
 def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
     from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast
 
-    bare = (
-        PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer
-    )  # beside a ckpt.pt
+    # Beside a ckpt.pt.
+    bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer
     try:
         loader = AutoTokenizer if names_class else bare
         theirs = loader.from_pretrained(file.parent, trust_remote_code=False)
         backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
-        probe = [
-            *ids,
-            *theirs.encode("a . it 's"),
-        ]  # the call also readies the backend, as the settings say
+        # The call also readies the backend, as the settings say.
+        probe = [*ids, *theirs.encode("a . it 's")]
         flag = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
         cleans = getattr(theirs, flag, False)
         text = theirs.decode(probe, clean_up_tokenization_spaces=None if cleans else False)

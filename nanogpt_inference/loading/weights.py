@@ -12,11 +12,11 @@ from nanogpt_inference.model import GPT, GPTConfig
 
 
 class SavedConfig:
-    """Stands in for a pickled GPTConfig, as in build-nanogpt's checkpoints: it only takes the fields."""
+    """Stands in for a pickled GPTConfig, as build-nanogpt saves it. It only holds the fields."""
 
 
 def read_tensors(path: Path) -> Any:
-    """What a safetensors file or `torch.save` holds. No code runs, and tensors are read only when touched."""
+    """What safetensors or `torch.save` wrote. No code runs, and tensors are read when used."""
     from safetensors.torch import load_file
 
     try:
@@ -69,7 +69,7 @@ def adopt(config: GPTConfig, weights: dict[str, Tensor], kind: type[GPT] = GPT) 
 
 
 def saved_fields(state_dict: Any) -> dict[str, Any]:
-    """The fields of GPTConfig that `GPT.state_dict` noted, because nanoGPT's train.py does not save them."""
+    """The fields of GPTConfig that `GPT.state_dict` noted, since train.py does not save them."""
     return getattr(state_dict, "_metadata", {}).get("gpt", {})
 
 

@@ -1,4 +1,4 @@
-"""How a command starts and ends: notices and refusals are one line each, and interruptions are quiet."""
+"""How a command starts and ends: a notice or a refusal is one line, and Ctrl-C is quiet."""
 
 import io
 import os
@@ -44,7 +44,7 @@ def notice(message: Any, *_: Any) -> None:
 
 
 class _Optional:
-    """Standard error, which may be closed or broken: the samples matter more than what is said of them."""
+    """Standard error. If it is closed or broken, the command still writes its samples."""
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream or open(os.devnull, "w")
@@ -69,9 +69,8 @@ def _discard(stream: Any) -> None:
 def one_line_errors() -> Iterator[None]:
     import torch
 
-    if isinstance(
-        getattr(sys.stdout, "buffer", None), io.FileIO
-    ):  # python -u: a signal would cut a write
+    # Python -u: a signal would cut a write.
+    if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):
         sys.stdout = open(sys.stdout.fileno(), "w", closefd=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, in any locale
         sys.stdout.reconfigure(encoding="utf-8")

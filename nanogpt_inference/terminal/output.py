@@ -1,4 +1,4 @@
-"""What the command prints: samples on standard output or to a file; progress and speed on standard error."""
+"""What the command prints: samples to standard output or a file, the rest to standard error."""
 
 import codecs
 import json
@@ -21,9 +21,10 @@ SEPARATOR = "\n---------------\n"
 
 
 class Output:
-    """Writes one job's samples or scores. In text, the first sample that is not out appears as it is made.
+    """Writes one job's samples or scores. In text, the next sample appears as it is made.
 
-    `ids` are the prompts' own, by index. `run` marks the rows of a `file`, and `remarks` join the last line.
+    `ids` are the prompts' own, by index. `run` marks the rows of a `file`.
+    `remarks` join the last line.
     """
 
     def __init__(
@@ -91,9 +92,8 @@ class Output:
         self.bytes_shown = None
 
     def _row(self, sample: Any) -> dict[str, Any]:
-        row = (
-            {"run": self.run} if self.run else {}
-        )  # first, so that even a torn line shows whose it is
+        # First, so that even a torn line shows whose it is.
+        row = {"run": self.run} if self.run else {}
         for name in FIELDS if isinstance(sample, Sample) else SCORE_FIELDS:
             row[name] = getattr(sample, name)
         extras: dict[str, Any] = {}

@@ -8,14 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_FILE_BYTES = 256 * 2**20
-SETTINGS = (
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "stop",
-    "seed",
-)  # that a line may have
+# That a line may have.
+SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "seed")
 FIELDS = ("id", "continuation", *SETTINGS)
 NO_FIELDS: dict[str, Any] = {}
 BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
@@ -46,9 +40,8 @@ def read_text(path: str) -> str:
         line = len((data[: error.start] + b".").splitlines())
         raise ValueError(f"{_name(path)} line {line} is not {encoding}: save it as UTF-8") from None
     text = re.sub("(?<!\r)\r\r+\n", "\n", text).replace("\r\n", "\n").replace("\r", "\n")
-    return re.sub(
-        "(?m)^\ufeff+", "", text
-    )  # files that were joined have a mark at the start of each part
+    # Files that were joined have a mark at the start of each part.
+    return re.sub("(?m)^\ufeff+", "", text)
 
 
 class Line(NamedTuple):

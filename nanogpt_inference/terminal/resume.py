@@ -60,7 +60,7 @@ def catch_up(
 ) -> int:
     """Pass each finished row to `count`, and return how many there are.
 
-    What follows them is cut off, to be made again: a torn line, or rows that Ctrl-C saved after a gap.
+    The rest is cut off and made again: a torn line, or rows that Ctrl-C saved after a gap.
     """
     start, done, kept, number = json.dumps({"run": run})[:-1], 0, 0, 0
     prefixes = [re.escape(start[:n]) for n in range(len(start))]

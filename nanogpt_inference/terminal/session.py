@@ -1,4 +1,4 @@
-"""What sample.py does with its settings: check them, read the prompts, and run a job into its output."""
+"""What sample.py does with its settings: check them, read the prompts, and run a job."""
 
 import os
 import secrets
@@ -103,9 +103,8 @@ def make_job(
 
 def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:
     for name in settings.keys() & {"max_new_tokens", "top_k", "seed"}:
-        if (
-            isinstance(settings[name], float) and settings[name].is_integer()
-        ):  # as pandas writes them
+        # As pandas writes them.
+        if isinstance(settings[name], float) and settings[name].is_integer():
             settings[name] = int(settings[name])
     try:
         return replace(s, **{"seed": None} | settings).request()
@@ -145,7 +144,7 @@ def answer(
 
 
 def _facts(job: Job | Scoring, engine: str, ids: dict[int, Any]) -> Iterator[Any]:
-    """What decides the rows, besides the model and the seed. The batch size and the ranks do not."""
+    """What decides the rows, besides the model and the seed. Batch size and ranks do not."""
     yield from (engine, ids, *job.prompts, *job.ids)
     if isinstance(job, Scoring):
         yield job.continuations
@@ -167,7 +166,7 @@ def _facts(job: Job | Scoring, engine: str, ids: dict[int, Any]) -> Iterator[Any
 
 
 def converse(respond: Callable[[dict[str, Line]], None]) -> None:
-    """Answer each line of standard input. Neither a bad prompt nor Ctrl-C costs the loaded model."""
+    """Answer each line of standard input. A bad prompt or Ctrl-C ends only that answer."""
     while line := read_line():
         try:
             respond({"the prompt": Line(line.rstrip("\r\n").lstrip("\ufeff"), {})})

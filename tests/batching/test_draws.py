@@ -1,4 +1,4 @@
-"""The scheduler's draws: exact for each row's own settings, independent, and with transformers' penalty."""
+"""The scheduler's draws: exact for each row, independent, and with transformers' penalty."""
 
 from dataclasses import replace
 
@@ -89,9 +89,8 @@ def test_draws_are_independent_across_rows_steps_seeds_and_halves_of_a_file(name
 def test_the_repetition_penalty_and_logprobs_match_transformers(name, penalty):
     small = name == "fused" and not CUDA
     model = tiny_model(device="cpu", **({"n_layer": 1, "n_embd": 8} if small else {}))
-    model.transformer.wte.weight.data -= (
-        0.1 * model.transformer.ln_f.bias.sign()
-    )  # so that centring matters
+    # So that centring matters.
+    model.transformer.wte.weight.data -= 0.1 * model.transformer.ln_f.bias.sign()
     theirs, prompts, n = as_transformers(model), [[5, 9, 5], [1]], 4 if small else 18
     d = decoder(name, model.for_inference(DEVICE, torch.float32))
     request = Request(1, n, GREEDY, stop_at_eot=False, repetition_penalty=penalty, logprobs=True)

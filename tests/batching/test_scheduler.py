@@ -304,9 +304,8 @@ def test_overflow_touches_only_a_live_row(name):
         Request(1, 2, GREEDY, stop_at_eot=False, batch_size=2),
     )
     clean = tokens(d, prompts, request)
-    stopped = replace(
-        request, max_new_tokens=9, stop=" "
-    )  # at the first token; more steps may be queued
+    # At the first token; more steps may be queued.
+    stopped = replace(request, max_new_tokens=9, stop=" ")
     wpe[4] = torch.inf
     made = tokens(d, [[9, 9, 9, 9], *prompts], request, {0: stopped})
     assert made[1:] == clean

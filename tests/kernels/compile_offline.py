@@ -1,4 +1,4 @@
-"""Compile, with no GPU, the kernels that GPT-2's width would launch on sm_NN. Prints their names."""
+"""Compile, with no GPU, the kernels that gpt2 would launch on sm_NN. Prints their names."""
 
 import gc
 import sys

@@ -1,4 +1,4 @@
-"""Short fused runs on awkward sizes, for compute-sanitizer. No graphs: each tensor is its own allocation."""
+"""Short fused runs on awkward sizes for compute-sanitizer, without graphs' shared memory pool."""
 
 from dataclasses import replace
 

@@ -24,9 +24,8 @@ from torch.nn import functional as F
 from model import LayerNorm
 
 fused = pytest.importorskip("nanogpt_inference.kernels")
-HALVES = (
-    [torch.float16, torch.bfloat16] if CUDA else [torch.float16]
-)  # the interpreter has no bfloat16
+# The interpreter has no bfloat16.
+HALVES = [torch.float16, torch.bfloat16] if CUDA else [torch.float16]
 
 
 @pytest.fixture(autouse=True)
@@ -140,9 +139,8 @@ def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps,
 
 
 PLANS = {min(width, 1600): plans for width, plans in fused.tiles.PLANS.items()}
-TABLE = {
-    plan: (C, rows) for C, plans in PLANS.items() for rows, plan in plans.items()
-}  # each plan once
+# Each plan once.
+TABLE = {plan: (C, rows) for C, plans in PLANS.items() for rows, plan in plans.items()}
 
 
 @pytest.mark.parametrize(("C", "rows"), [key for key in TABLE.values() if CUDA or key[1] <= 8])

@@ -58,12 +58,12 @@ def test_the_gelu_of_a_fine_tuned_gpt2(out_dir):
 def test_the_optimizer_state_is_not_read(out_dir):
     rewrite(out_dir, lambda saved: saved.update(optimizer={"state": torch.ones(50_000_000)}))
     code = (
-        "import bench, checkpoint, torch; peak = bench.watch_memory(torch.device('cpu')); before = peak()\n"
+        "import bench, checkpoint, torch\n"
+        "peak = bench.watch_memory(torch.device('cpu')); before = peak()\n"
         f"checkpoint.load({str(out_dir)!r}, device='cpu'); print(peak() - before)"
     )
-    assert (
-        int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 100e6
-    )  # half the state
+    # Half the state.
+    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 100e6
 
 
 @pytest.mark.parametrize("where", ["beside out_dir", "in the working folder"])

@@ -1,4 +1,4 @@
-"""Saved models and tokenizers with varied settings: the same as transformers, or refused with the cause."""
+"""Saved models and tokenizers: the same as in transformers, or refused with the cause."""
 
 import json
 import random
@@ -279,7 +279,7 @@ def test_a_whole_model_stops_and_scores_as_in_transformers(tmp_path):
 
 @pytest.fixture
 def fake_hub(tmp_path, monkeypatch):
-    """A hub with one model, an empty cache, the list of requests, and the set of files that fail."""
+    """A hub with one model: an empty cache, the list of requests, and the files that fail."""
     remote, cache, requests, failing = tmp_path / "remote", tmp_path / "cache", [], set()
     save_model(remote)
     copy_gpt2_vocabulary(remote)
@@ -319,7 +319,8 @@ def test_a_failing_hub_is_refused_and_a_cached_model_makes_no_request(fake_hub):
 
 def test_the_default_run_does_not_import_transformers_or_change_global_state():
     code = (
-        "import sys, warnings, torch, numpy, tqdm; state = lambda: (sys.excepthook, warnings.showwarning, "
+        "import sys, warnings, torch, numpy, tqdm; "
+        "state = lambda: (sys.excepthook, warnings.showwarning, "
         "[*warnings.filters], torch.get_num_threads(), torch.is_grad_enabled()); before = state()\n"
         "import sample, bench; from nanogpt_inference import load; assert state() == before\n"
         f"gpt = load({GPT2!r}, device='cpu')\n"

@@ -53,10 +53,8 @@ def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
                 range(64)
             )
         process.stdout.close()
-        assert (process.stderr.read().count("\n"), process.wait()) == (
-            1,
-            status,
-        )  # the notice of long prompts
+        # The notice of long prompts.
+        assert (process.stderr.read().count("\n"), process.wait()) == (1, status)
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", ">/dev/full"])
