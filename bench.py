@@ -68,48 +68,85 @@ class Settings:
         return Sampling(1.0, self.top_k, self.top_p)
 
 
+# ---- The measurement ----
+#
+# Generating has two phases with different limits, so we time them apart. The prefill decides the
+# time to the first token. The decode steps decide the tokens a second. A GPU runs behind the
+# Python that feeds it, so the clock is read only when a token has arrived on the host.
+
+
 def timed(run: Runner, prompts: Tensor, n: int, sampling: Sampling) -> tuple[float, float]:
     """Seconds until the first token is on the host, and from then until the last is."""
-    marks = [time.perf_counter()]
-    run(prompts, n, sampling, lambda: marks.append(time.perf_counter()))
-    return marks[1] - marks[0], time.perf_counter() - marks[1]
+    first_token_at = 0.0
+
+    def on_first_token() -> None:
+        nonlocal first_token_at
+        first_token_at = time.perf_counter()
+
+    began_at = time.perf_counter()
+    run(prompts, n, sampling, on_first_token)
+    ended_at = time.perf_counter()
+    return first_token_at - began_at, ended_at - first_token_at
+
+
+def repeated(run: Runner, prompts: Tensor, s: Settings) -> tuple[list[float], list[float]]:
+    """For each timed run: the seconds to the first token, and the seconds of one decode step."""
+    first_tokens = []
+    steps = []
+    spent = 0.0
+    for _ in range(1 + s.repeats):
+        first_token, rest = timed(run, prompts, s.max_new_tokens, s.sampling())
+        first_tokens.append(first_token)
+        steps.append(rest / (s.max_new_tokens - 1))
+        spent += first_token + rest
+        if spent >= s.seconds:
+            break
+    if len(steps) == 1:  # the one run used up the time, so it has to count
+        return first_tokens, steps
+    return first_tokens[1:], steps[1:]  # the first was a warm-up: it captured the graphs
 
 
 def measure(name: str, model: GPT, batch_size: int, s: Settings) -> dict[str, Any]:
-    """One row's figures, or a status that says why there are none."""
-    n, vocab = s.max_new_tokens, model.config.n_tokens or model.config.vocab_size
-    prompts = torch.randint(
-        vocab, (batch_size, s.prompt_length), generator=torch.Generator().manual_seed(0)
-    )
+    """The figures of one engine at one batch size, or a status that says why there are none."""
+    n = s.max_new_tokens
+    generator = torch.Generator().manual_seed(0)  # every engine gets the same prompts
+    shape = (batch_size, s.prompt_length)
+    prompts = torch.randint(model.config.unpadded_vocab_size, shape, generator=generator)
     peak_memory = watch_memory(model.lm_head.weight.device)
-    began = time.perf_counter()
+
+    # Imports and compiling happen once, so they get a figure of their own.
+    began_at = time.perf_counter()
     run = make_runner(name, model, batch_size, s.prompt_length + n)
     timed(run, prompts, 2, s.sampling())
-    startup = time.perf_counter() - began
-    if not greedy_tokens_agree(model, prompts, run(prompts, min(n, 16), Sampling(0), lambda: None)):
+    startup = time.perf_counter() - began_at
+
+    # An engine that is wrong gets no speed.
+    greedy_tokens = run(prompts, min(n, 16), Sampling(temperature=0), lambda: None)
+    if not greedy_tokens_agree(model, prompts, greedy_tokens):
         return {"status": "wrong tokens"}
 
-    runs: list[tuple[float, float]] = []
-    while not runs or (len(runs) <= s.repeats and sum(map(sum, runs)) < s.seconds):
-        runs.append(timed(run, prompts, n, s.sampling()))
-    runs = runs[1:] or runs  # the first full run is warm-up, unless it used up the time
-    steps = [rest / (n - 1) for _, rest in runs]
-    step, peak = statistics.median(steps), peak_memory()
-    if peak and name.startswith("transformers"):  # it has its own weights; ours are bystanders
+    first_tokens, steps = repeated(run, prompts, s)
+    step = statistics.median(steps)  # unlike the mean, it ignores a run that was disturbed
+    step_bytes = floor.step_bytes(model, batch_size, s.prompt_length, n)
+    peak = peak_memory()
+    if peak and name.startswith("transformers"):  # it has a copy of the weights: leave out ours
         peak -= sum(p.nbytes for p in model.parameters())
     row = {
         "decode_tokens_per_s": batch_size / step,
-        "gb_per_s": floor.step_bytes(model, batch_size, s.prompt_length, n) / step / 1e9,
+        "gb_per_s": step_bytes / step / 1e9,
         "step_us": step * 1e6,
-        "spread": (max(steps) - min(steps)) / step if len(runs) > 1 else None,
-        "repeats": len(runs),
-        "ttft_ms": statistics.median(first for first, _ in runs) * 1e3,
-        "peak_memory_gb": peak and peak / 1e9,
+        "spread": (max(steps) - min(steps)) / step if len(steps) > 1 else None,
+        "repeats": len(steps),
+        "ttft_ms": statistics.median(first_tokens) * 1e3,
+        "peak_memory_gb": peak / 1e9 if peak else None,
         "startup_s": startup,
     }
     if s.profile:
         return row | {"profile": profile_step(run, prompts, n, s.sampling(), model)}
     return row
+
+
+# ---- The sweep ----
 
 
 def sweep(s: Settings) -> None:
@@ -118,21 +155,27 @@ def sweep(s: Settings) -> None:
     model = load_model(s)
     fit_workload(s, Settings(), model.config.block_size)
     results.begin(describe(model, s))
+    total = len(names) * len(sizes)
     for name in names:
         model = model_for(name, model, s)
         for size in sizes:
-            command.notice(
-                f"[{len(results.rows) + 1}/{len(names) * len(sizes)}] {name}, batch {size}"
-            )
+            command.notice(f"[{len(results.rows) + 1}/{total}] {name}, batch {size}")
             with results.row(name, size, floor.step_us(model, size, results.setup)) as row:
                 row |= measure(name, model, size, s)
-    ran = [name for name in ENGINES if results.has_figures(name)]
-    if ran and (
-        s.ragged or (s.ragged is None and ran[-1] == ("fused" if on_gpu(s) else "kv_cache"))
-    ):
-        command.notice(f"the ragged job, on {ran[-1]}")
-        results.add_ragged(measure_ragged(ran[-1], model_for(ran[-1], model, s), s))
+    if name_for_job := ragged_engine(results, s):
+        command.notice(f"the ragged job, on {name_for_job}")
+        model = model_for(name_for_job, model, s)
+        results.add_ragged(measure_ragged(name_for_job, model, s))
     report.plot(results.path)
+
+
+def ragged_engine(results: report.Results, s: Settings) -> str | None:
+    """The fastest engine that ran. Unless the job was asked for, only a default engine takes it."""
+    ran = [name for name in ENGINES if results.has_figures(name)]
+    if not ran or s.ragged == 0:
+        return None
+    default = "fused" if on_gpu(s) else "kv_cache"
+    return ran[-1] if s.ragged or ran[-1] == default else None
 
 
 def main() -> None:

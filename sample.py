@@ -1,4 +1,7 @@
-"""Generate text from GPT-2 or a nanoGPT checkpoint. `python sample.py --help` lists the settings."""
+"""Generate text from GPT-2 or a nanoGPT checkpoint. `python sample.py --help` lists the settings.
+
+The lesson is at the top: FlashInfer's sampler, and the table of engines. The command follows.
+"""
 
 from nanogpt_inference.terminal import command
 
@@ -20,23 +23,33 @@ from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint
 from nanogpt_inference.terminal import session
 
+# ---- Sampling without a sort ----
+#
+# A token is within top-p if the tokens that are likelier than it add up to less than p. For one
+# token, that takes only a sum. So draw first and check afterwards. If the token fails, so does
+# every token that is no likelier: drop them all, and draw again. FlashInfer has a kernel for this.
+
 
 def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
-    """FlashInfer's sampler needs no sort: it draws first, and draws again if the token is outside top-p."""
-    from flashinfer import sampling as flashinfer
+    """The same distribution as `sample_by_sorting` gives."""
+    from flashinfer import sampling as flashinfer  # here, because it needs a GPU
 
-    if sampling.greedy:
-        return sample_by_sorting(logits, sampling, batch)  # which is an argmax, and does not sort
-    k, p = sampling.limits(logits.size(1))
-    kept = flashinfer.top_k_mask_logits(logits, k) if k < logits.size(1) else logits
-    # With its default seed, a graph would replay one draw forever. The offset grows with the text.
-    token = flashinfer.top_p_sampling_from_probs(
-        flashinfer.softmax(kept, sampling.temperature), p, seed=batch.seed, offset=batch.length[:1] * 1024
-    )
+    if sampling.greedy:  # that is an argmax, which does not sort
+        return sample_by_sorting(logits, sampling, batch)
+    V = logits.size(1)
+    k, p = sampling.limits(V)
+    # For top-k, it searches for a threshold that k logits reach, and masks the rest.
+    x = flashinfer.top_k_mask_logits(logits, k) if k < V else logits
+    probs = flashinfer.softmax(x, sampling.temperature)  # (B, V)
+    # The seed and the offset decide the random numbers. By default they are Python ints, and a
+    # graph would replay one draw for ever. So pass tensors, and let each step move the offset on.
+    offset = batch.length[:1] * 1024  # more numbers than one step uses
+    token = flashinfer.top_p_sampling_from_probs(probs, p, seed=batch.seed, offset=offset)
     batch.append(token, logits)
 
 
-ENGINES = {  # each is the one before it with one thing changed
+# The five steps. Each engine is the one before it with one thing changed.
+ENGINES = {
     "baseline": lambda: Engine(),
     "kv_cache": lambda: Engine(cache=True),
     "sampling": lambda: Engine(cache=True, sampler=sample_by_rejection),
@@ -44,32 +57,50 @@ ENGINES = {  # each is the one before it with one thing changed
     "fused": engines.fused_engine,
 }
 
+# ==== The lesson ends here. ====
+
 
 @dataclass
 class Settings:
     """Generate text from GPT-2 or a nanoGPT checkpoint."""
 
-    init_from: str = setting("auto", "a hub name, folder or file; auto: out_dir's, else gpt2", path=True)
-    out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt, or a model's folder or file", path=True)
+    init_from: str = setting(
+        "auto", "a hub name, folder or file; auto: out_dir's, else gpt2", path=True
+    )
+    out_dir: str = setting(
+        "out", "the folder with nanoGPT's ckpt.pt, or a model's folder or file", path=True
+    )
     start: str = setting("\n", "the prompt, or FILE:path to read it from a file")
-    prompts: str = setting("", "a file of prompts: one a line, or JSON Lines; - for stdin", path=True)
+    prompts: str = setting(
+        "", "a file of prompts: one a line, or JSON Lines; - for stdin", path=True
+    )
     interactive: bool = setting(False, "load once, then answer each line of standard input")
     num_samples: int = setting(10, "samples for each prompt (1 if interactive)")
     max_new_tokens: int = setting(500, "the most tokens in a sample")
     temperature: float = setting(0.8, "lower is safer, higher is wilder; 0 is greedy")
     top_k: int | None = setting(200, "keep the k likeliest tokens; 0 or None keeps all")
     top_p: float | None = setting(None, "then keep the likeliest that add up to this probability")
-    stop: str | list[str] = setting("", "end a sample at this text; may be repeated; a newline is $'\\n'")
+    stop: str | list[str] = setting(
+        "", "end a sample at this text; may be repeated; a newline is $'\\n'"
+    )
     stop_at_eot: bool = setting(True, "end a sample at end-of-text")
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
     format: str = setting("text", "text, or jsonl for one object a sample")
-    batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 1,024 on a GPU")
-    seed: int | None = setting(1337, "with a prompt, it decides the random numbers; None takes a new one")
+    batch_size: int | None = setting(
+        None, "samples made at once; None: what fits, up to 1,024 on a GPU"
+    )
+    seed: int | None = setting(
+        1337, "with a prompt, it decides the random numbers; None takes a new one"
+    )
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first there is")
-    dtype: str = setting("auto", "float16, bfloat16 or float32; auto: float16, with float32 sums on a CPU")
+    dtype: str = setting(
+        "auto", "float16, bfloat16 or float32; auto: float16, with float32 sums on a CPU"
+    )
     engine: str = setting("auto", f"{', '.join(ENGINES)}; auto takes the fastest")
     compile: bool = setting(False, "use torch.compile (on a GPU: with cuda_graphs, not fused)")
-    repetition_penalty: float = setting(1.0, "above 1, tokens already in the text become less likely")
+    repetition_penalty: float = setting(
+        1.0, "above 1, tokens already in the text become less likely"
+    )
     logprobs: bool = setting(False, "write JSON Lines, with each token's log-probability")
     score: bool = setting(False, "generate nothing: score each line's continuation, or its prompt")
     prompt_field: str = setting("prompt", "the field of a JSON line that holds its prompt")
@@ -78,8 +109,18 @@ class Settings:
 
     def request(self) -> Request:
         sampling = Sampling(self.temperature, self.top_k, self.top_p)
-        return Request(self.num_samples, self.max_new_tokens, sampling, self.stop, self.stop_at_eot,
-                       self.stride, self.batch_size, self.seed, self.repetition_penalty, self.logprobs)
+        return Request(
+            self.num_samples,
+            self.max_new_tokens,
+            sampling,
+            self.stop,
+            self.stop_at_eot,
+            self.stride,
+            self.batch_size,
+            self.seed,
+            self.repetition_penalty,
+            self.logprobs,
+        )
 
 
 def read_settings(argv: list[str], ranks: Ranks) -> Settings:
@@ -104,7 +145,9 @@ def generate(s: Settings, ranks: Ranks) -> None:
     torch.manual_seed(seed)  # each interactive answer draws a seed of its own from this
 
     def respond(line: dict) -> None:
-        session.answer(s, session.make_job(s, decoder, tokenizer, line, None), line, name, seed, ranks)
+        session.answer(
+            s, session.make_job(s, decoder, tokenizer, line, None), line, name, seed, ranks
+        )
 
     if job:
         session.answer(s, job, lines, name, seed, ranks)

@@ -31,7 +31,6 @@ NAMES = {
     ("model", "PREFILL_TOKENS"): "batching.memory",
     ("model", "pretrained_file"): "loading.hub",
     ("model", "read_json"): "loading.hub",
-    ("model", "round_up"): "batching.memory",
     ("model", "saved_gelu"): "loading.weights",
     ("model", "window_size"): "batching.memory",
     ("sample", "given_prompts"): "terminal.session",

@@ -10,6 +10,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
 
+import flashinfer_stand_in
 import recorder
 from helpers import ALPHABET, CUDA, GPT2, tiny_model
 
@@ -27,12 +28,10 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def graphs_without_a_gpu(monkeypatch):
+def graphs_and_flashinfer_without_a_gpu(monkeypatch):
     if not CUDA:
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", recorder.Graph)
-        monkeypatch.setattr(torch.cuda, "graph", lambda graph, *_: graph)
-        monkeypatch.setattr(torch.cuda, "Stream", recorder.Stream)
-        monkeypatch.setattr(torch.cuda, "current_stream", recorder.Stream)
+        monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_stand_in)
+        recorder.install(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

@@ -31,7 +31,7 @@ needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton"
 ENGINES = [
     "baseline",
     "kv_cache",
-    pytest.param("sampling", marks=needs_gpu),
+    "sampling",
     "cuda_graphs",
     pytest.param("fused", marks=needs_triton),
 ]
@@ -51,8 +51,10 @@ def tiny_model(seed=0, device=DEVICE, dtype=torch.float32, **config):
 def engine(name, model):
     """Without a GPU, the fused kernels run in Triton's interpreter, and so without graphs.
 
-    `cuda_graphs` then runs on the recorder, with the sorting sampler.
+    `sampling` then runs on the stand-in, and `cuda_graphs` on the recorder with the sorting sampler.
     """
+    if name == "sampling" and not CUDA:
+        return engines.table()[name]()
     if name == "cuda_graphs" and not CUDA:
         return Engine(cache=True, graphs=True)
     if name == "fused" and not CUDA:

@@ -9,6 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
+def harmless_like(tensor):
+    """At capture only a result's shape matters. 0 is safe as an index, and 1 as a probability."""
+    return torch.full_like(tensor, int(tensor.is_floating_point()))
+
+
 class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -24,8 +29,7 @@ class Graph(TorchDispatchMode):
         if op._schema.is_mutable:
             self.calls.append((op, args, kwargs, []))
             return kwargs.get("out", args[0])
-        # Only the result's shape matters now, and zeros are safe as indices.
-        result = op(*tree_map_only(torch.Tensor, torch.zeros_like, args), **kwargs)
+        result = op(*tree_map_only(torch.Tensor, harmless_like, args), **kwargs)
         self.calls.append((op, args, kwargs, tree_leaves(result)))
         return result
 
@@ -47,3 +51,11 @@ class Stream:
 
     def wait_stream(self, other):
         pass
+
+
+def install(replace):
+    """Put these in torch's place, by a function like `setattr`."""
+    replace(torch.cuda, "CUDAGraph", Graph)
+    replace(torch.cuda, "graph", lambda graph, *_, **__: graph)
+    replace(torch.cuda, "Stream", Stream)
+    replace(torch.cuda, "current_stream", Stream)

@@ -90,7 +90,7 @@ def broken(monkeypatch, decode):
 
 
 def test_a_wrong_engine_gets_no_speed(sweep, monkeypatch):
-    # Frozen.
+    # The position is frozen.
     broken(monkeypatch, lambda model, idx, pos, cache: GPT.decode(model, idx, pos * 0 + 4, cache))
     (row,) = sweep("--engines=kv_cache", "--batch_sizes=2")[1]["rows"]
     assert (row["status"], row["decode_tokens_per_s"]) == ("wrong tokens", None)

@@ -26,7 +26,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize(("kind", "code"), EXAMPLES)
 def test_example(kind, code, tmp_path):
-    for file in [*ROOT.glob("*.py"), ROOT / "nanogpt_inference"]:
+    for file in [*ROOT.glob("*.py"), ROOT / "nanogpt_inference", ROOT / "docs"]:
         (tmp_path / file.name).symlink_to(file)
     if GPT2 != "gpt2":
         (tmp_path / "gpt2").symlink_to(GPT2)

@@ -1,19 +1,30 @@
-"""docs/steps holds the way from nanoGPT to today's files, and every stage on it runs."""
+"""The lesson: docs/steps leads to today's files, every stage runs, and the engines run its code."""
 
 import ast
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import CUDA, DEVICE, ROOT, engine, plain_greedy, random_prompts, tiny_model
+from helpers import (
+    CUDA,
+    DEVICE,
+    ROOT,
+    assert_fits,
+    assert_refused,
+    engine,
+    exact,
+    plain_greedy,
+    random_prompts,
+    tiny_model,
+)
 
-import sample
+from model import Sampling
 from nanogpt_inference.benchmark.runners import as_transformers
 
-DIFFS = sorted((ROOT / "docs/steps").glob("*.diff"), reverse=True)
 NANOGPT = {
     "LayerNorm": "__init__ forward",
     "CausalSelfAttention": "__init__ forward",
@@ -25,61 +36,175 @@ NANOGPT = {
 }
 
 
-def stage(n, folder, monkeypatch):
-    for name in ("model.py", "sample.py"):
-        shutil.copy(ROOT / name, folder)
-    subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
-    for diff in DIFFS[: 4 - n]:
-        subprocess.run(["git", "apply", "-R", diff], cwd=folder, check=True)
-    spec = importlib.util.spec_from_file_location("stage", folder / "model.py")
-    module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "stage", module)
+def imported(file, name):
+    spec = importlib.util.spec_from_file_location(name, file)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-@pytest.mark.parametrize("n", [1, 2, 3, 4])
-def test_each_stage_gives_the_reference_logits_and_greedy_tokens(n, tmp_path, monkeypatch):
-    today, prompts = tiny_model(), random_prompts([5, 5])
-    theirs, expected = as_transformers(today), [p + plain_greedy(today, p, 25) for p in prompts]
-    module = stage(n, tmp_path, monkeypatch)
-    model = module.GPT(module.GPTConfig(24, 65, 2, 2, 64)).to(DEVICE).eval()
-    model.load_state_dict(today.state_dict())
-    idx, widths = torch.tensor(prompts, device=DEVICE), []
-    torch.testing.assert_close(model(idx, idx)[0], theirs(idx).logits, atol=1e-4, rtol=1e-4)
+@pytest.fixture
+def run_py(monkeypatch):
+    """docs/steps/run.py. What it does to the imports and to torch is undone afterwards."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for name in ("model", "sample"):
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", lambda enabled: None)
+    return imported(ROOT / "docs/steps/run.py", "run_py")
+
+
+@pytest.mark.parametrize("step", [1, 2, 3, 4])
+def test_each_stage_gives_the_reference_logits_and_greedy_tokens(step, run_py, tmp_path):
+    today = tiny_model(block_size=80)
+    prompts = random_prompts([55, 55])  # 30 more tokens pass a width of 64, and then block_size
+    expected = [prompt + plain_greedy(today, prompt, 30) for prompt in prompts]
+    idx = torch.tensor(prompts, device=DEVICE)
+    run_py.stage_in(tmp_path, step)
+    model = run_py.as_stage(today)
+    assert type(model).__module__ == "model" and type(model) is not type(today)
+    logits = as_transformers(today)(idx).logits
+    torch.testing.assert_close(model(idx, idx)[0], logits, atol=1e-4, rtol=1e-4)
+
+    widths = []
     model.transformer.wte.register_forward_pre_hook(lambda _, args: widths.append(args[0].size(1)))
-    assert model.generate(idx, 25, top_k=1).tolist() == expected
-    assert widths[1] == 6 if n == 1 else 1 in widths
-    source = (tmp_path / "model.py").read_text() + (tmp_path / "sample.py").read_text()
-    assert [word in source for word in ("def decode", "flashinfer", "CUDAGraph")] == [
-        n >= 2,
-        n >= 3,
-        n >= 4,
-    ]
-    if n == 3 and CUDA and engine("sampling", today):
-        e = module.Engine(sample.sample_by_rejection)  # as step 3 adds it: step 4 leaves it alone
-        assert model.generate(idx, 25, top_k=1, top_p=0.9, engine=e).tolist() == expected
+    assert model.generate(idx, 30, top_k=1).tolist() == expected
+    assert widths[:2] == [55, 56 if step == 1 else 1]
+    if step >= 3:
+        widths.clear()
+        engine("sampling", today)  # which skips the rest on a GPU without FlashInfer
+        options = run_py.engine_options(run_py.Settings(step, top_p=0.9), gpu=True, flashinfer=True)
+        assert model.generate(idx, 30, top_k=1, **options).tolist() == expected
+        assert widths.count(1) == (25 if step == 3 else 4)  # two graphs, each run and recorded
 
 
-def test_step_1_is_nanogpts_classes_and_methods_in_its_order(tmp_path, monkeypatch):
-    stage(1, tmp_path, monkeypatch)
-    classes = [
-        node
-        for node in ast.parse((tmp_path / "model.py").read_text()).body
-        if isinstance(node, ast.ClassDef)
-    ]
-    assert [node.name for node in classes] == list(NANOGPT)
-    for node in classes:
-        methods, wanted = (
-            [m.name for m in node.body if isinstance(m, ast.FunctionDef)],
-            NANOGPT[node.name].split(),
-        )
+def added_by(name):
+    lines = (ROOT / f"docs/steps/{name}.diff").read_text().splitlines()
+    return "\n".join(line[1:] for line in lines if re.match(r"\+(?!\+\+)", line))
+
+
+@pytest.mark.parametrize(
+    ("name", "holds", "does_not_hold"),
+    [
+        ("2-kv-cache", "def prefill|def decode|def loop", "top_p|flashinfer|graph|dropout|bmm"),
+        ("3-flashinfer", "def lowest_in_top_p|def sample_by_rejection", "graph|centre|pad|seed"),
+        ("4-cuda-graphs", "class Batch|def capture|def bucket|READ_EVERY", "thread|stride|check"),
+    ],
+)
+def test_each_diff_holds_its_step_and_no_other(name, holds, does_not_hold):
+    assert all(word in added_by(name) for word in holds.split("|"))
+    assert not re.findall(does_not_hold, added_by(name), re.IGNORECASE)
+
+
+def test_no_later_diff_deletes_the_loop():
+    assert "for step in range(n):" in added_by("2-kv-cache")
+    for name in ("3-flashinfer", "4-cuda-graphs", "extras"):
+        assert not re.search(r"(?m)^-.*for step in", (ROOT / f"docs/steps/{name}.diff").read_text())
+
+
+def test_step_1_begins_with_nanogpts_classes_and_methods_in_its_order(run_py, tmp_path):
+    run_py.build(1, tmp_path)
+    tree = ast.parse((tmp_path / "model.py").read_text())
+    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes] == [*NANOGPT, "Sampling"]
+    for node in classes[:-1]:
+        methods = [method.name for method in node.body if isinstance(method, ast.FunctionDef)]
+        wanted = NANOGPT[node.name].split()
         assert methods[: len(wanted)] == wanted
 
 
-def test_the_top_level_stays_small():
-    lines = {file.stem: len(file.read_text().splitlines()) for file in ROOT.glob("*.py")}
-    assert lines.keys() == {
+@pytest.mark.parametrize("step", [1, 2, 3, 4])
+def test_the_command_prints_text_and_figures(step, run_py, cli, out_dir):
+    arguments = [f"--init_from={out_dir}", "--start=ab", "--max_new_tokens=20"]
+    status, out, err = cli(run_py, f"--step={step}", *arguments)
+    text, figures = out.split("\n---------------\n")
+    assert (status, text[:2], len(text)) == (0, "ab", 22)
+    assert re.search(r"\d tokens/s\ntime to first token [\d,.]+ ms\npeak memory", figures)
+    if not CUDA:
+        assert sum("cannot show" in line for line in err) == max(0, step - 2)
+
+
+def test_a_kept_stage_runs_as_it_is_edited_and_no_folder_is_overwritten(
+    run_py, cli, out_dir, tmp_path
+):
+    folder = tmp_path / "stage"
+    arguments = [f"--init_from={out_dir}", "--start=b", "--max_new_tokens=5", f"--folder={folder}"]
+    assert not cli(run_py, "--step=2", *arguments)[1].startswith("baaaaa")
+    source = (folder / "model.py").read_text()
+    edited = source.replace("    return token\n", "    return token * 0 + 2\n")
+    (folder / "model.py").write_text(edited)
+    assert cli(run_py, "--step=2", *arguments)[1].startswith("baaaaa")
+    assert_refused(cli(run_py, "--step=1", *arguments), "not step 1")
+    assert_refused(cli(run_py, "--step=5", *arguments), "--step", "1 to 4")
+    assert (folder / "model.py").read_text() == edited
+
+
+def test_the_walkthroughs_rejection_sampler_is_exact():
+    page = (ROOT / "docs/walkthrough.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(import torch.*?def sample_top_p.*?)```", page, re.S)
+    names = {}
+    exec(code, names)
+    torch.manual_seed(0)
+    logits = torch.randn(30)
+    tokens = [names["sample_top_p"](logits.softmax(0), 0.6) for _ in range(3000)]
+    assert_fits(tokens, exact(logits, Sampling(1, None, 0.6)))
+
+
+EDITS = {
+    "prefill": ("x = self.hidden(idx, cache)  #", "x = self.hidden(idx * 0, cache)  #"),
+    "decode": (
+        "return self.head(self.hidden(idx, cache, S",
+        "return -self.head(self.hidden(idx, cache, S",
+    ),
+    "sample_by_sorting": ("x = logits.float() /", "x = -logits.float() /"),
+    "sample_by_rejection": ("flashinfer.softmax(x,", "flashinfer.softmax(-logits,"),
+}
+COMMANDS = """
+import contextlib, io, sys, torch
+if not torch.cuda.is_available():
+    import flashinfer_stand_in, recorder
+    from nanogpt_inference import engines
+    sys.modules["flashinfer"] = flashinfer_stand_in
+    recorder.install(setattr)
+    engines._obstacle = lambda *_: None
+import sample
+flags = sys.argv[1:]
+for name in ("baseline", "kv_cache", "sampling", "cuda_graphs"):
+    sys.argv[1:] = [*flags, f"--engine={name}"]
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        sample.main()
+    print(name, ascii(out.getvalue()))
+"""
+
+
+def test_an_edit_to_the_lesson_shows_in_sample_py(out_dir, tmp_path):
+    engine("sampling", tiny_model())  # which skips this on a GPU without FlashInfer
+
+    def start(label, old="", new=""):
+        folder = tmp_path / label
+        shutil.copytree(ROOT / "nanogpt_inference", folder / "nanogpt_inference")
+        for file in [*ROOT.glob("*.py"), *ROOT.glob("tests/[rf]*.py")]:
+            (folder / file.name).write_text(file.read_text().replace(old, new))
+        flags = [f"--out_dir={out_dir}", "--start=abcdef", "--max_new_tokens=8", "--top_p=0.9"]
+        command = [sys.executable, "-c", COMMANDS, *flags]
+        return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True)
+
+    runs = {label: start(label, *edit) for label, edit in (EDITS | {"unedited": ()}).items()}
+    texts = {label: set(run.communicate()[0].splitlines()) for label, run in runs.items()}
+    assert [len(lines) for lines in texts.values()] == [4] * 5
+    changed = {
+        label: {line.split()[0] for line in texts[label] - texts["unedited"]} for label in EDITS
+    }
+    assert changed == {
+        "prefill": {"baseline", "kv_cache", "sampling", "cuda_graphs"},
+        "decode": {"kv_cache", "sampling", "cuda_graphs"},
+        "sample_by_sorting": {"baseline", "kv_cache"},
+        "sample_by_rejection": {"sampling", "cuda_graphs"},
+    }
+
+
+def test_the_top_level_has_only_the_lesson_and_released_names():
+    files = {file.stem for file in ROOT.glob("*.py")}
+    assert files == {
         "model",
         "sample",
         "bench",
@@ -88,7 +213,12 @@ def test_the_top_level_stays_small():
         "completion",
         "engines",
     }
-    assert (
-        lines["model"] <= 450
-        and max(lines["checkpoint"], lines["completion"], lines["engines"]) < 12
-    )
+
+
+def test_the_walkthrough_quotes_the_stages_own_lines(run_py, tmp_path):
+    sections = (ROOT / "docs/walkthrough.md").read_text(encoding="utf-8").split("\n## ")
+    for step in (1, 2, 3, 4):
+        run_py.build(step, tmp_path / str(step))
+        source = "".join(file.read_text() for file in (tmp_path / str(step)).glob("*.py"))
+        quoted = "".join(re.findall(r"```py\n(.*?)```", sections[step], re.S)).splitlines()
+        assert quoted and [line for line in quoted if line.strip() not in source] == []

@@ -1,15 +1,20 @@
 """Sampling in torch, with each row's own settings and its own random numbers."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nanogpt_inference.batching.rows import Rows
 from nanogpt_inference.cpu import Linear
-from nanogpt_inference.model import GPT
+from nanogpt_inference.model import GPT, lowest_in_top_p
+
+if TYPE_CHECKING:
+    from nanogpt_inference.batching.rows import Rows
 
 GROUP = 256  # ids
 
@@ -23,8 +28,7 @@ def filtered(logits: Tensor, rows: Rows, ranks: int) -> Tensor:
         x.masked_fill_(
             x < ranked.gather(1, k.clamp(1, ranks) - 1).where(k < V, -torch.inf), -torch.inf
         )
-        mass = x.softmax(1).gather(1, ids).cumsum(1)
-        cut = ranked.gather(1, (mass[:, :-1] < p).sum(1, keepdim=True))
+        cut = lowest_in_top_p(x, ids, p)
         x.masked_fill_(x < cut.where(p < 1, -torch.inf), -torch.inf)
     return x
 

@@ -7,14 +7,10 @@ from typing import Any
 
 import torch
 
-from nanogpt_inference.model import GPT, Decoder
+from nanogpt_inference.model import GPT, Decoder, round_up
 
 PREFILL_TOKENS = 16384  # in one pass, which bounds the memory for activations
 SCRATCH_BYTES = 2**28
-
-
-def round_up(n: Any, multiple: int) -> Any:
-    return -(-n // multiple) * multiple
 
 
 def window_size(length: Any, block_size: int, stride: int) -> Any:

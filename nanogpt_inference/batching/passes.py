@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from nanogpt_inference.model import ATTENTION, GPT, Cache, Slots
+from nanogpt_inference.model import ATTENTION
 
 
 @contextmanager
@@ -61,33 +60,3 @@ def in_groups(
             if lengths[group[-1]] < lengths[group[0]] and not result.amax().isfinite():
                 for i in range(len(group)):
                     run(group[i : i + 1], int(lengths[group[i]]))
-
-
-class RaggedSlots(NamedTuple):
-    """As `Slots`, but each run of neighbouring rows reads the cache only as far as its own longest row."""
-
-    pos: Tensor
-    runs: list[tuple[slice, Slots]]
-
-    def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        parts = []
-        for rows, slots in self.runs:
-            parts.append(slots.attend(qkv[rows], cache[:, rows, :, : slots.mask.size(3)]))
-        return torch.cat(parts)
-
-
-def decode_ragged(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
-    """`GPT.decode` for a CPU, where a masked slot costs as much as a live one and `pos` is free to read."""
-    widths, starts, widest = (pos + 1).tolist(), [0], 0
-    for row, width in enumerate(widths):
-        wasted = (width - widest) * (row - starts[-1]) if width > widest else widest - width
-        if wasted > 150:  # slots, which take as long to read as one more call does
-            starts.append(row)
-            widest = 0
-        widest = max(widest, width)
-    runs = []
-    for start, stop in zip(starts, [*starts[1:], len(widths)], strict=True):
-        unwritten = torch.arange(max(widths[start:stop])) > pos[start:stop].view(-1, 1, 1, 1)
-        mask = cache[0].new_zeros(unwritten.shape).masked_fill_(unwritten, -torch.inf)
-        runs.append((slice(start, stop), Slots(torch.arange(stop - start), pos[start:stop], mask)))
-    return model.head(model.hidden(idx, cache, RaggedSlots(pos, runs)))  # type: ignore[arg-type]

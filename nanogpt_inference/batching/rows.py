@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanogpt_inference.batching import draws
 from nanogpt_inference.model import Batch
 
 CHUNK = 16  # the most steps between two reads
@@ -93,6 +94,9 @@ class Rows(Batch):
         self.tokens.copy_(self.read(self.length - dropped, self.tokens.size(1)))
         self.pos -= dropped
         self.length -= dropped
+
+    def draw(self, x: Tensor) -> Tensor:
+        return draws.draw(x, self.key)
 
     def append(self, token: Tensor, logits: Tensor) -> None:
         token = token.long().where(logits.amax(1).abs() < torch.inf, -1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nanogpt_inference.batching import draws, memory, passes
 from nanogpt_inference.batching.rows import Rows, spread
-from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, sample_by_sorting
+from nanogpt_inference.model import GPT, Batch, Decoder, Sampling
 
 # One graph for each.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
@@ -115,8 +115,6 @@ class Table:
 
     def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
         rows, decode = self.rows.first(n), self.engine.decode
-        if decode is GPT.decode and self.device.type == "cpu" and not self.engine.graphs:
-            decode = passes.decode_ragged
         cache = list(self.kv[:, :, :n, :, :width])
         self._sample(decode(self._model(mode), rows.last, rows.pos, cache), rows, mode)
 
@@ -160,18 +158,14 @@ class Table:
 
         if self.per_row:
             self.per_row(x, rows)
-        elif mode.sampling and (mode.sampling.greedy or sampler is not sample_by_sorting):
+        elif mode.sampling:
             sampler(x, mode.sampling, rows)
             rows.seed += 1
-        else:
+        else:  # a sampler takes one setting for all rows, so it gets logits that need none
             x = draws.filtered(x, rows, mode.ranks)
-            if not mode.sampling:
-                draws.keep_only_the_best_of_greedy_rows(x, rows)
-            if sampler is sample_by_sorting:  # the same distribution, from each row's key
-                rows.append(draws.draw(x, rows.key), x)
-            else:  # it takes one setting for all rows, so it gets logits that need none
-                sampler(x, Sampling(), rows)
-                rows.seed += 1
+            draws.keep_only_the_best_of_greedy_rows(x, rows)
+            sampler(x, Sampling(), rows)
+            rows.seed += 1
 
         if mode.logprobs:
             rows.logprobs.scatter_(1, at, logprobs.gather(1, rows.made.gather(1, at).clamp(min=0)))

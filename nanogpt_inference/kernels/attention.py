@@ -83,8 +83,8 @@ def _attend(
     Each lane keeps a running softmax of its own, so the loop needs no barrier; lanes merge at the
     end. Up to SPLITS programs share a long context, and the last to finish merges their parts.
     """
-    # Head counts on through the rows.
-    head, split = (tl.program_id(0), tl.program_id(1) if SPLITS > 1 else 0)
+    head = tl.program_id(0)  # counts on through the rows
+    split = tl.program_id(1) if SPLITS > 1 else 0
     pos = tl.load(POS + head // H).to(tl.int32)
     ROUND: constexpr = R * LANES
     busy = tl.minimum(pos // ROUND + 1, SPLITS)
@@ -95,7 +95,7 @@ def _attend(
     VALUES += head.to(tl.int64) * head_stride
     s = split * ROUND + tl.arange(0, LANES)[:, None] - 1
     ks, vs = _past(KEYS, VALUES, s, pos, D, BD, R)
-    # Always one round ahead.
+    # The loads are always one round ahead.
     next_ks, next_vs = _past(KEYS, VALUES, s + SPLITS * ROUND, pos, D, BD, R)
     wait(early, PDL)
 
@@ -120,7 +120,7 @@ def _attend(
     total = (
         tl.sum((total * fade).reshape(WARPS, LANES // WARPS, 1), 1).trans().broadcast_to(BD, WARPS)
     )
-    # In one exchange.
+    # The warps exchange both sums at once.
     both = sum_of_warps(tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS))
     values, total = both.reshape(BD, 2).split()
     y, d = values / total, tl.arange(0, BD)
@@ -229,7 +229,7 @@ def _attend_packed(
     t, d = tl.arange(0, BT), tl.arange(0, BD)[None, :]
     wait(False, PDL)
     here = (start + t < n)[:, None] & (d < D)
-    # (n, 3, H, D).
+    # QKV is (n, 3, H, D).
     QKV += start.to(tl.int64) * (3 * H * D) + head * D + t[:, None] * (3 * H * D) + d
     q, k, v = (
         tl.load(QKV, here, 0.0),

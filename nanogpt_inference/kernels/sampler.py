@@ -170,7 +170,7 @@ def _choose(
     GROUPS: constexpr,
 ) -> Value:
     """One row's token, or -1 if its logits are not finite."""
-    # As the list is stored: else threads swap values.
+    # Laid out as the list is stored, or else threads would have to swap values.
     every = tl.max_contiguous(tl.arange(0, GROUPS), 1)
     maxima = tl.load(MAXIMA + every, every < (V + SIZE - 1) // SIZE, -INF).to(tl.float32)
     top = tl.max(maxima, 0)
@@ -186,7 +186,7 @@ def _choose(
                 floor = _search(maxima, floor, k, top, k, tl.maximum(k, TILE), LOGITS, None, 0, V)
             listed = (maxima > floor).to(tl.int32).reshape(GROUPS // TILE, TILE)
             counts = tl.sum(listed, 0)
-            # Column by column.
+            # The list is filled column by column.
             places = (tl.cumsum(counts, 0) - counts)[None, :] + tl.cumsum(listed, 0) - 1
             tl.store(LIST + places.reshape(GROUPS), every, maxima > floor)
             n = tl.sum(counts, 0)

@@ -166,7 +166,7 @@ DECODE_ATTENTION = {
     (True, 1.5): (4, 8), (True, 1e9): (4, 4),
 }
 # fmt: on
-# 16-bit heads up to 128 wide: tokens, warps, stages.
+# Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass

@@ -75,7 +75,7 @@ def load(
         model, tokenizer = _resume(file)
     else:
         name = str(path.parent if path.is_file() else path) if path.exists() else str(given)
-        # And not one shard.
+        # A file of weights that is whole, and not one shard of several.
         alone = path.is_file() and path.name != "config.json" and "-of-" not in path.name
         model, tokenizer = (
             read_model(name, path if alone else None),
@@ -140,7 +140,7 @@ def _find_tokenizer(folder: Path, dataset: str | None, vocab_size: int) -> Token
     path = next(filter(Path.is_file, places), None)
     if path and (tokenizer := tokenizers.from_meta(path)).pieces:
         n = len(tokenizer.pieces)
-        # Padded, or nanoGPT's default.
+        # The model's vocabulary may be padded, or have nanoGPT's default size.
         if n > vocab_size or vocab_size not in (n, n + -n % 64, 50257, 50304):
             raise ValueError(
                 f"{path} has {n} tokens and the model has {vocab_size}: "

@@ -45,7 +45,7 @@ FIELDS = {  # ours: theirs, with its default, and the alias that overrides it
     "n_inner": ("n_inner", None, ""),
     "eps": ("layer_norm_epsilon", 1e-5, ""),
 }
-# By a language model that runs alone.
+# Weights that a language model does not use when it runs alone.
 UNUSED = ("crossattention.", "ln_cross_attn.", "multiple_choice_head.")
 
 

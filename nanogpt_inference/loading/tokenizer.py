@@ -111,7 +111,7 @@ def _gpt2s_own(file: Path) -> Tokenizer:
 def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
     from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedTokenizerFast
 
-    # Beside a ckpt.pt.
+    # Files beside a ckpt.pt name no class.
     bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer
     try:
         loader = AutoTokenizer if names_class else bare

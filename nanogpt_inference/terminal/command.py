@@ -69,7 +69,7 @@ def _discard(stream: Any) -> None:
 def one_line_errors() -> Iterator[None]:
     import torch
 
-    # Python -u: a signal would cut a write.
+    # Under python -u nothing is buffered, and a signal would cut a write short.
     if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):
         sys.stdout = open(sys.stdout.fileno(), "w", closefd=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, in any locale

@@ -92,7 +92,7 @@ class Output:
         self.bytes_shown = None
 
     def _row(self, sample: Any) -> dict[str, Any]:
-        # First, so that even a torn line shows whose it is.
+        # `run` comes first, so that even a torn line shows whose it is.
         row = {"run": self.run} if self.run else {}
         for name in FIELDS if isinstance(sample, Sample) else SCORE_FIELDS:
             row[name] = getattr(sample, name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_FILE_BYTES = 256 * 2**20
-# That a line may have.
+# The settings that a line may have.
 SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "seed")
 FIELDS = ("id", "continuation", *SETTINGS)
 NO_FIELDS: dict[str, Any] = {}

@@ -103,7 +103,7 @@ def make_job(
 
 def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:
     for name in settings.keys() & {"max_new_tokens", "top_k", "seed"}:
-        # As pandas writes them.
+        # pandas writes whole numbers as floats.
         if isinstance(settings[name], float) and settings[name].is_integer():
             settings[name] = int(settings[name])
     try:

@@ -32,7 +32,7 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint
 
-OWN_RANDOM_NUMBERS = ("sampling", "cuda_graphs") if CUDA else ()  # FlashInfer's
+OWN_RANDOM_NUMBERS = ("sampling", "cuda_graphs") if CUDA else ("sampling",)  # FlashInfer's
 
 
 def run(d, prompts, request, own=None):
@@ -304,7 +304,7 @@ def test_overflow_touches_only_a_live_row(name):
         Request(1, 2, GREEDY, stop_at_eot=False, batch_size=2),
     )
     clean = tokens(d, prompts, request)
-    # At the first token; more steps may be queued.
+    # It stops at the first token; more steps may be queued.
     stopped = replace(request, max_new_tokens=9, stop=" ")
     wpe[4] = torch.inf
     made = tokens(d, [[9, 9, 9, 9], *prompts], request, {0: stopped})

@@ -62,7 +62,7 @@ def test_the_optimizer_state_is_not_read(out_dir):
         "peak = bench.watch_memory(torch.device('cpu')); before = peak()\n"
         f"checkpoint.load({str(out_dir)!r}, device='cpu'); print(peak() - before)"
     )
-    # Half the state.
+    # Less than half of the optimizer's state.
     assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) < 100e6
 
 

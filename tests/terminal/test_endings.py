@@ -53,7 +53,7 @@ def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
                 range(64)
             )
         process.stdout.close()
-        # The notice of long prompts.
+        # The one line is the notice of long prompts.
         assert (process.stderr.read().count("\n"), process.wait()) == (1, status)
 
 

@@ -1,0 +1,173 @@
+"""Run the lesson as it stands after one of its steps: python docs/steps/run.py --step=2
+
+It builds that stage by taking the later diffs off a copy of model.py and sample.py.
+"""
+
+import importlib
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+STEPS = Path(__file__).resolve().parent
+ROOT = STEPS.parent.parent
+sys.path.insert(0, str(ROOT))
+
+from configurator import parse, setting  # noqa: E402
+from model import GPT, Sampling, check  # noqa: E402
+from nanogpt_inference import engines  # noqa: E402
+from nanogpt_inference.benchmark.peak import watch_memory  # noqa: E402
+from nanogpt_inference.loading import checkpoint  # noqa: E402
+from nanogpt_inference.terminal import command  # noqa: E402
+
+DIFFS = ["2-kv-cache.diff", "3-flashinfer.diff", "4-cuda-graphs.diff", "extras.diff"]
+FILES = ["model.py", "sample.py"]
+
+
+@dataclass
+class Settings:
+    """Sample through the model.py of one step of the lesson, and measure it."""
+
+    step: int = setting(1, "1: the baseline, 2: the KV cache, 3: FlashInfer, 4: CUDA graphs")
+    folder: str = setting("", "keep the stage here; the next run uses it as you edit it", path=True)
+    start: str = setting("The best way to learn is", "the prompt")
+    max_new_tokens: int = setting(100, "tokens to make")
+    batch_size: int = setting(1, "rows made at once; the first is printed")
+    temperature: float = setting(0.8, "as in sample.py")
+    top_k: int | None = setting(200, "as in sample.py")
+    top_p: float | None = setting(None, "as in sample.py; from step 3 on")
+    seed: int = setting(1337, "as in sample.py")
+    init_from: str = setting("gpt2", "as in sample.py", path=True)
+    device: str = setting("auto", "as in sample.py")
+
+
+def build(step: int, folder: Path) -> None:
+    """Write the stage's files into a folder that has none yet."""
+    with tempfile.TemporaryDirectory() as work:
+        for name in FILES:
+            shutil.copy(ROOT / name, work)
+        subprocess.run(["git", "init", "-q"], cwd=work, check=True)
+        for diff in reversed(DIFFS[step - 1 :]):
+            undo = ["git", "apply", "--reverse", str(STEPS / diff)]
+            if subprocess.run(undo, cwd=work, capture_output=True).returncode:
+                raise ValueError(
+                    f"{diff} does not fit your edits to model.py or sample.py: set them aside "
+                    "with git stash, and edit a stage that `folder` keeps"
+                )
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in Path(work).glob("*.py"):
+            shutil.copy(file, folder)
+    (folder / f"step-{step}").touch()
+
+
+def stage_in(folder: Path, step: int) -> None:
+    """Make `import model` and `import sample` give the stage, which is built unless it is there."""
+    if (folder / f"step-{step}").exists():
+        command.notice(f"running the files that are in {folder}")
+    elif any((folder / name).exists() for name in FILES):
+        raise ValueError(f"{folder} holds files that are not step {step}: choose another `folder`")
+    else:
+        build(step, folder)
+    sys.path.insert(0, str(folder))
+    sys.modules.pop("model", None)
+    sys.modules.pop("sample", None)
+
+
+def engine_options(s: Settings, gpu: bool, flashinfer: bool) -> dict[str, Any]:
+    """The arguments that the stage's `generate` has gained since step 1."""
+    if s.step < 3:
+        return {}
+    stage = importlib.import_module("model")
+    parts: dict[str, Any] = {}
+    if flashinfer:
+        parts["sampler"] = importlib.import_module("sample").sample_by_rejection
+    if s.step == 4:
+        parts["graphs"] = gpu
+    return {"top_p": s.top_p, "engine": stage.Engine(**parts)}
+
+
+def has_flashinfer(model: GPT) -> bool:
+    try:
+        engines.choose("sampling", model)
+    except engines.Unavailable as why:
+        cause = str(why).removesuffix("; choose another")
+        command.notice(f"this run cannot show FlashInfer, so it samples by sorting: {cause}")
+        return False
+    return True
+
+
+def as_stage(model: GPT) -> Any:
+    """The stage's GPT, with this model's weights. A stage knows no padding of the vocabulary."""
+    stage = importlib.import_module("model")
+    V = model.config.unpadded_vocab_size
+    fields = vars(model.config) | {"vocab_size": V}
+    del fields["n_tokens"]
+    weights = model.state_dict()
+    for name in ("transformer.wte.weight", "lm_head.weight"):
+        weights[name] = weights[name][:V]
+    with torch.device("meta"):
+        staged = stage.GPT(stage.GPTConfig(**fields))
+    staged.load_state_dict(weights, assign=True)
+    return staged.eval()
+
+
+def timed(generate: Callable[[int], torch.Tensor], n: int) -> tuple[list[int], float]:
+    began_at = time.perf_counter()
+    first_row = generate(n)[0].tolist()  # which waits for the GPU
+    return first_row, time.perf_counter() - began_at
+
+
+def run(s: Settings, folder: Path) -> None:
+    model, tokenizer = checkpoint.load(s.init_from, device=s.device)
+    device = model.lm_head.weight.device
+    gpu = device.type == "cuda"
+    flashinfer = s.step >= 3 and has_flashinfer(model)
+    if s.step == 4 and not gpu:
+        command.notice("this run cannot show CUDA graphs, which need a CUDA GPU")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan for 0.1 s at every new length
+
+    stage_in(folder, s.step)
+    prompts = torch.tensor([tokenizer.encode(s.start)] * s.batch_size, device=device)
+    options = engine_options(s, gpu, flashinfer)
+    generate = partial(
+        as_stage(model).generate, prompts, temperature=s.temperature, top_k=s.top_k, **options
+    )
+    generate(2)  # the first call loads kernels and weights, which would spoil the figures
+
+    peak_memory = watch_memory(device)
+    _, first_token = timed(generate, 1)
+    torch.manual_seed(s.seed)
+    tokens, seconds = timed(generate, s.max_new_tokens)
+    peak = peak_memory()
+    print(tokenizer.decode(tokens))
+    print("---------------")
+    print(f"step {s.step} on {device.type}")
+    print(f"{s.batch_size * s.max_new_tokens / seconds:,.1f} tokens/s")
+    print(f"time to first token {first_token * 1e3:,.1f} ms")
+    print(f"peak memory {peak / 1e9:.2f} GB" if peak else "peak memory: not known on this system")
+
+
+def main() -> None:
+    with command.one_line_errors(), tempfile.TemporaryDirectory() as scratch:
+        s = Settings(**parse(Settings, sys.argv[1:]))
+        check("`step`", s.step, 1, 4)
+        check("`max_new_tokens`", s.max_new_tokens, 1)
+        check("`batch_size`", s.batch_size, 1)
+        Sampling(s.temperature, s.top_k, s.top_p)  # which checks them
+        if not s.start:
+            raise ValueError("`start` is empty: give it text")
+        if s.top_p is not None and s.step < 3:
+            raise ValueError("`top_p` comes with step 3: leave it out")
+        run(s, Path(s.folder or scratch))
+
+
+if __name__ == "__main__":
+    main()

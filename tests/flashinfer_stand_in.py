@@ -1,0 +1,30 @@
+"""The three FlashInfer calls that sample.py makes, in torch, for machines without a GPU.
+
+As in FlashInfer, the random numbers depend on the seed, the offset and the row, and on nothing else.
+"""
+
+import sys
+
+import torch
+
+from nanogpt_inference.batching import draws
+
+sampling = sys.modules[__name__]  # for `from flashinfer import sampling`
+
+
+def top_k_mask_logits(logits, k):
+    return logits.masked_fill(logits < logits.topk(k).values[:, -1:], -torch.inf)
+
+
+def softmax(logits, temperature):
+    return (logits.float() / temperature).softmax(1)
+
+
+def top_p_sampling_from_probs(probs, p, seed=None, offset=None):
+    if seed is None:  # FlashInfer then takes Python ints from torch's generator
+        seed, offset = int(torch.randint(2**62, ())), 0
+    ranked = probs.sort(descending=True).values
+    likelier = ranked.cumsum(1) - ranked
+    lowest = ranked.where(likelier < p, torch.inf).amin(1, keepdim=True)
+    key = seed + offset * 2**40 + torch.arange(len(probs)) * 2**24
+    return draws.draw(probs.where(probs >= lowest, 0).log(), key).int()
