@@ -71,12 +71,12 @@ class Settings:
 # ---- The measurement ----
 #
 # Generating has two phases with different limits, so we time them apart. The prefill decides the
-# time to the first token. The decode steps decide the tokens a second. A GPU runs behind the
-# Python that feeds it, so the clock is read only when a token has arrived on the host.
+# time to the first token. The decode steps decide the tokens a second. Python queues work and
+# moves on before the GPU has done it, so we read the clock only after a token is copied back.
 
 
 def timed(run: Runner, prompts: Tensor, n: int, sampling: Sampling) -> tuple[float, float]:
-    """Seconds until the first token is on the host, and from then until the last is."""
+    """Seconds until the first token has come back, and from then until the last has."""
     first_token_at = 0.0
 
     def on_first_token() -> None:

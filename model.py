@@ -9,7 +9,11 @@ Read it from top to bottom:
        The loop       puts those three together
 
 The lesson ends there. After it come guards, tuning, checkpoints and old names.
-docs/steps has each step as a diff of its own.
+
+This is the finished file, so the lesson's part also serves prompts of different lengths and
+`stride`. docs/walkthrough.md teaches it without them, one diff at a time. To get that shorter file:
+
+    python docs/steps/run.py --step=4 --folder=stage4
 
 Shapes: B rows in the batch, T tokens a row, C channels, H heads of size D, V token ids.
 The cache has S slots a row, one for each position.
@@ -69,7 +73,7 @@ class CausalSelfAttention(nn.Module):
         heads = qkv.view(B, T, 3, self.config.n_head, -1)  # (B, T, 3, H, D)
         q, k, v = heads.permute(2, 0, 3, 1, 4)  # (B, H, T, D) each
         if cache is not None:  # prefill: keep the keys and values for the steps to come
-            cache[0, :, :, :T] = k
+            cache[0, :, :, :T] = k  # this layer's cache is (2, B, H, S, D)
             cache[1, :, :, :T] = v
         dropout = self.config.dropout if self.training else 0.0
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
@@ -265,7 +269,7 @@ class GPT(nn.Module):
         """Run one token a row (B, 1), which stands at `pos` (B,), and return its logits (B, V)."""
         rows = torch.arange(len(idx), device=idx.device)
         # The cache may be wider than the text, so hide the slots that come after the new token.
-        S = cache[0].size(3)
+        S = cache[0].size(3)  # the same in every layer
         unwritten = torch.arange(S, device=idx.device) > pos.view(-1, 1, 1, 1)  # (B, 1, 1, S)
         mask = cache[0].new_zeros(unwritten.shape)
         mask.masked_fill_(unwritten, -torch.inf)
@@ -316,9 +320,9 @@ class Slots(NamedTuple):
 
 # ---- 3. Sampling ----
 #
-# Top-k keeps the k likeliest tokens. Top-p keeps the likeliest tokens whose probabilities add up to
-# p. The plain way to find those is to sort, which is slow for 50,257 ids in every row. So the
-# sampler is a part that can be swapped, and sample.py has one that needs no sort.
+# Top-k keeps the k likeliest tokens. Top-p keeps the fewest likeliest tokens whose probabilities
+# add up to at least p. The plain way to find those is to sort, which is slow for 50,257 ids a row.
+# So the sampler is a part that can be swapped, and sample.py has one that needs no sort.
 
 
 @dataclass(frozen=True)
@@ -363,7 +367,7 @@ def lowest_in_top_p(x: Tensor, ids: Tensor, p: float | Tensor) -> Tensor:
     """The lowest of the logits `x` that top-p keeps: (B, 1). `ids` (B, k) are likeliest first."""
     probs = x.softmax(1).gather(1, ids)  # (B, k), such as 0.5, 0.3, 0.15, 0.05
     total = probs.cumsum(1)  # 0.5, 0.8, 0.95, 1
-    last = (total[:, :-1] < p).sum(1, keepdim=True)  # for p = 0.9, number 2 is the last one kept
+    last = (total[:, :-1] < p).sum(1, keepdim=True)  # for p = 0.9: index 2, the 0.15
     return x.gather(1, ids.gather(1, last))
 
 
@@ -404,14 +408,8 @@ class Batch:
         return self.tokens.gather(1, columns)
 
     def draw(self, x: Tensor) -> Tensor:
-        """A token (B,) for each row of logits, as torch.multinomial(x.softmax(1), 1) would draw it.
-
-        Each token waits for a random time that is shorter the likelier it is. The first one wins.
-        """
-        uniform = torch.rand_like(x).clamp_(min=1e-30)
-        wait = uniform.log_().neg_()  # exponential, with mean 1
-        speed = x.softmax(1).div_(wait)
-        return speed.argmax(1)
+        """A token (B,) for each row of logits. The scheduler overrides this, to seed each row."""
+        return _multinomial(x.softmax(1))
 
     def append(self, token: Tensor, logits: Tensor) -> None:
         """Add a token (B,) to each row. `logits` are those that it was drawn from."""
@@ -432,9 +430,9 @@ def capture(step: Callable[[], None], stream: torch.cuda.Stream, pool: Any) -> t
     # A stream is a queue of GPU work. The default one cannot record, so we use another.
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step()  # the real step, in which the libraries also set themselves up
+        step()  # runs for real and makes a token, while the libraries set themselves up
         with torch.cuda.graph(graph, pool, stream):  # waits for that step, then records
-            step()  # nothing runs this time, so there is nothing to undo
+            step()  # Python runs, but the kernels are only recorded: no second token is made
     return graph
 
 
@@ -488,15 +486,17 @@ class Decoder:
             # Reading waits for the GPU, which then idles until the next launch. So read seldom.
             unread += 1
             if step % read_every == 0 or step == n - 1:
-                yield self.batch.read(unread, unread).cpu()
+                yield self.batch.read(back=unread, n=unread).cpu()  # the newest: (B, unread)
                 unread = 0
 
     def _prefill(self, sampling: Sampling, width: int, stride: int) -> None:
         """Run each row's whole window, padded to `width`, and add a token."""
         batch = self.batch
-        full = batch.pos == self.model.config.block_size  # (B,)
-        batch.pos.sub_(full.long(), alpha=stride)  # those rows slide
-        idx = batch.read(batch.pos + 1, min(width, batch.tokens.size(1)))
+        # A token that has no position left moves back by `stride`, and its window with it.
+        outside = batch.pos == self.model.config.block_size  # (B,)
+        batch.pos -= stride * outside
+        width = min(width, batch.tokens.size(1))
+        idx = batch.read(back=batch.pos + 1, n=width)  # each row's window: (B, width)
         idx.clamp_(min=0)  # the -1 of a row that overflowed is no token id
         logits = self.engine.prefill(self.model, idx, batch.pos, self.cache)
         self.engine.sampler(logits, sampling, batch)
@@ -677,6 +677,17 @@ def _attend_by_plain_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> 
     scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, out_dtype=torch.float32)
     scores = mask.add(scores.view(B, H, 1, -1), alpha=D**-0.5)  # (B, H, 1, S)
     return scores.softmax(3).to(v.dtype) @ v
+
+
+def _multinomial(probs: Tensor) -> Tensor:
+    """A draw (B,) from each row, without the checks that cost torch.multinomial several kernels.
+
+    Divide each probability by its own exponential random number. The chance that a token then has
+    the largest value is exactly its probability.
+    """
+    uniform = torch.rand_like(probs).clamp_(min=1e-30)
+    exponential = uniform.log_().neg_()
+    return probs.div_(exponential).argmax(1)
 
 
 def _padded(prompts: list[list[int]]) -> tuple[Tensor, Tensor]:

@@ -41,9 +41,9 @@ def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> Non
     # For top-k, it searches for a threshold that k logits reach, and masks the rest.
     x = flashinfer.top_k_mask_logits(logits, k) if k < V else logits
     probs = flashinfer.softmax(x, sampling.temperature)  # (B, V)
-    # The seed and the offset decide the random numbers. By default they are Python ints, and a
-    # graph would replay one draw for ever. So pass tensors, and let each step move the offset on.
-    offset = batch.length[:1] * 1024  # more numbers than one step uses
+    # The seed picks a sequence of random numbers, and the offset says where to start in it. By
+    # default both are Python ints, so a graph would replay one draw for ever. We pass tensors.
+    offset = batch.length[:1] * 1024  # each step starts 1,024 further on, which no step uses up
     token = flashinfer.top_p_sampling_from_probs(probs, p, seed=batch.seed, offset=offset)
     batch.append(token, logits)
 

@@ -133,6 +133,10 @@ def test_a_kept_stage_runs_as_it_is_edited_and_no_folder_is_overwritten(
     edited = source.replace("    return token\n", "    return token * 0 + 2\n")
     (folder / "model.py").write_text(edited)
     assert cli(run_py, "--step=2", *arguments)[1].startswith("baaaaa")
+    (folder / "model.py").write_text(source.replace("q, k, v = heads", "q, k = heads"))
+    with pytest.raises(ValueError, match="too many values"):  # with its traceback
+        cli(run_py, "--step=2", *arguments)
+    (folder / "model.py").write_text(edited)
     assert_refused(cli(run_py, "--step=1", *arguments), "not step 1")
     assert_refused(cli(run_py, "--step=5", *arguments), "--step", "1 to 4")
     assert (folder / "model.py").read_text() == edited

@@ -1,6 +1,7 @@
 """Run the lesson as it stands after one of its steps: python docs/steps/run.py --step=2
 
-It builds that stage by taking the later diffs off a copy of model.py and sample.py.
+The files of that step are its stage. This builds them by taking the later diffs off a copy of
+model.py and sample.py.
 """
 
 import importlib
@@ -26,6 +27,7 @@ from model import GPT, Sampling, check  # noqa: E402
 from nanogpt_inference import engines  # noqa: E402
 from nanogpt_inference.benchmark.peak import watch_memory  # noqa: E402
 from nanogpt_inference.loading import checkpoint  # noqa: E402
+from nanogpt_inference.loading.tokenizer import Tokenizer  # noqa: E402
 from nanogpt_inference.terminal import command  # noqa: E402
 
 DIFFS = ["2-kv-cache.diff", "3-flashinfer.diff", "4-cuda-graphs.diff", "extras.diff"]
@@ -125,8 +127,7 @@ def timed(generate: Callable[[int], torch.Tensor], n: int) -> tuple[list[int], f
     return first_row, time.perf_counter() - began_at
 
 
-def run(s: Settings, folder: Path) -> None:
-    model, tokenizer = checkpoint.load(s.init_from, device=s.device)
+def run(s: Settings, model: GPT, tokenizer: Tokenizer, prompt: list[int]) -> None:
     device = model.lm_head.weight.device
     gpu = device.type == "cuda"
     flashinfer = s.step >= 3 and has_flashinfer(model)
@@ -134,8 +135,7 @@ def run(s: Settings, folder: Path) -> None:
         command.notice("this run cannot show CUDA graphs, which need a CUDA GPU")
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan for 0.1 s at every new length
 
-    stage_in(folder, s.step)
-    prompts = torch.tensor([tokenizer.encode(s.start)] * s.batch_size, device=device)
+    prompts = torch.tensor([prompt] * s.batch_size, device=device)
     options = engine_options(s, gpu, flashinfer)
     generate = partial(
         as_stage(model).generate, prompts, temperature=s.temperature, top_k=s.top_k, **options
@@ -155,18 +155,27 @@ def run(s: Settings, folder: Path) -> None:
     print(f"peak memory {peak / 1e9:.2f} GB" if peak else "peak memory: not known on this system")
 
 
+def read_settings() -> Settings:
+    s = Settings(**parse(Settings, sys.argv[1:]))
+    check("`step`", s.step, 1, 4)
+    check("`max_new_tokens`", s.max_new_tokens, 1)
+    check("`batch_size`", s.batch_size, 1)
+    Sampling(s.temperature, s.top_k, s.top_p)  # which checks them
+    if not s.start:
+        raise ValueError("`start` is empty: give it text")
+    if s.top_p is not None and s.step < 3:
+        raise ValueError("`top_p` comes with step 3: leave it out")
+    return s
+
+
 def main() -> None:
-    with command.one_line_errors(), tempfile.TemporaryDirectory() as scratch:
-        s = Settings(**parse(Settings, sys.argv[1:]))
-        check("`step`", s.step, 1, 4)
-        check("`max_new_tokens`", s.max_new_tokens, 1)
-        check("`batch_size`", s.batch_size, 1)
-        Sampling(s.temperature, s.top_k, s.top_p)  # which checks them
-        if not s.start:
-            raise ValueError("`start` is empty: give it text")
-        if s.top_p is not None and s.step < 3:
-            raise ValueError("`top_p` comes with step 3: leave it out")
-        run(s, Path(s.folder or scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        with command.one_line_errors():
+            s = read_settings()
+            stage_in(Path(s.folder or scratch), s.step)
+            model, tokenizer = checkpoint.load(s.init_from, device=s.device)
+            prompt = tokenizer.encode(s.start)
+        run(s, model, tokenizer, prompt)  # a mistake in an edited stage gets its traceback
 
 
 if __name__ == "__main__":
