@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from configurator import parse, setting
-from model import GPT, Sampling
+from model import GPT, Sampling, device_of
 from nanogpt_inference.benchmark import floor, report
 from nanogpt_inference.benchmark.peak import watch_memory
 from nanogpt_inference.benchmark.profile import profile_step
@@ -112,7 +112,7 @@ def measure(name: str, model: GPT, batch_size: int, s: Settings) -> dict[str, An
     generator = torch.Generator().manual_seed(0)  # every engine gets the same prompts
     shape = (batch_size, s.prompt_length)
     prompts = torch.randint(model.config.unpadded_vocab_size, shape, generator=generator)
-    peak_memory = watch_memory(model.lm_head.weight.device)
+    peak_memory = watch_memory(device_of(model))
 
     # Imports and compiling happen once, so they get a figure of their own.
     began_at = time.perf_counter()

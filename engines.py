@@ -1,6 +1,6 @@
 """A released name for sample.py's table of engines, and for nanogpt_inference/engines.py."""
 
-from nanogpt_inference import lesson, released  # noqa: F401
+from nanogpt_inference import lesson
 from nanogpt_inference.engines import Unavailable, choose, fused_engine  # noqa: F401
 
 ENGINES = lesson.load("sample").ENGINES

@@ -25,7 +25,7 @@ import functools
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -254,7 +254,7 @@ class GPT(nn.Module):
         S = min(length, c.block_size)
         D = c.n_embd // c.n_head
         # Zeros, not empty: a masked slot gets the weight 0, but 0 * NaN would still be NaN.
-        return list(self.lm_head.weight.new_zeros(c.n_layer, 2, rows, c.n_head, S, D))
+        return list(self.transformer.wpe.weight.new_zeros(c.n_layer, 2, rows, c.n_head, S, D))
 
     def prefill(self, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
         """Run whole texts (B, T), fill the cache, and return the last token's logits (B, V).
@@ -287,11 +287,20 @@ class GPT(nn.Module):
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         _take_our_fields(self, state_dict)
-        return super().load_state_dict(state_dict, *args, **kwargs)
+        state_dict, centre = _centred_like(self, state_dict)
+        result = super().load_state_dict(state_dict, *args, **kwargs)
+        self.centre = centre
+        return result
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _complete_old_pickle(self)
 
     @classmethod
     def from_weights(cls, config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
-        return __getattr__("adopt")(config, weights, cls)
+        from nanogpt_inference.loading.weights import adopt
+
+        return adopt(config, weights, cls)
 
 
 Cache = list[Tensor]  # one tensor (2, B, H, S, D) for each layer: its keys, then its values
@@ -431,7 +440,7 @@ def capture(step: Callable[[], None], stream: torch.cuda.Stream, pool: Any) -> t
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()  # runs for real and makes a token, while the libraries set themselves up
-        with torch.cuda.graph(graph, pool, stream):  # waits for that step, then records
+        with torch.cuda.graph(graph, pool, stream, CAPTURE_MODE):  # waits for it, then records
             step()  # Python runs, but the kernels are only recorded: no second token is made
     return graph
 
@@ -462,7 +471,7 @@ class Decoder:
     def __init__(self, model: GPT, engine: Engine) -> None:
         self.model = model
         self.engine = engine
-        self.owner: Any = None  # see `claim`
+        self._set_up_guards()
         self.release()  # no batch, cache or graphs yet
 
     def loop(self, lengths: set[int], n: int, sampling: Sampling, stride: int) -> Iterator[Tensor]:
@@ -530,6 +539,33 @@ class Decoder:
 
     # ---- Guards: a Decoder lives long, and its graphs must never point at stale memory ----
 
+    def _set_up_guards(self) -> None:
+        self.owner: Any = None  # marks the stream that is not finished, if there is one
+        self.setup_seconds = 0.0  # that the scheduler has spent on compiling and capture
+        self._own_lock = threading.RLock()
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self.model, self.engine)  # locks and graphs cannot be copied
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Threads take turns here. A GPU's decoders share it: a capture needs the GPU to itself."""
+        device = device_of(self.model)
+        if device.type == "cuda":
+            return _GPU_LOCKS.setdefault(device, self._own_lock)
+        return self._own_lock
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Take a turn with the cache and the graphs. Start afresh if the model has changed."""
+        with self.lock:
+            if self.owner and self.owner[0] != threading.get_ident():
+                raise RuntimeError("a Decoder runs one stream at a time, and another thread has it")
+            self.owner = None
+            if self.frozen != self._what_graphs_freeze():
+                self.release()
+            yield
+
     def stream(
         self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, stride: int = 1
     ) -> Iterator[Tensor]:
@@ -541,24 +577,30 @@ class Decoder:
         if not windows or not all(windows) or not hasattr(windows[0][0], "__index__"):
             raise ValueError("generation needs at least one prompt, and in each an int or more")
         lengths = {len(window) for window in windows}
-        with self.claim() as me:
+        with self.claim():
             self.reserve(len(windows), max(lengths) + n)
             idx = self.batch.load(windows)
             for token in idx.aminmax():
                 check("a token id", int(token), 0, config.unpadded_vocab_size - 1)
-            made = 0
-            for chunk in self.loop(lengths, n, sampling, stride):
-                self._check_finite(chunk)
+            self.owner = me = (threading.get_ident(), object())
+        chunks = self.loop(lengths, n, sampling, stride)
+        try:
+            while n > 0:
+                with self.lock:  # not held while the caller has the chunk
+                    if self.owner is not me:
+                        raise RuntimeError("a Decoder runs one stream at a time, and began another")
+                    chunk = next(chunks)
+                    self._check_finite(chunk)
+                n -= chunk.size(1)
                 yield chunk
-                made += chunk.size(1)
-                if made < n and self.owner is not me:
-                    raise RuntimeError("a Decoder runs one stream at a time, and has begun another")
+        finally:
+            if self.owner is me:
+                self.owner = None
 
     def _check_finite(self, tokens: Tensor) -> None:
         if tokens.min() < 0:
             self.release()  # the cache may hold NaN
-            dtype = self.model.lm_head.weight.dtype
-            raise FloatingPointError(f"the logits overflow {dtype}: try bfloat16")
+            raise FloatingPointError(f"the logits overflow {dtype_of(self.model)}: try bfloat16")
 
     @torch.inference_mode(False)  # or the tensors could not be updated outside that mode
     def reserve(self, rows: int, length: int) -> None:
@@ -572,26 +614,12 @@ class Decoder:
 
     def release(self) -> None:
         """Free the batch and the cache, and with them the graphs that point there."""
-        self.device = self.model.lm_head.weight.device
+        self.device = device_of(self.model)
+        self.table: Any = None  # the scheduler's rows and cache, when it is the one that generates
         self.graphs = {}
         self.cache = []
         self.batch = Batch(0, 0, self.device)
         self.frozen = self._what_graphs_freeze()
-
-    @contextmanager
-    def claim(self) -> Iterator[Any]:
-        """Take the batch and the cache for one stream. Start afresh if the model has changed."""
-        me = (threading.get_ident(), object())
-        if self.owner and self.owner[0] != me[0]:
-            raise RuntimeError("a Decoder runs one stream at a time, and another thread has it")
-        self.owner = me
-        try:
-            if self.frozen != self._what_graphs_freeze():
-                self.release()
-            yield me
-        finally:
-            if self.owner is me:
-                self.owner = None
 
     def _what_graphs_freeze(self) -> tuple:
         modules: list[Any] = [self.model]
@@ -616,6 +644,16 @@ class Decoder:
 
 
 MAX_GRAPHS = 96  # that one Decoder keeps
+_GPU_LOCKS: dict[torch.device, threading.RLock] = {}
+
+
+def device_of(model: GPT) -> torch.device:
+    return model.transformer.wpe.weight.device
+
+
+def dtype_of(model: GPT) -> torch.dtype:
+    """That of its activations. Its matrices may be stored in a narrower one."""
+    return model.transformer.wpe.weight.dtype
 
 
 def check(name: str, value: Any, low: float, high: float = torch.inf, whole: bool = True) -> Any:
@@ -648,17 +686,30 @@ def _check_sampling(sampling: Sampling) -> None:
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+_ATTENTION_LOCK = threading.RLock()
+
+
+@contextmanager
+def _attention_without_cudnn() -> Iterator[None]:
+    """The setting is global, so two threads at once would restore each other's value."""
+    with _ATTENTION_LOCK, sdpa_kernel(ATTENTION):
+        yield
+
+
 @contextmanager
 def generating(device: torch.device, graphs: bool = False) -> Iterator[None]:
     """torch's settings for a step."""
     with (
         torch.inference_mode(not graphs),
         torch.no_grad(),
-        sdpa_kernel(ATTENTION),
+        _attention_without_cudnn() if device.type == "cuda" else nullcontext(),
         torch.autocast(device.type, enabled=False),  # it would cast every weight at every step
         torch.cuda.device(device if device.type == "cuda" else -1),
     ):
         yield
+
+
+CAPTURE_MODE = "thread_local"  # in the default mode, CUDA calls in other threads spoil a capture
 
 
 @functools.cache
@@ -669,7 +720,10 @@ def capture_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
 
 def _plain_products_are_faster(q: Tensor) -> bool:
     """torch's attention kernel pads a lone query to 64, which costs much when heads are many."""
-    return q.is_cuda and q.size(0) * q.size(1) >= 1024
+    if not q.is_cuda or q.size(0) * q.size(1) < 1024:
+        return False
+    # Before Ampere, bmm cannot give a float32 result for bfloat16.
+    return q.dtype != torch.bfloat16 or torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
 def _attend_by_plain_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
@@ -725,7 +779,12 @@ def _prepare_for_inference(model: GPT, device: torch.device, dtype: torch.dtype)
 
 # ---- Checkpoints ----
 
-GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh"}
+GELUS: dict[str, str] = {
+    "gelu": "exact",
+    "gelu_new": "tanh",
+    "gelu_fast": "tanh",
+    "gelu_pytorch_tanh": "tanh",
+}
 
 
 def _empty_embedding(rows: int, width: int) -> nn.Embedding:
@@ -777,16 +836,43 @@ def _take_our_fields(model: GPT, state: Any) -> None:
     for block in model.transformer.h:
         block.ln_1.eps = block.ln_2.eps = config.eps
         if config.n_inner != n_inner:
-            block.mlp = MLP(config).to(model.lm_head.weight).train(model.training)
+            block.mlp = MLP(config).to(device_of(model), dtype_of(model)).train(model.training)
+
+
+def _centred_like(model: GPT, state: Any) -> tuple[Any, Tensor]:
+    """New weights as `for_inference` would leave them, if it was applied to the model.
+
+    Also returns the model's new centre.
+    """
+    wte_key, wpe_key = "transformer.wte.weight", "transformer.wpe.weight"
+    config = model.config
+    if model.centre.dim() == 0 or wte_key not in state or wpe_key not in state:
+        return state, model.centre
+    wte = state[wte_key].float()
+    if wte.shape[1:] != model.centre.shape or len(wte) < config.unpadded_vocab_size:
+        return state, model.centre  # torch will say what does not fit
+    mean = wte[: config.n_tokens].mean(0)
+    if mean.norm().item() < model.centre.norm().item() / 8:  # centred already: this model's own
+        return state, model.centre
+    wte = wte - mean
+    if round_up(len(wte), 64) == config.vocab_size:
+        wte = F.pad(wte, (0, 0, 0, config.vocab_size - len(wte)))
+    centred = {wte_key: wte, "lm_head.weight": wte, wpe_key: state[wpe_key] + mean}
+    return {**state, **centred}, mean.cpu()
 
 
 # ---- Old names ----
 
 
-def __getattr__(name: str) -> Any:
-    """Names that earlier releases had here, and that now live in the package."""
-    try:
-        from nanogpt_inference.released import moved_out_of
-    except ImportError as error:
-        raise AttributeError(f"model.py alone has no {name}") from error
-    return moved_out_of("model", name)
+def _complete_old_pickle(model: GPT) -> None:
+    """In 0.1.0, LayerNorm was not torch's, so a model pickled then lacks two attributes."""
+    for module in model.modules():
+        if isinstance(module, LayerNorm):
+            module.normalized_shape = tuple(module.weight.shape)
+            module.elementwise_affine = True
+
+
+with suppress(ImportError):  # this file also works alone
+    from nanogpt_inference.old_names import moved_out_of
+
+    __getattr__ = functools.partial(moved_out_of, "model")

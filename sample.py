@@ -17,7 +17,7 @@ from torch import Tensor
 
 from configurator import parse, setting
 from model import Batch, Decoder, Engine, Sampling, sample_by_sorting
-from nanogpt_inference import cpu, engines, released
+from nanogpt_inference import cpu, engines, old_names
 from nanogpt_inference.batching.ranks import Ranks
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint
@@ -162,7 +162,7 @@ def main() -> None:
         generate(settings, ranks)
 
 
-__getattr__ = partial(released.moved_out_of, "sample")
+__getattr__ = partial(old_names.moved_out_of, "sample")
 
 if __name__ == "__main__":
     main()

@@ -1,10 +1,8 @@
 """Fast sampling from GPT-2 and nanoGPT checkpoints: `load("gpt2").generate("Hello")`."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-TYPE_CHECKING = (
-    False  # released.pth imports this file whenever Python starts, so it loads next to nothing
-)
 if TYPE_CHECKING:
     from nanogpt_inference.api import LanguageModel, Sample, Score, load
 
@@ -12,6 +10,7 @@ __all__ = ["LanguageModel", "Sample", "Score", "load"]
 
 
 def __getattr__(name: str) -> object:
+    """Import torch only on first use, so that a command can set up Ctrl-C before that."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.api"), name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -11,7 +10,7 @@ import torch
 
 from nanogpt_inference import cpu, engines
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.request import Request, Sample, check_text
+from nanogpt_inference.batching.request import Request, Sample, TextStream, check_text
 from nanogpt_inference.batching.scoring import Score, Scoring
 from nanogpt_inference.loading import checkpoint
 from nanogpt_inference.model import Decoder, Sampling
@@ -99,9 +98,8 @@ def _as_list(texts: Any) -> Any:
 
 
 def _pieces(job: Job) -> Iterator[str]:
-    characters, shown = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+    stream = None
     for (sample,) in job.growing():
-        data = sample.settled(job.request)
-        if text := characters.decode(data[shown:], final=bool(sample.finish_reason)):
-            yield text
-        shown = len(data)
+        stream = stream or TextStream(sample, job.request)
+        if piece := stream.read():
+            yield piece

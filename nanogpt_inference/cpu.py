@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+WIDE = 512  # on a narrower matrix, oneDNN gains nothing
 PAYBACK = 128  # steps: packing a matrix takes as long as this many steps with it save
 
 
@@ -23,9 +24,16 @@ class Linear(nn.Linear):
 
     def _product(self, x: Tensor, weight: Tensor) -> Tensor:
         inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        if self.onednn and inference and x.is_cpu and x.dtype == weight.dtype == torch.float32:
-            return torch.ops.mkldnn._linear_pointwise(x, weight, self.bias, "none", [], "")
-        return F.linear(x, weight, self.bias)
+        suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and min(weight.shape) >= WIDE
+        if not (self.onednn and inference and suits):
+            return F.linear(x, weight, self.bias)
+        # oneDNN compiles and keeps code for every shape, so round the rows up to one of few sizes.
+        rows = x.reshape(-1, x.size(-1))
+        n = len(rows)
+        if padding := -n % (1 << max(0, n.bit_length() - 3)):
+            rows = F.pad(rows, (0, 0, 0, padding))
+        y = torch.ops.mkldnn._linear_pointwise(rows, weight, self.bias, "none", [], "")
+        return y[:n].view(*x.shape[:-1], len(weight))
 
 
 def use_onednn(model: nn.Module) -> None:

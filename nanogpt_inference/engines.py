@@ -1,8 +1,5 @@
 """Choose from sample.py's table an engine that this machine and model can run."""
 
-import os
-import sysconfig
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from nanogpt_inference import lesson
-from nanogpt_inference.model import GPT, Engine
+from nanogpt_inference.backends import flashinfer_probe
+from nanogpt_inference.model import GPT, Engine, device_of
 
 
 class Unavailable(ValueError):
@@ -22,16 +20,9 @@ def table() -> dict[str, Callable[[], Engine]]:
 
 
 def fused_engine() -> Engine:
-    from nanogpt_inference.kernels import forward, sampler
+    from nanogpt_inference.backends import gpu
 
-    return Engine(
-        cache=True,
-        sampler=sampler.sample,
-        graphs=True,
-        whole_cache=True,
-        prefill=forward.prefill,
-        decode=forward.decode,
-    )
+    return gpu.engine()
 
 
 def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
@@ -40,20 +31,22 @@ def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
         name, engine = _fastest(model, compile)
     elif name not in table():
         raise ValueError(f"unknown engine {name!r}: choose from {', '.join(table())}")
-    elif why := _obstacle(name, model, compile):
+    elif why := _obstacle(name, model, compile, by_name=True):
         raise Unavailable(f"engine {name} {why}; choose another")
     else:
         engine = table()[name]()
-    return name, _compiled(engine, model.lm_head.weight.device) if compile else engine
+    if compile:
+        engine = _compiled(engine, device_of(model))
+    return name, engine
 
 
 def _fastest(model: GPT, compile: bool) -> tuple[str, Engine]:
-    if not model.lm_head.weight.is_cuda:
+    if device_of(model).type != "cuda":
         warnings.warn("using engine kv_cache: the faster ones need a CUDA GPU", stacklevel=3)
         return "kv_cache", table()["kv_cache"]()
     reasons = []
     for name in ("cuda_graphs",) if compile else ("fused", "cuda_graphs"):
-        if not (why := _obstacle(name, model, compile)):
+        if not (why := _obstacle(name, model, compile, by_name=False)):
             engine = table()[name]()
             break
         reasons.append(f"{name} {why}")
@@ -69,47 +62,25 @@ def _compiled(engine: Engine, device: torch.device) -> Engine:
     try:
         torch.compile(lambda x: x + 1)(torch.ones(1, device=device))
     except RuntimeError as error:
-        raise Unavailable(
-            f"`compile` needs a working compiler ({str(error)[:120]}); leave it out"
-        ) from error
+        cause = str(error)[:120]
+        raise Unavailable(f"`compile` needs a working compiler ({cause}); leave it out") from error
     if not engine.cache:
         return replace(engine, prefill=torch.compile(engine.prefill))
     return replace(engine, decode=torch.compile(engine.decode), whole_cache=True)
 
 
-def _obstacle(name: str, model: GPT, compile: bool) -> str | None:
+def _obstacle(name: str, model: GPT, compile: bool, by_name: bool) -> str | None:
     if name in ("baseline", "kv_cache"):
         return None
-    if not model.lm_head.weight.is_cuda:
+    if device_of(model).type != "cuda":
         return "needs a CUDA GPU"
-    if name == "fused" and compile:
+    if name != "fused":
+        return flashinfer_probe.obstacle(table()[name]().sampler, model, may_build=by_name)
+    if compile:
         return "has nothing for `compile` to compile"
-    return _try_triton(model) if name == "fused" else _try_flashinfer()
-
-
-def _try_triton(model: GPT) -> str | None:
     try:
-        from nanogpt_inference.kernels import obstacle
+        from nanogpt_inference.kernels.forward import obstacle
 
         return obstacle(model)
     except Exception as error:  # a missing package or compiler shows up as many kinds of error
-        return f"needs Triton and a C compiler ({repr(error)[:120]})"
-
-
-def _try_flashinfer() -> str | None:
-    # FlashInfer runs ninja. pip put that beside this Python, which is on the PATH only in an
-    # activated environment.
-    folders = os.get_exec_path()
-    if (scripts := sysconfig.get_path("scripts")) not in folders:
-        os.environ["PATH"] = os.pathsep.join([*folders, scripts])
-    patience = threading.Timer(20, warnings.warn, ["FlashInfer compiles on first use, for minutes"])
-    patience.start()
-    try:
-        from flashinfer.sampling import get_sampling_module
-
-        get_sampling_module()
-    except Exception as error:
-        return f"needs FlashInfer and nvcc ({repr(error)[:120]})"
-    finally:
-        patience.cancel()
-    return None
+        return f"needs Triton and a C compiler ({flashinfer_probe.cause_of(error)})"

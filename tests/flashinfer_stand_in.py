@@ -1,6 +1,6 @@
 """The three FlashInfer calls that sample.py makes, in torch, for machines without a GPU.
 
-As in FlashInfer, the random numbers depend on the seed, the offset and the row, and on nothing else.
+As in FlashInfer, the random numbers depend only on the seed, the offset and the row.
 """
 
 import sys

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from helpers import CUDA
 
 import sample
 from nanogpt_inference import load
@@ -19,7 +18,7 @@ def test_generate_stream_and_the_command_agree(out_dir, cli):
     (one,) = gpt.generate("ab", **options)
     assert gpt.generate(["你", "ab"], **options)[1].text == one.text != ""
     pieces = list(gpt.stream("ab", **options))
-    assert "".join(pieces) == one.text and (len(pieces) > 1 or CUDA)
+    assert "".join(pieces) == one.text and len(pieces) > 1
     flags = [
         "--max_new_tokens=30",
         "--temperature=3",
@@ -48,18 +47,17 @@ def test_scores_agree_with_generated_logprobs(out_dir):
 
 
 def test_it_keeps_its_cache_and_survives_an_abandoned_stream(out_dir):
-    gpt = load(out_dir)
+    gpt = load(out_dir, dtype="float32")
     expected, cache, graphs = (
-        gpt.generate("ab", seed=0, max_new_tokens=40),
+        gpt.generate("ab", seed=0, max_new_tokens=40, temperature=3),
         gpt.decoder.cache,
         dict(gpt.decoder.graphs),
     )
-    stream = gpt.stream("ab", seed=0, max_new_tokens=40)
+    stream = gpt.stream("ab", seed=0, max_new_tokens=40, temperature=3)
     first = next(stream)
-    assert gpt.generate("ab", seed=0, max_new_tokens=40) == expected
+    assert gpt.generate("ab", seed=0, max_new_tokens=40, temperature=3) == expected
     assert gpt.decoder.cache is cache and gpt.decoder.graphs == graphs
-    # There, the second prefill may round differently.
-    assert first + "".join(stream) == expected[0].text or CUDA
+    assert first + "".join(stream) == expected[0].text
     assert max(len(repr(x)) for x in (gpt, gpt.tokenizer, *expected, *gpt.score("ab" * 500))) < 200
 
 

@@ -2,13 +2,10 @@
 
 import pytest
 import torch
-from helpers import GPT2, GREEDY, NUMBERS, ROOT, tiny_model
+from helpers import GPT2, ROOT, tiny_model
 
 import sample
-from model import Decoder, Engine
 from nanogpt_inference import cpu
-from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint
 
 pytestmark = pytest.mark.skipif(not cpu.has_half_products(), reason="needs FBGEMM")
@@ -47,20 +44,6 @@ def test_a_matrix_outside_float16s_range_stays_in_float32():
     for name, w in model.state_dict().items():
         rounded = w.dim() == 2 and "c_fc" not in name and "wpe" not in name
         assert torch.equal(w, exact[name].half().float() if rounded else exact[name]), name
-
-
-@pytest.mark.parametrize(
-    ("n", "cache", "packed"), [(100, True, 0), (200, True, 9), (200, False, 0), (300, True, 0)]
-)
-def test_only_a_job_of_many_cached_steps_packs_and_its_text_is_the_same(n, cache, packed):
-    model, request = (
-        halved(tiny_model(device="cpu", block_size=250)),
-        Request(1, n, GREEDY, stop_at_eot=False),
-    )
-    job = Job(Decoder(model, Engine(cache=cache)), NUMBERS, ["1 2"], request)
-    first = list(job)
-    assert cpu.remarks(model) == [f"float16 weights ({packed} packed)"]
-    assert not packed or list(job) == first
 
 
 @pytest.mark.parametrize("packed", [0, 9])

@@ -251,7 +251,7 @@ def test_the_default_engine_steps_down(monkeypatch):
     engine("cuda_graphs", wide)
     with pytest.warns(UserWarning, match="cuda_graphs: fused serves heads up to 256"):
         assert engines.choose("auto", wide)[0] == "cuda_graphs"
-    monkeypatch.setitem(sys.modules, "flashinfer.sampling", None)
+    monkeypatch.setitem(sys.modules, "flashinfer.jit.sampling", None)
     with pytest.warns(UserWarning, match="needs FlashInfer") as notices:
         name, last_resort = engines.choose("auto", wide)
     assert (name, len(notices)) == ("kv_cache+graphs", 1)

@@ -7,12 +7,16 @@ from helpers import CUDA, DEVICE, GPT2, ROOT, collect, decoder, engine, needs_gp
 from model import Sampling
 from nanogpt_inference.loading import checkpoint, tokenizer
 
+# Prose and code that never change, so that errors can be compared from one release to the next.
+FILES = ["LICENSE", "tests/released/0.2.0/program.py", "tests/released/0.2.0/names.txt"]
+TEXT = "".join((ROOT / name).read_text() for name in FILES)
+
 
 @torch.no_grad()
 def log_probabilities(reference, name, dtype, lengths, n):
     """Ours and the reference's, (steps, V), along the sampled text of the first four rows."""
     model, tokens = checkpoint.load(GPT2, dtype=dtype, device=DEVICE)
-    text = tokens.encode((ROOT / "LICENSE").read_text() + (ROOT / "model.py").read_text())
+    text = tokens.encode(TEXT)
     prompts = [text[3 * i : 3 * i + length] for i, length in enumerate(lengths)]
     torch.manual_seed(0)
     made, logits = with_logits(
@@ -83,10 +87,7 @@ def test_tokenizer_matches_transformers():
     from transformers import AutoTokenizer
 
     ours, theirs = tokenizer.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
-    text = (
-        "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   "
-        + (ROOT / "model.py").read_text()
-    )
+    text = "It's  2 o'clock, I'LL  go\t🙂你好\r\n\n <|endoftext|> naïve #1   " + TEXT
     assert ours.encode(text) == theirs.encode(text)
     assert ours.decode(ours.encode(text)) == text
     assert (ours.eot, len(ours.pieces)) == (50256, 50257)

@@ -13,7 +13,6 @@ from helpers import GPT2, ROOT
 import bench
 import sample
 from nanogpt_inference.loading import checkpoint
-from nanogpt_inference.released import OldModules
 
 SAVED = ROOT / "tests/released"
 (FIRST_ROW, _) = SAMPLES = (SAVED / "0.1.0/samples.jsonl").read_text().splitlines()
@@ -75,11 +74,14 @@ def test_a_half_finished_output_file_goes_on_to_the_same_rows(cli, tmp_path):
     assert file.read_bytes() == finished
 
 
-@pytest.mark.parametrize("file", ["0.2.0/model.pt", "0.2.0/model-packed.pt"])
+@pytest.mark.parametrize("file", ["0.1.0/model.pt", "0.2.0/model.pt", "0.2.0/model-packed.pt"])
 def test_a_model_that_was_pickled_whole_runs(file):
     model = torch.load(SAVED / file, weights_only=False)
     logits = model(torch.tensor([[0, 1, 2]]))[0]
     assert logits.log_softmax(2)[0, 0].tolist() == pytest.approx(LOGPROBS, abs=0.01)
+    assert "LayerNorm((8,)" in repr(model)
+    made = model.generate(torch.tensor([[0, 1]]), 20, temperature=0)[0, 2:]
+    assert made.tolist() == json.loads(FIRST_ROW)["tokens"]
 
 
 def test_its_checkpoint_gives_the_same_numbers_and_rows(cli):
@@ -119,25 +121,11 @@ def test_the_package_beside_a_users_own_files(tmp_path):
     )
 
 
-def test_an_old_name_hides_nobodys_package(tmp_path, monkeypatch):
-    (tmp_path / "memory").mkdir()
-    (tmp_path / "memory/mine.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    (finder,) = [finder for finder in sys.meta_path if isinstance(finder, OldModules)]
-    assert list(finder.find_spec("memory").submodule_search_locations) == [str(tmp_path / "memory")]
-
-
-def test_the_start_up_hook_leaves_a_clone_its_own_package(tmp_path):
-    shutil.copytree(ROOT / "nanogpt_inference", tmp_path / "nanogpt_inference")
+def test_any_top_level_file_brings_the_old_modules_and_no_import_hook(tmp_path):
     code = (
-        "import site, sys\n"
-        "here = sys.path.pop(0)\n"  # which Python adds only after start-up
-        f"site.addsitedir({str(ROOT / 'nanogpt_inference')!r})\n"
-        "sys.path[:] = [here, *sys.path[:-1]]\n"
-        "import command, nanogpt_inference.released, prompts\n"
-        "print(command.__file__, prompts.__file__, sep='\\n')"
+        "import sys, torch\n"
+        "finders = [*sys.meta_path]\n"
+        "import model, prompts, nanogpt_inference.terminal.prompts as new\n"
+        "print(prompts is new, sys.meta_path == finders, sys.path[-1])"
     )
-    files = python(tmp_path, "-c", code).splitlines()
-    assert files == [
-        str(tmp_path / f"nanogpt_inference/terminal/{name}.py") for name in ("command", "prompts")
-    ]
+    assert python(tmp_path, "-c", code) == f"True True {ROOT / 'nanogpt_inference/old_names'}\n"

@@ -5,15 +5,12 @@ import io
 import os
 import subprocess
 import sys
-import sysconfig
-import types
 
 import pytest
 import torch
 from helpers import CUDA, GPT2, ROOT, assert_refused, records, scripted_checkpoint
 
 import sample
-from nanogpt_inference import engines
 from nanogpt_inference.loading.hub import pretrained_file
 from nanogpt_inference.terminal.output import SEPARATOR
 
@@ -222,17 +219,6 @@ def test_a_switch_shows_the_traceback(cli, monkeypatch):
     monkeypatch.setenv("NANOGPT_TRACEBACK", "1")
     with pytest.raises(ValueError, match="top_k"):
         cli(sample, "--top_k=-1")
-
-
-def test_flashinfer_finds_ninja_without_an_activated_environment(monkeypatch):
-    paths, flashinfer = [], types.ModuleType("flashinfer.sampling")
-    flashinfer.get_sampling_module = lambda: paths.extend(os.get_exec_path())
-    monkeypatch.setitem(sys.modules, "flashinfer.sampling", flashinfer)
-    monkeypatch.setenv("PATH", "/nowhere")
-    assert engines._try_flashinfer() is None and paths == [
-        "/nowhere",
-        sysconfig.get_path("scripts"),
-    ]
 
 
 def test_compile_without_a_compiler_is_refused(out_dir, tmp_path):

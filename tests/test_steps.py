@@ -169,7 +169,7 @@ if not torch.cuda.is_available():
     from nanogpt_inference import engines
     sys.modules["flashinfer"] = flashinfer_stand_in
     recorder.install(setattr)
-    engines._obstacle = lambda *_: None
+    engines._obstacle = lambda *_, **__: None
 import sample
 flags = sys.argv[1:]
 for name in ("baseline", "kv_cache", "sampling", "cuda_graphs"):

@@ -23,7 +23,7 @@ ROOT = STEPS.parent.parent
 sys.path.insert(0, str(ROOT))
 
 from configurator import parse, setting  # noqa: E402
-from model import GPT, Sampling, check  # noqa: E402
+from model import GPT, Sampling, check, device_of  # noqa: E402
 from nanogpt_inference import engines  # noqa: E402
 from nanogpt_inference.benchmark.peak import watch_memory  # noqa: E402
 from nanogpt_inference.loading import checkpoint  # noqa: E402
@@ -128,7 +128,7 @@ def timed(generate: Callable[[int], torch.Tensor], n: int) -> tuple[list[int], f
 
 
 def run(s: Settings, model: GPT, tokenizer: Tokenizer, prompt: list[int]) -> None:
-    device = model.lm_head.weight.device
+    device = device_of(model)
     gpu = device.type == "cuda"
     flashinfer = s.step >= 3 and has_flashinfer(model)
     if s.step == 4 and not gpu:

@@ -1,4 +1,8 @@
-"""From chunks of tokens to samples. It works on arrays, and on a single row only when that may have ended."""
+"""From chunks of tokens to samples.
+
+The host has about 2 µs for a token. So the collector gathers tokens in arrays, and looks at a
+single sample only when that may have ended, or is being shown.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,88 +23,115 @@ class Entry:
     sample: Sample
     request: Request
     ids: list[int]  # of the prompt
-    key: int  # of its first token's random numbers
+    key: int  # decides its first token's random numbers
 
 
 class Collector:
-    """A row has a seat here until its last token is read, which can be after its slot has a new owner."""
+    """A sample has a seat here until its last token is read, which can outlast its row."""
 
     def __init__(
         self, seats: int, tokenizer: Tokenizer, requests: Iterable[Request], logprobs: bool
     ) -> None:
-        self.tokenizer, self.entries, self.free = tokenizer, dict[int, Entry](), list(range(seats))
-        self.held = [
-            np.zeros((seats, HOLD + CHUNK), kind) for kind in (np.int32, np.float32)[: 1 + logprobs]
-        ]
-        self.count = np.zeros(seats, np.int64)  # of what is held
-        self.awaited = np.zeros(seats, np.int64)  # tokens until the row's limit
-        self.seats: dict[int, int] = {}  # by the id() of their samples
-        self.overflowed: set[int] = set()  # likewise
+        self.tokenizer = tokenizer
         self.may_end = _may_end(tokenizer, requests)
+        self.free = list(range(seats))
+        self.entries: dict[int, Entry] = {}  # by seat
+        self.seat_of: dict[int, int] = {}  # by the id() of a sample
+        self.overflowed: set[int] = set()  # the id() of each such sample
+
+        # For each seat: the tokens that its sample has not got yet, and any log-probabilities.
+        self.held = [np.zeros((seats, HOLD + CHUNK), np.int32)]
+        if logprobs:
+            self.held.append(np.zeros((seats, HOLD + CHUNK), np.float32))
+        self.count = np.zeros(seats, np.int64)  # of those
+        self.awaited = np.zeros(seats, np.int64)  # tokens until the sample's limit
 
     def seat(self, entries: list[Entry], left: np.ndarray) -> np.ndarray:
         seats = [self.free.pop() for _ in entries]
-        self.entries.update(zip(seats, entries, strict=True))
-        self.seats.update(zip([id(entry.sample) for entry in entries], seats, strict=True))
-        self.count[seats], self.awaited[seats] = 0, left
+        for seat, entry in zip(seats, entries, strict=True):
+            self.entries[seat] = entry
+            self.seat_of[id(entry.sample)] = seat
+        self.count[seats] = 0
+        self.awaited[seats] = left
         return np.array(seats)
 
     def absorb(self, seats: np.ndarray, chunk: list[np.ndarray], shown: Sample | None) -> list[int]:
-        """Take in a chunk, whose rows belong to `seats` (or -1), and return the seats that have ended.
+        """Take in a chunk, whose rows belong to `seats` or to -1. Return the seats that have ended.
 
         The sample `shown`, or every sample if that is None, is brought up to date.
         """
-        seats, chunk = seats[seats >= 0], [part[seats >= 0] for part in chunk]
-        steps = chunk[0].shape[1]
+        chunk = [part[seats >= 0] for part in chunk]
+        seats = seats[seats >= 0]
+        tokens = chunk[0]
+        steps = tokens.shape[1]
+        columns = self.count[seats, None] + np.arange(steps)
         for held, part in zip(self.held, chunk, strict=True):
-            held[seats[:, None], self.count[seats, None] + np.arange(steps)] = part
+            held[seats[:, None], columns] = part
         kept = np.minimum(self.awaited[seats], steps)
         self.count[seats] += kept
         self.awaited[seats] -= kept
-        due = (
-            self.may_end[chunk[0]].any(1) | (self.awaited[seats] == 0) | (self.count[seats] >= HOLD)
-        )
-        due |= True if shown is None else seats == self.seats.get(id(shown), -1)
-        return [seat for seat in seats[due].tolist() if self.settle(seat)]
+
+        if shown is not None:
+            due = self.may_end[tokens].any(1)
+            due |= self.awaited[seats] == 0
+            due |= self.count[seats] >= HOLD
+            due |= seats == self.seat_of.get(id(shown), -1)
+            seats = seats[due]
+        return [seat for seat in seats.tolist() if self.settle(seat)]
 
     def settle(self, seat: int) -> bool:
-        """Hand a seat's tokens to its sample. If that ends it, the seat is free again."""
+        """Hand a seat's tokens to its sample. If that ends it, free the seat and return True."""
         entry = self.entries[seat]
         ids, *logprobs = [held[seat, : self.count[seat]].tolist() for held in self.held]
         self.count[seat] = 0
         broken = -1 in ids
-        entry.sample.extend(
-            ids[: ids.index(-1)] if broken else ids, self.tokenizer, entry.request, *logprobs
-        )
-        if broken and not entry.sample.finish_reason:
+        if broken:
+            ids = ids[: ids.index(-1)]
+        entry.sample.extend(ids, self.tokenizer, entry.request, *logprobs)
+        if not entry.sample.finish_reason:
+            if not broken:
+                return False
             self.overflowed.add(id(entry.sample))
-        elif not entry.sample.finish_reason:
-            return False
         self.unseat(seat)
         return True
 
     def unseat(self, seat: int) -> Entry:
         entry = self.entries.pop(seat)
-        del self.seats[id(entry.sample)]
+        del self.seat_of[id(entry.sample)]
         self.free.append(seat)
         return entry
 
+    def unseat_all(self) -> list[Entry]:
+        """Bring every sample up to date, and return the entries of those that have not ended."""
+        return [self.unseat(seat) for seat in list(self.entries) if not self.settle(seat)]
+
+    def has_overflowed(self, sample: Sample) -> bool:
+        return id(sample) in self.overflowed
+
 
 def _may_end(tokenizer: Tokenizer, requests: Iterable[Request]) -> np.ndarray:
-    """For each id, and lastly for -1: can a sample end there? A few needless yeses do no harm.
-
-    A token completes a stop string only if it holds the last two bytes, or begins with the last one.
-    """
+    """For each id, and lastly for -1: can a sample end there? A needless yes does no harm."""
     may_end = np.zeros(len(tokenizer.pieces) + 1, bool)
     may_end[[*tokenizer.ends, -1]] = True
-    if stops := {stop[-2:] for request in requests for stop in request.stops}:
-        pairs = np.zeros((257, 256), bool)  # 256 stands before a token's first byte
-        for stop in stops:
-            pairs[[stop[0], 256] if len(stop) == 2 else slice(None), stop[-1]] = True
-        data = np.frombuffer(b"".join(tokenizer.pieces), np.uint8)
-        owner = np.arange(len(tokenizer.pieces)).repeat(
-            np.fromiter(map(len, tokenizer.pieces), np.int64)
-        )
-        before = np.where(np.diff(owner, prepend=-1) > 0, 256, np.roll(data, 1).astype(np.int64))
-        may_end[owner[pairs[before, data]]] = True
+    endings = {stop[-2:] for request in requests for stop in request.stops}
+    if endings:
+        may_end[_may_complete(tokenizer.pieces, endings)] = True
     return may_end
+
+
+def _may_complete(pieces: list[bytes], endings: set[bytes]) -> np.ndarray:
+    """The ids that hold the last two bytes of a stop string, or begin with its last byte."""
+    nothing = 256  # stands before a token's first byte
+    ends_a_stop = np.zeros((257, 256), bool)  # by the byte before, and the byte itself
+    for ending in endings:
+        if len(ending) == 1:
+            ends_a_stop[:, ending[0]] = True
+        else:
+            ends_a_stop[[ending[0], nothing], ending[1]] = True
+
+    data = np.frombuffer(b"".join(pieces), np.uint8)
+    lengths = np.fromiter(map(len, pieces), np.int64)
+    token_of_byte = np.arange(len(pieces)).repeat(lengths)
+    is_first = np.diff(token_of_byte, prepend=-1) > 0
+    before = np.where(is_first, nothing, np.roll(data, 1).astype(np.int64))
+    return token_of_byte[ends_a_stop[before, data]]

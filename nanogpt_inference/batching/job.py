@@ -1,37 +1,25 @@
 """From prompts to finished samples, in order."""
 
-import hashlib
-import threading
 import warnings
-from array import array
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import torch
 
-from nanogpt_inference import cpu
+from nanogpt_inference.backends.choice import backend_for
+from nanogpt_inference.batching import memory, seeds
 from nanogpt_inference.batching.collector import Entry
-from nanogpt_inference.batching.encoding import MAX_PROMPT_CHARACTERS as MAX_PROMPT_CHARACTERS
 from nanogpt_inference.batching.encoding import encode_prompts, named
-from nanogpt_inference.batching.memory import rows_that_fit
 from nanogpt_inference.batching.request import Request, Sample
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import GPT, Decoder
-
-SLOTS = defaultdict(lambda: 64, cuda=1024)  # by default; more add memory, but little throughput
-# For each decoder, the lock at which its jobs take turns.
-_turns: WeakKeyDictionary = WeakKeyDictionary()
+from nanogpt_inference.model import GPT, Decoder, dtype_of
 
 
 class Job:
     """A request over prompts, checked in full when it is made. Iterate to get samples in order.
 
-    `prompts` may be a mapping, whose keys then name the prompts in messages. `own` gives some prompts, by
-    index, a request of their own: it sets their length, sampling, stops, penalty and seed.
+    `prompts` may be a mapping, whose keys then name the prompts in messages. `own` gives some
+    prompts, by index, a request of their own, for their length, sampling, stops, penalty and seed.
     """
 
     def __init__(
@@ -42,54 +30,43 @@ class Job:
         request: Request,
         own: Mapping[int, Request] | None = None,
     ) -> None:
-        prompts, c = named(prompts), decoder.model.config
-        self.decoder, self.tokenizer, self.request, self.own = (
-            decoder,
-            tokenizer,
-            request,
-            own or {},
-        )
-        self.names, self.prompts = list(prompts), list(prompts.values())
-        self.total = len(prompts) * request.num_samples
-        if request.stride > c.block_size:
-            raise ValueError(f"`stride` must be at most the model's block_size, {c.block_size}")
-        self.ids, cropped = encode_prompts(tokenizer, prompts), []
-        for i, ids in enumerate(self.ids):
-            if len(ids) > c.block_size:
-                self.ids[i] = ids[-c.block_size :]
-                cropped.append(self.names[i])
+        block_size = decoder.model.config.block_size
+        if request.stride > block_size:
+            raise ValueError(f"`stride` must be at most the model's block_size, {block_size}")
+        prompts = named(prompts)
+        self.decoder = decoder
+        self.tokenizer = tokenizer
+        self.request = request
+        self.own = own or {}
+        self.names = list(prompts)
+        self.prompts = list(prompts.values())
+        self.total = len(prompts) * request.num_samples  # samples
+
+        self.ids = encode_prompts(tokenizer, prompts)
+        self._crop_to(block_size)
         check_ids(decoder.model, tokenizer, self.names, self.ids)
-        if cropped:
-            which = cropped[0] + (f" and {len(cropped) - 1} more" if cropped[1:] else "")
-            warnings.warn(
-                f"{which}: over {c.block_size} tokens, so only the end is used", stacklevel=2
-            )
         self.length = max(
             len(ids) + self.request_of(i).max_new_tokens for i, ids in enumerate(self.ids)
         )
-        self.batch_size = self._plan()
+        self.batch_size = memory.batch_size_for(decoder, request, self.total, self.length)
+
         self.seed: int | None = None  # of the latest run
         self.row_steps = 0  # of all runs: the steps taken, times the rows in each
-        self._origins: list[tuple[bytes, int]] = []  # each prompt's hash, and its earlier samples
-        self._repeats: Counter[bytes] = Counter()
-        self._last_first = 0
+        self._latest_first = 0  # the first sample of the latest call of `growing`
+        self._torch_seed = 0  # `torch.initial_seed()` when the latest run began
 
     def request_of(self, prompt_index: int) -> Request:
         return self.own.get(prompt_index, self.request)
 
-    def _plan(self) -> int:
-        fits, request = rows_that_fit(self.decoder, self.length), self.request
-        if request.num_samples > 1 and 1 < fits < self.total:
-            fits -= 1  # for the spare slot
-        size = request.batch_size or min(fits, SLOTS[self.decoder.device.type])
-        if not request.batch_size and size > request.num_samples:
-            size -= size % request.num_samples  # so that a prompt's samples start together
-        size = min(size, self.total)
-        if fits < 1:
-            raise ValueError("not even one sample fits in memory: lower `max_new_tokens`")
-        if size > fits:
-            raise ValueError(f"{size} samples do not fit in memory: lower `batch_size` to {fits}")
-        return size
+    def _crop_to(self, block_size: int) -> None:
+        cropped = [i for i, ids in enumerate(self.ids) if len(ids) > block_size]
+        for i in cropped:
+            self.ids[i] = self.ids[i][-block_size:]
+        if cropped:
+            others = f" and {len(cropped) - 1} more" if len(cropped) > 1 else ""
+            which = self.names[cropped[0]] + others
+            message = f"{which}: over {block_size} tokens, so only the end is used"
+            warnings.warn(message, stacklevel=3)
 
     def __iter__(self) -> Iterator[Sample]:
         for batch in self.batches(range(self.total)):
@@ -100,12 +77,13 @@ class Job:
     ) -> Iterator[list[Sample]]:
         """The samples with these rising numbers, as they become ready.
 
-        After each chunk, `watch` sees those that are begun and not yet handed out. The first is up to date.
+        After each chunk, `watch` sees those that are begun and not yet handed out. The first of
+        them is up to date.
         """
-        self._start(anew=True)
+        self._begin(new_run=True)
         scheduler = self._scheduler(map(self._entry, numbers), self.batch_size, self.total)
-        while scheduler.upcoming or scheduler.waiting:
-            with self._my_turn():
+        while scheduler.busy:
+            with self.decoder.lock:  # so that another thread's job does not displace every chunk
                 while not (ready := scheduler.ready()):
                     self._advance(scheduler, show_all=False)
                     if watch:
@@ -113,9 +91,9 @@ class Job:
             yield ready
 
     def run(self, first: int, watch: Callable[[list[Sample]], None] | None = None) -> list[Sample]:
-        """The `batch_size` samples from number `first` on. `watch` sees them all, each time they grow."""
+        """The `batch_size` samples from number `first` on. `watch` sees them as they grow."""
         samples: list[Sample] = []
-        with self._my_turn():
+        with self.decoder.lock:
             for samples in self.growing(first):
                 if watch:
                     watch(samples)
@@ -123,28 +101,48 @@ class Job:
 
     def growing(self, first: int = 0) -> Iterator[list[Sample]]:
         """What `run` shows to its `watch`."""
-        self._start(anew=first <= self._last_first)  # going on to the next batch is the same run
-        self._last_first = first
-        entries = [
-            self._entry(number) for number in range(first, min(first + self.batch_size, self.total))
-        ]
-        scheduler = self._scheduler(iter(entries), len(entries), len(entries))
+        going_on = first > self._latest_first and not seeds.torch_was_seeded_since(self._torch_seed)
+        self._begin(new_run=not going_on)
+        self._latest_first = first
+        numbers = range(first, min(first + self.batch_size, self.total))
+        entries = [self._entry(number) for number in numbers]
         samples = [entry.sample for entry in entries]
-        while scheduler.upcoming or scheduler.waiting:
-            with self._my_turn():
-                self._advance(scheduler, show_all=True)
+        scheduler = self._scheduler(iter(entries), len(entries), len(entries))
+        while scheduler.busy:
+            self._advance(scheduler, show_all=True)
             scheduler.ready()
             yield samples
 
-    def _scheduler(self, entries: Iterator[Entry], slots: int, total: int) -> Scheduler:
-        requests, spare = (
-            [self.request, *self.own.values()],
-            self.request.num_samples > 1 and total > slots,
+    def _begin(self, new_run: bool) -> None:
+        """A request with no seed takes one from torch for each run."""
+        if self.seed is not None and (not new_run or self.request.seed is not None):
+            return
+        seed = seeds.seed_from_torch() if self.request.seed is None else self.request.seed
+        own_seeds = {i: own.seed for i, own in self.own.items() if own.seed is not None}
+        self.seed = seed
+        self._torch_seed = torch.initial_seed()
+        self._keys = seeds.Keys(
+            self.ids, lambda index: own_seeds.get(index, seed), self.request.num_samples
         )
-        return Scheduler(self.decoder, self.tokenizer, entries, requests, slots, self.length, spare)
 
-    def _my_turn(self) -> AbstractContextManager:
-        return _turns.setdefault(self.decoder, threading.RLock())
+    def _entry(self, number: int) -> Entry:
+        prompt_index, sample_index = divmod(number, self.request.num_samples)
+        logprobs: list[float] | None = [] if self.request.logprobs else None
+        sample = Sample(prompt_index, sample_index, self.prompts[prompt_index], logprobs=logprobs)
+        key = self._keys.key(prompt_index, sample_index)
+        return Entry(sample, self.request_of(prompt_index), self.ids[prompt_index], key)
+
+    def _scheduler(self, entries: Iterator[Entry], rows: int, samples: int) -> Scheduler:
+        plan = memory.Plan(
+            rows=rows,
+            spare=self.request.num_samples > 1 and samples > rows,
+            length=self.length,
+            capacity=memory.capacity_for(
+                self.decoder.model, backend_for(self.decoder), self.length
+            ),
+        )
+        requests = [self.request, *self.own.values()]
+        return Scheduler(self.decoder, self.tokenizer, entries, requests, plan)
 
     def _advance(self, scheduler: Scheduler, show_all: bool) -> None:
         if sample := scheduler.overflowed():
@@ -152,57 +150,20 @@ class Job:
         before = scheduler.row_steps
         scheduler.turn(show_all)
         self.row_steps += scheduler.row_steps - before
-        if self.decoder.device.type == "cpu":
-            steps_left = self._cached_steps - scheduler.row_steps / self.batch_size
-            cpu.pack_as_it_pays(self.decoder.model, steps_left)
-
-    @cached_property
-    def _cached_steps(self) -> float:
-        """The most decode steps that the job can take, less what its prefills lose with packed weights."""
-        if not self.decoder.engine.cache or self.length > self.decoder.model.config.block_size + 1:
-            return 0  # whole windows, run again and again, outweigh any such steps
-        tokens = sum(self.request_of(i).max_new_tokens for i in range(len(self.ids)))
-        return tokens * self.request.num_samples / self.batch_size - sum(map(len, self.ids)) / 64
-
-    def _start(self, anew: bool) -> None:
-        if self.seed is None or (anew and self.request.seed is None):
-            drawn = self.request.seed is None
-            self.seed = int(torch.randint(2**62, (), device="cpu")) if drawn else self.request.seed
-            self._origins, self._repeats = [], Counter()
-
-    def _entry(self, number: int) -> Entry:
-        """A sample's key comes from the seed, its prompt's tokens, and its number among their samples."""
-        index, n = divmod(number, self.request.num_samples)
-        while len(self._origins) <= index:  # hashed only now, while the device is busy
-            i = len(self._origins)
-            seed = self.seed if self.request_of(i).seed is None else self.request_of(i).seed
-            source = f"{seed} ".encode() + array("i", self.ids[i]).tobytes()
-            origin = hashlib.blake2b(source, digest_size=16).digest()
-            self._origins.append((origin, self._repeats[origin]))
-            self._repeats[origin] += self.request.num_samples
-        origin, earlier = self._origins[index]
-        key = hashlib.blake2b(origin + b"%d" % (earlier + n), digest_size=8).digest()
-        sample = Sample(
-            index, n, self.prompts[index], logprobs=[] if self.request.logprobs else None
-        )
-        return Entry(
-            sample, self.request_of(index), self.ids[index], int.from_bytes(key, "little") >> 2
-        )
 
 
 def check_ids(
     model: GPT, tokenizer: Tokenizer, names: Sequence[str], texts: Sequence[list[int]]
 ) -> None:
-    n_tokens = model.config.n_tokens or model.config.vocab_size
-    if len(tokenizer.pieces) > n_tokens:  # or else no id can be out of range
-        for name, ids in zip(names, texts, strict=True):
-            if ids and max(ids) >= n_tokens:
-                raise ValueError(
-                    f"{name} has the token id {max(ids)}, and the model only {n_tokens} ids"
-                )
+    known = model.config.unpadded_vocab_size
+    if len(tokenizer.pieces) <= known:  # then no id can be out of range
+        return
+    for name, ids in zip(names, texts, strict=True):
+        if ids and max(ids) >= known:
+            raise ValueError(f"{name} has the token id {max(ids)}, and the model only {known} ids")
 
 
 def overflow(model: GPT, name: str) -> FloatingPointError:
-    dtype = model.lm_head.weight.dtype
+    dtype = dtype_of(model)
     remedy = "set `dtype` to bfloat16 or float32" if dtype == torch.half else "check the weights"
     return FloatingPointError(f"{name}: the logits are NaN or infinite in {dtype}: {remedy}")

@@ -1,9 +1,11 @@
 """Share a job among the processes that torchrun starts. Alone, a process is rank 0 of 1."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -55,7 +57,7 @@ class Ranks:
     def run(
         self, job: Any, output: Any, first: int = 0, check: Callable[[], None] = lambda: None
     ) -> None:
-        """Run a `Job` or `Scoring` from number `first` on. The rank that has the output writes all, in order.
+        """Run a `Job` or `Scoring` from number `first` on. The rank with the output writes it all.
 
         `check` is called between chunks, and may raise KeyboardInterrupt.
         """
@@ -72,34 +74,41 @@ class Ranks:
             for batch in job.batches(range(first, job.total), watch):
                 output.write(batch)
             return
-        # The ranks take blocks in turn and meet after each. A rank's later blocks are under way by then.
-        even_share = -(-(job.total - first) // self.size)
-        block = job.batch_size = max(1, min(*self.gather(job.batch_size), even_share))
-        rounds = range(first, job.total, block * self.size)
-        blocks = [range(job.total)[start + self.rank * block :][:block] for start in rounds]
-        batches = job.batches((number for numbers in blocks for number in numbers), watch)
+
+        # The ranks meet after each block, so that the output can be written in order. By then a
+        # rank has begun its next blocks, and keeps what has ended in `made`.
+        blocks = self._my_blocks(job, first)
+        batches = job.batches(chain.from_iterable(blocks), watch)
         made: list[Any] = []
-        for numbers in blocks:
-            failure = None
+        for block in blocks:
+            failure: BaseException | None = None
             try:
-                while len(made) < len(numbers):
+                while len(made) < len(block):
                     made += next(batches)
             except (*REFUSALS, KeyboardInterrupt) as error:
                 failure = error
-            results, made = self.gather((made[: len(numbers)], failure)), made[len(numbers) :]
-            if interrupt := next((e for _, e in results if isinstance(e, KeyboardInterrupt)), None):
-                ahead = sum(
-                    self.gather(made + [sample for sample in begun if sample.finish_reason]), []
-                )
-                ended = [sample for samples, _ in results for sample in samples] + ahead
+            results = self.gather((made[: len(block)], failure))
+            del made[: len(block)]
+
+            interrupts = [error for _, error in results if isinstance(error, KeyboardInterrupt)]
+            if interrupts:  # save every sample that has ended, on any rank
+                ahead = self.gather(made + [sample for sample in begun if sample.finish_reason])
+                ended = chain(*(samples for samples, _ in results), *ahead)
                 if output:
-                    output.write(
-                        sorted(ended, key=lambda s: (s.prompt_index, getattr(s, "sample_index", 0)))
-                    )
-                raise interrupt
+                    output.write(sorted(ended, key=lambda sample: sample.place))
+                raise interrupts[0]
             with self.together():
                 for samples, failure in results:
                     if output:
                         output.write(samples)
                     if failure:
                         raise failure
+
+    def _my_blocks(self, job: Any, first: int) -> list[range]:
+        """The job's numbers are dealt out in blocks, each the size of the smallest rank's batch."""
+        even_share = math.ceil((job.total - first) / self.size)
+        size = max(1, min(*self.gather(job.batch_size), even_share))
+        job.batch_size = size
+        deals = range(first, job.total, size * self.size)
+        starts = [deal + self.rank * size for deal in deals]
+        return [range(start, min(start + size, job.total)) for start in starts]

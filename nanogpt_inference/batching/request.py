@@ -1,5 +1,6 @@
 """What is asked of each prompt, and the sample that comes of it."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -33,8 +34,10 @@ class Request:
         check("num_samples", self.num_samples, 1)
         check("max_new_tokens", self.max_new_tokens, 0, MAX_NEW_TOKENS)
         check("stride", self.stride, 1)
-        check("batch_size", 1 if self.batch_size is None else self.batch_size, 1, MAX_BATCH_SIZE)
-        check("seed", 0 if self.seed is None else self.seed, -(2**63), 2**63 - 1)
+        if self.batch_size is not None:
+            check("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        if self.seed is not None:
+            check("seed", self.seed, -(2**63), 2**63 - 1)
         check("repetition_penalty", self.repetition_penalty, 1e-6, 1e6, whole=False)
         if not hasattr(self.sampling, "limits"):
             raise ValueError(f"sampling must be a Sampling, not {self.sampling!r}")
@@ -75,6 +78,11 @@ class Sample:
     def text(self) -> str:
         return self.data.decode(errors="replace")
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """In the job's order."""
+        return self.prompt_index, self.sample_index
+
     def __repr__(self) -> str:
         prompt, text = shortened(self.prompt), shortened(self.text)
         return f"Sample(prompt={prompt}, text={text}, finish_reason={self.finish_reason!r})"
@@ -82,39 +90,76 @@ class Sample:
     def extend(
         self, ids: list[int], tokenizer: Tokenizer, request: Request, logprobs: Sequence[float] = ()
     ) -> None:
-        """Add tokens, and end the sample if they call for it. How they come in chunks does not matter."""
-        for end in tokenizer.ends if request.stop_at_eot else ():
-            if end in ids:
-                ids, self.finish_reason = ids[: ids.index(end)], "stop"
+        """Add tokens, and end the sample if they call for it. Any chunks give the same result."""
+        end_tokens = tokenizer.ends if request.stop_at_eot else ()
+        for end_token in end_tokens:
+            if end_token in ids:
+                ids = ids[: ids.index(end_token)]
+                self.finish_reason = "stop"
         searched = len(self.data)
         self.tokens += ids
         self.data += tokenizer.to_bytes(ids)
-        found = []
-        for stop in request.stops:
-            if (start := self.data.find(stop, max(0, searched - len(stop)))) >= 0:
-                found.append((start + len(stop), start))
-        if found:
-            cut, end = min(found)[1], len(self.data)  # the stop string that was complete first
-            while self.tokens and (end := end - len(tokenizer.pieces[self.tokens[-1]])) >= cut:
-                self.tokens.pop()
-            self.data, self.finish_reason = self.data[:cut], "stop"
-        elif not self.finish_reason and len(self.tokens) == request.max_new_tokens:
+        if request.stops:
+            self._cut_at_a_stop_string(request.stops, searched, tokenizer)
+        if not self.finish_reason and len(self.tokens) == request.max_new_tokens:
             self.finish_reason = "length"
         if self.logprobs is not None:
             self.logprobs += logprobs
             del self.logprobs[len(self.tokens) :]
 
+    def _cut_at_a_stop_string(
+        self, stops: tuple[bytes, ...], searched: int, tokenizer: Tokenizer
+    ) -> None:
+        """The first `searched` bytes hold no whole one. The one that is complete first counts."""
+        found = []
+        for stop in stops:
+            start = self.data.find(stop, max(0, searched - len(stop)))
+            if start >= 0:
+                found.append((start + len(stop), start))
+        if not found:
+            return
+        _, cut = min(found)
+        end = len(self.data)
+        while self.tokens:  # drop the tokens that begin at the cut or after it
+            end -= len(tokenizer.pieces[self.tokens[-1]])
+            if end < cut:
+                break
+            self.tokens.pop()
+        self.data = self.data[:cut]
+        self.finish_reason = "stop"
+
     def settled(self, request: Request) -> bytes:
         """The data that is here to stay: without an ending that could become a stop string."""
-        end, data = len(self.data), memoryview(self.data)
-        for stop in () if self.finish_reason else request.stops:
-            start = max(0, len(data) - len(stop))
-            while 0 <= (start := self.data.find(stop[:1], start, end)) and not stop.startswith(
-                data[start:]
-            ):
-                start += 1
-            end = end if start < 0 else start
-        return self.data[:end]
+        if self.finish_reason:
+            return self.data
+        ends = [_start_of_partial(stop, self.data) for stop in request.stops]
+        return self.data[: min(ends, default=None)]
+
+
+def _start_of_partial(stop: bytes, data: bytes) -> int:
+    """Where the longest ending of `data` that could grow into `stop` starts, or else its end."""
+    start = data.find(stop[:1], max(0, len(data) - len(stop)))
+    while start >= 0:
+        if stop.startswith(memoryview(data)[start:]):
+            return start
+        start = data.find(stop[:1], start + 1)
+    return len(data)
+
+
+class TextStream:
+    """One sample's text in pieces, as it grows. A piece never ends inside a character."""
+
+    def __init__(self, sample: Sample, request: Request) -> None:
+        self.sample = sample
+        self.request = request
+        self.characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.bytes_read = 0
+
+    def read(self) -> str:
+        """What has settled since the last call."""
+        new = self.sample.settled(self.request)[self.bytes_read :]
+        self.bytes_read += len(new)
+        return self.characters.decode(new, final=bool(self.sample.finish_reason))
 
 
 def shortened(text: str) -> str:

@@ -1,97 +1,98 @@
-"""What the scheduler keeps on the device for each slot."""
+"""What the scheduler keeps on the device for each row."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.batching import draws
-from nanogpt_inference.model import Batch
+from nanogpt_inference.batching.passes import spread
+from nanogpt_inference.kernels.operands import RowFields
+from nanogpt_inference.model import round_up
 
 CHUNK = 16  # the most steps between two reads
 
 
-class Rows(Batch):
-    """A `Batch` whose rows have their own settings, and park themselves when they end.
+class Ints(NamedTuple):
+    """The rows' integer fields, as arrays or tensors. `RowFields` and `Batch` explain them."""
 
-    `tokens` holds each row's window. A parked row stays at position 0, where attention costs nothing.
-    """
+    left: Any
+    pos: Any
+    last: Any
+    length: Any
+    key: Any
+    top_k: Any
+    end: Any
+    cursor: Any
 
-    def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
-        self.tokens = torch.zeros(slots, capacity + 1, dtype=torch.long, device=device)
+
+class Floats(NamedTuple):
+    temperature: Any
+    top_p: Any
+    penalty: Any
+
+
+ZERO_WHEN_PARKED = slice(Ints._fields.index("last") + 1)  # left, pos and last
+
+
+class Rows(RowFields):
+    """The fields lie in two tensors, so that a row comes, moves or parks in few operations."""
+
+    def __init__(self, size: int, capacity: int, device: torch.device) -> None:
+        self.device = device
+        self.tokens = torch.zeros(size, capacity + 1, dtype=torch.long, device=device)
         self.seed = self.tokens.new_zeros(1)
-        # One tensor for each type, so that a row comes, moves or parks in one operation.
-        aligned = slots + -slots % 16
-        self.whole = self.tokens.new_zeros(8, aligned)
-        self.real = torch.zeros(3, aligned, dtype=torch.float32, device=device)
-        # Tokens since the last read; -1 for broken logits.
-        self.made = self.tokens.new_zeros(slots, CHUNK)
-        self.logprobs = self.real.new_zeros(slots, CHUNK)
-        self._name_the_fields(slots)
+        aligned = round_up(size, 16)  # or Triton would compile again for each alignment of a field
+        self.ints = self.tokens.new_zeros(len(Ints._fields), aligned)
+        self.floats = self.tokens.new_zeros(len(Floats._fields), aligned, dtype=torch.float32)
+        self.made = self.tokens.new_zeros(size, CHUNK)
+        self.logprobs = self.floats.new_zeros(size, CHUNK)  # of the tokens in `made`
+        self._name_the_fields(size)
 
     def _name_the_fields(self, n: int) -> None:
-        (
-            self.left,  # tokens still to make: 0 if the row is parked
-            self.pos,
-            last,
-            self.length,
-            self.key,  # of the next token's random numbers
-            self.top_k,
-            self.end,  # the token that parks the row, or -1
-            self.cursor,  # where in `made` the next token goes
-        ) = self.whole[:, :n].unbind()
-        self.last = last[:, None]
-        # Temperature 0 is greedy.
-        self.temperature, self.top_p, self.penalty = self.real[:, :n].unbind()
+        vars(self).update(Ints(*self.ints[:, :n])._asdict())
+        vars(self).update(Floats(*self.floats[:, :n])._asdict())
+        self.last = self.last[:, None]
 
     def first(self, n: int) -> "Rows":
+        """A view of the first `n` rows."""
         view = copy.copy(self)
-        view.tokens, view.made, view.logprobs = self.tokens[:n], self.made[:n], self.logprobs[:n]
+        view.tokens = self.tokens[:n]
+        view.made = self.made[:n]
+        view.logprobs = self.logprobs[:n]
         view._name_the_fields(n)
         return view
 
-    def put(self, values: Any) -> Tensor:
-        """An array on the device, without waiting for the steps that are queued there."""
-        tensor = torch.from_numpy(np.ascontiguousarray(values))
-        if self.tokens.is_cuda:
-            return tensor.pin_memory().to(self.tokens.device, non_blocking=True)
-        return tensor.to(self.tokens.device)
+    def admit(self, rows: np.ndarray, ids: np.ndarray, ints: Ints, floats: Floats) -> None:
+        """Give these rows new owners, whose windows lie end to end in `ids`."""
+        row, pos = spread(rows, ints.length)
+        places, tokens = put(np.stack([row * self.tokens.size(1) + pos, ids]), self.device)
+        self.tokens.view(-1).index_copy_(0, places, tokens)
 
-    def admit(
-        self,
-        slots: np.ndarray,
-        lengths: np.ndarray,
-        ids: np.ndarray,
-        whole: np.ndarray,
-        real: np.ndarray,
-    ) -> None:
-        """`ids` are the windows end to end, `whole` is (left, key, top_k, end), and `real` is as ours."""
-        slot, pos = spread(slots, lengths)
-        places = self.put(np.stack([slot * self.tokens.size(1) + pos, ids]))
-        self.tokens.view(-1).index_copy_(0, places[0], places[1])
-        last = ids[lengths.cumsum() - 1]
-        fields = self.put(
-            np.stack([slots, whole[0], lengths - 1, last, lengths, *whole[1:], 0 * slots])
-        )
-        self.whole.index_copy_(1, fields[0], fields[1:])
-        self.real.index_copy_(1, fields[0], self.put(real))
-        self.seed.copy_(fields[5, :1])
+        sent = put(np.stack([rows, *ints]), self.device)
+        targets, fields = sent[0], sent[1:]
+        self.ints.index_copy_(1, targets, fields)
+        self.floats.index_copy_(1, targets, put(np.array(floats, np.float32), self.device))
+        self.seed.copy_(Ints(*fields).key[:1])
 
-    def park(self, slots: np.ndarray) -> None:
-        self.whole[:3].index_fill_(1, self.put(slots), 0)
+    def park(self, rows: np.ndarray) -> None:
+        self.ints[ZERO_WHEN_PARKED].index_fill_(1, put(rows, self.device), 0)
 
     def move(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        source, target = self.put(np.stack([sources, targets]))
+        source, target = put(np.stack([sources, targets]), self.device)
         self.tokens[target] = self.tokens[source]
-        self.whole[:, target], self.real[:, target] = self.whole[:, source], self.real[:, source]
-        self.whole[:3].index_fill_(1, source, 0)
+        self.ints[:, target] = self.ints[:, source]
+        self.floats[:, target] = self.floats[:, source]
+        self.park(sources)
 
     def slide(self, block_size: int, stride: int) -> None:
         """Drop the oldest tokens of every window that has outgrown the block."""
         dropped = (self.pos == block_size) * stride
-        self.tokens.copy_(self.read(self.length - dropped, self.tokens.size(1)))
+        kept = self.read(back=self.length - dropped, n=self.tokens.size(1))
+        self.tokens.copy_(kept)
         self.pos -= dropped
         self.length -= dropped
 
@@ -99,20 +100,16 @@ class Rows(Batch):
         return draws.draw(x, self.key)
 
     def append(self, token: Tensor, logits: Tensor) -> None:
-        token = token.long().where(logits.amax(1).abs() < torch.inf, -1)
+        finite = logits.amax(1).abs() < torch.inf
+        token = token.long().where(finite, -1)
         self.made.scatter_(1, self.cursor[:, None], token[:, None])
         self.cursor += 1
         self.key += 1
+
+        # A row that ends here parks itself: multiplying by `going` sets its fields to 0.
         going = (self.left > 1) & (token >= 0) & (token != self.end)
         self.left.sub_(1).mul_(going)
         self.pos.add_(1).mul_(going)
         self.last.copy_((token * going)[:, None])
         self.length.copy_(self.pos + 1)
         self.tokens.scatter_(1, self.pos[:, None], self.last)
-
-
-def spread(slots: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For texts that lie end to end: each token's slot, and its position in its text."""
-    return slots.repeat(lengths), np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(
-        lengths
-    )

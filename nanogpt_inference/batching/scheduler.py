@@ -1,26 +1,43 @@
-"""Keep every row busy: samples come and go through a table of slots.
+"""Keep every row of the batch busy: samples come and go through a table of rows.
 
-Each turn admits prompts to the free slots, shrinks the batch if it can, queues a chunk of steps, and reads
-the chunk before it. Every decision goes by counts, never by the clock, so that a job repeats exactly.
+Follow one prompt through. The job makes an `Entry` for each of its samples. When a row is free, the
+entry is admitted to it: its tokens and settings go to the device, and all but its last token are
+prefilled. From then on it takes the same steps as every other row, and each step adds a token to it
+on the device. After a chunk of steps the host reads the new tokens, and the collector adds them to
+the sample. At an end token, a stop string or its limit, the sample ends: its row is parked, and is
+free for the next entry. The sample then waits until all before it have ended, and leaves in order.
+When no entries are left, the remaining rows move to the front and the batch shrinks.
+
+Every decision goes by counts, never by the clock, so that a job repeats exactly.
 """
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
+from nanogpt_inference.batching.admission import fields_of, window_of
 from nanogpt_inference.batching.collector import Collector, Entry
-from nanogpt_inference.batching.memory import window_size
+from nanogpt_inference.batching.memory import Plan
 from nanogpt_inference.batching.request import Request, Sample
 from nanogpt_inference.batching.rows import CHUNK
-from nanogpt_inference.batching.table import Mode, Table, Wait, table_of
+from nanogpt_inference.batching.table import Table, Wait, table_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 
-BUSY_CHUNK = 4  # steps between reads while prompts wait for a slot
-GRAPH_SIZES = (1, 8, 32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)  # that a batch shrinks to
-BACKLOG = 64  # times the slots, and at least 4,096: samples that may wait for an earlier one to end
+BUSY_CHUNK = 4  # steps between reads while prompts wait for a row, or the batch is large
+LARGE_BATCH = 128
+BACKLOG = 64  # samples that may wait for an earlier one, for each row or as if there were 64 rows
+FREE = -1  # in place of a seat
+
+
+class Chunk(NamedTuple):
+    """Steps whose tokens the host has not read yet."""
+
+    seats: np.ndarray  # whose they are, for each row
+    wait: Wait
 
 
 class Scheduler:
@@ -30,183 +47,54 @@ class Scheduler:
         tokenizer: Tokenizer,
         entries: Iterator[Entry],
         requests: Sequence[Request],
-        slots: int,
-        length: int,
-        spare: bool,
+        plan: Plan,
     ) -> None:
-        """`requests` are those of all entries. A `spare` slot keeps a prompt for its later samples."""
-        self.decoder, self.tokenizer, self.pending = decoder, tokenizer, entries
-        self.slots, self.length, self.spare, self.stride = slots, length, spare, requests[0].stride
-        self.block, self.vocab_size = (
-            decoder.model.config.block_size,
-            decoder.model.config.vocab_size,
-        )
-        self.mode = _mode(requests, self.vocab_size)
-        self.collector = Collector(2 * slots, tokenizer, requests, self.mode.logprobs)
-        self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
-        self.again: deque[Entry] = deque()  # those that lost their slot
+        """`requests` are those of all entries."""
+        self.decoder = decoder
+        self.tokenizer = tokenizer
+        self.requests = requests
+        self.plan = plan
+        self.config = decoder.model.config
+        self.stride = requests[0].stride
+        self.row_steps = 0  # the steps taken, times the rows in each
+
+        self.entries = entries
         self.upcoming = next(entries, None)
-        self.token, self.in_spare = object(), list[int]()
-        # For each slot, as they will be once the queued steps have run:
-        self.seat = np.full(slots, -1)  # in the collector; -1 if the slot is free
-        self.size = np.zeros(slots, np.int64)  # of the window
-        self.left = np.zeros(slots, np.int64)  # steps until the row's limit
-        self.unread: tuple[np.ndarray, Wait] | None = None
-        self.row_steps = 0
+        self.displaced: deque[Entry] = deque()  # those that lost their row to another job
+        self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
+        self.collector = Collector(2 * plan.rows, tokenizer, requests, requests[0].logprobs)
+        self.unread: Chunk | None = None
+        self.mark = object()  # shows that the table is still ours
+        self.in_spare_row: list[int] = []  # the prompt that is cached there
+
+        # For each row, as it will be once the queued steps have run:
+        self.seat = np.full(plan.rows, FREE)  # in the collector
+        self.length = np.zeros(plan.rows, np.int64)  # of its window
+        self.left = np.zeros(plan.rows, np.int64)  # steps until its limit
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.upcoming or self.waiting)
 
     def turn(self, show_all: bool) -> None:
-        """Afterwards the first waiting sample is up to date, or with `show_all` every one."""
+        """Take one turn with the decoder: admit entries, queue a chunk of steps, and read one.
+
+        Afterwards the first waiting sample is up to date, or with `show_all` every one.
+        """
         with self.decoder.claim():
-            table = table_of(self.decoder, self.slots + self.spare, self.length)
-            if table.user is not self.token:
+            table = table_of(self.decoder, self.plan.rows + self.plan.spare, self.plan.capacity)
+            if table.user is not self.mark:
                 self._take_over(table)
             self._admit(table)
-            late, self.unread = self.unread, None
-            if live := int((self.seat >= 0).sum()):
-                # Else the device runs ahead.
-                at_once = self.row_steps == 0 or not self.decoder.engine.graphs
-                most = 1 if at_once else BUSY_CHUNK if self.upcoming or live > 128 else CHUNK
-                n = self._shrink(table, live)
-                steps = self._steps(table, n, most)
-                self.unread = self.seat[:n].copy(), table.read_later(n, steps, self.mode)
-                # The limit needs no reading: these slots are free already.
-                self.seat[self.left <= 0] = -1
-                if at_once:
-                    late, self.unread = self.unread, None
-            if late:
-                self._read(table, *late, show_all)
-
-    def _take_over(self, table: Table) -> None:
-        """The table is new, or another job has used it: every row in progress must be admitted again."""
-        table.reset(self.token, self.mode, self.length)
-        self.in_spare = []
-        self.seat[:] = -1
-        if self.unread:
-            self.collector.absorb(self.unread[0], self.unread[1](), None)
-        for seat in list(self.collector.entries):
-            if not self.collector.settle(seat):
-                self.again.append(self.collector.unseat(seat))
-        self.unread = None
-
-    def _next_entries(self) -> Iterator[Entry]:
-        while self.again:
-            yield self.again.popleft()
-        while self.upcoming and len(self.waiting) < max(BACKLOG * self.slots, 64 * BACKLOG):
-            entry, self.upcoming = self.upcoming, next(self.pending, None)
-            self.waiting.append(entry.sample)
-            if entry.request.max_new_tokens:
-                yield entry
-            else:
-                entry.sample.finish_reason = "length"
-
-    def _admit(self, table: Table) -> None:
-        free = np.flatnonzero(self.seat < 0)
-        if not (entries := list(islice(self._next_entries(), len(free)))):
-            return
-        slots, windows, whole, real = free[: len(entries)], [], [], []
-        for entry in entries:
-            request, made, window = entry.request, entry.sample.tokens, entry.ids
-            if made:
-                window = (window + made)[
-                    -window_size(len(window) + len(made), self.block, self.stride) :
-                ]
-            k, p = request.sampling.limits(self.vocab_size)
-            end = self.tokenizer.ends[0] if request.stop_at_eot and self.tokenizer.ends else -1
-            windows.append(window)
-            whole.append((request.max_new_tokens - len(made), entry.key + len(made), k, end))
-            real.append(
-                (
-                    0 if request.sampling.greedy else request.sampling.temperature,
-                    p,
-                    request.repetition_penalty,
-                )
-            )
-        lengths, fields = np.fromiter(map(len, windows), np.int64), np.array(whole, np.int64).T
-        table.rows.admit(
-            slots,
-            lengths,
-            np.fromiter(chain.from_iterable(windows), np.int64),
-            fields,
-            np.array(real, np.float32).T,
-        )
-        self.seat[slots] = self.collector.seat(entries, fields[0])
-        self.size[slots], self.left[slots] = lengths, fields[0]
-        if self.decoder.engine.cache:
-            self._prefill_once_each(table, slots, windows, lengths - 1)
-
-    def _prefill_once_each(
-        self, table: Table, slots: np.ndarray, windows: list[list[int]], lengths: np.ndarray
-    ) -> None:
-        """Of equal windows in a row, only the first runs. The others copy its cache, or the spare slot's."""
-        sources, source, before = slots.copy(), self.slots, self.in_spare
-        for i, window in enumerate(windows):
-            source = source if window == before else slots[i]
-            sources[i], before = source, window
-        own = sources == slots
-        table.fill(self.decoder, slots[own], lengths[own])
-        table.copy(sources[~own], slots[~own], lengths[~own])
-        if self.spare and self.upcoming and self.upcoming.ids == before and source != self.slots:
-            table.copy(sources[-1:], np.array([self.slots]), lengths[-1:])
-            self.in_spare = before
-
-    def _shrink(self, table: Table, live: int) -> int:
-        """The size of the batch. Rows beyond it move into its free slots."""
-        engine, n = self.decoder.engine, live
-        if engine.whole_cache and not table.packed:  # torch.compile would start again for each size
-            n = self.slots
-        elif engine.graphs:  # each size costs a capture, which a small job would not win back
-            n = min(
-                [self.slots] + [size for size in GRAPH_SIZES if size >= live and self.slots > 16]
-            )
-        sources = n + np.flatnonzero(self.seat[n:] >= 0)
-        if len(sources):
-            targets = np.flatnonzero(self.seat < 0)[: len(sources)]
-            table.rows.move(sources, targets)
-            if engine.cache:
-                table.copy(sources, targets, self.size[sources] - 1)
-            for array in (self.seat, self.size, self.left):
-                array[targets] = array[sources]
-            self.seat[sources] = -1
-        return n
-
-    def _steps(self, table: Table, n: int, most: int) -> int:
-        """Queue up to `most` steps, and return how many."""
-        decoder, steps = self.decoder, 0
-        while steps < most and len(live := np.flatnonzero((self.seat >= 0) & (self.left > 0))):
-            full, run = live[self.size[live] > self.block], 1
-            self.size[full] -= self.stride
-            if decoder.engine.cache and self.stride == 1 and len(full) == len(live) > 0.8 * n:
-                # These rows will never read the cache again.
-                table.recompute_full(decoder, n, self.mode)
-            else:
-                if len(full):  # every position has moved, so the window is admitted again
-                    table.rows.slide(self.block, self.stride)
-                if len(full) and decoder.engine.cache:
-                    table.fill(decoder, full, self.size[full] - 1)
-                widest = int(self.size[live].max())
-                if decoder.engine.cache:
-                    run = min(most - steps, self.block + 1 - widest, int(self.left[live].max()))
-                    table.reach[live] = np.maximum(table.reach[live], self.size[live] + run)
-                    for step in range(run):
-                        table.decode(decoder, n, widest + step, self.mode)
-                else:
-                    table.recompute(n, live, self.size[live], self.mode)
-            steps += run
-            self.size[live] += np.minimum(self.left[live], run)
-            self.left[live] -= run
-        self.row_steps += n * steps
-        return steps
-
-    def _read(self, table: Table, seats: np.ndarray, wait: Wait, show_all: bool) -> None:
-        if not self.waiting:  # the chunk's rows all ended in the one before it
-            return
-        if ended := self.collector.absorb(seats, wait(), None if show_all else self.waiting[0]):
-            slots = np.flatnonzero(np.isin(self.seat, ended))
-            if len(slots):
-                table.rows.park(slots)
-            self.seat[slots] = -1
-            if self.unread:  # or the seats' next owners would get these rows' tokens
-                self.unread[0][np.isin(self.unread[0], ended)] = -1
+            # Where steps are only queued, read late: the device runs the new chunk while the host
+            # reads the one before. The very first token is read at once, to show it soon.
+            read_late = table.backend.runs_ahead and self.row_steps > 0
+            earlier = self.unread
+            self.unread = self._queue_chunk(table, read_late)
+            if not read_late:
+                earlier, self.unread = self.unread, None
+            if earlier:
+                self._read(table, earlier, show_all)
 
     def ready(self) -> list[Sample]:
         """The samples that can leave, now that all before them have."""
@@ -217,19 +105,141 @@ class Scheduler:
 
     def overflowed(self) -> Sample | None:
         """The next sample to leave, if its logits were not finite."""
-        return (
-            self.waiting[0]
-            if self.waiting and id(self.waiting[0]) in self.collector.overflowed
-            else None
-        )
+        if self.waiting and self.collector.has_overflowed(self.waiting[0]):
+            return self.waiting[0]
+        return None
 
+    # ---- Admitting ----
 
-def _mode(requests: Sequence[Request], vocab_size: int) -> Mode:
-    samplings = {request.sampling for request in requests}
-    limits = [sampling.limits(vocab_size) for sampling in samplings if not sampling.greedy]
-    return Mode(
-        sampling=requests[0].sampling if len(samplings) == 1 else None,
-        ranks=max([k for k, p in limits if k < vocab_size or p < 1], default=0),
-        penalty=any(request.repetition_penalty != 1 for request in requests),
-        logprobs=bool(requests[0].logprobs),
-    )
+    def _take_over(self, table: Table) -> None:
+        """The table is new, or another job has used it. Rows in progress are admitted again."""
+        table.reset(self.decoder, self.mark, self.requests, self.plan.length)
+        self.in_spare_row = []
+        self.seat[:] = FREE
+        if self.unread:
+            self.collector.absorb(self.unread.seats, self.unread.wait(), shown=None)
+            self.unread = None
+        self.displaced.extend(self.collector.unseat_all())
+
+    def _next_entries(self) -> Iterator[Entry]:
+        while self.displaced:
+            yield self.displaced.popleft()
+        most_waiting = BACKLOG * max(self.plan.rows, 64)
+        while self.upcoming and len(self.waiting) < most_waiting:
+            entry = self.upcoming
+            self.upcoming = next(self.entries, None)
+            self.waiting.append(entry.sample)
+            if entry.request.max_new_tokens > 0:
+                yield entry
+            else:
+                entry.sample.finish_reason = "length"
+
+    def _admit(self, table: Table) -> None:
+        free = np.flatnonzero(self.seat == FREE)
+        entries = list(islice(self._next_entries(), len(free)))
+        if not entries:
+            return
+        rows = free[: len(entries)]
+        windows = [window_of(entry, self.config.block_size, self.stride) for entry in entries]
+        ids, ints, floats = fields_of(entries, windows, self.tokenizer, self.config.vocab_size)
+        table.rows.admit(rows, ids, ints, floats)
+        self.seat[rows] = self.collector.seat(entries, ints.left)
+        self.length[rows] = ints.length
+        self.left[rows] = ints.left
+        self._prefill_once_each(table, rows, windows)
+
+    def _prefill_once_each(self, table: Table, rows: np.ndarray, windows: list[list[int]]) -> None:
+        """Of equal neighbours, only the first is prefilled. The others copy its cache.
+
+        If the last prompt has more samples to come, the spare row keeps its cache for them.
+        """
+        spare_row = self.plan.rows
+        source, cached = spare_row, self.in_spare_row
+        sources = rows.copy()
+        for i, window in enumerate(windows):
+            if window != cached:
+                source, cached = rows[i], window
+            sources[i] = source
+
+        lengths = self.length[rows] - 1  # the last token is left to the ordinary step
+        first = sources == rows
+        table.fill(rows[first], lengths[first])
+        table.copy(sources[~first], rows[~first], lengths[~first])
+        more_to_come = self.upcoming and self.upcoming.ids == cached
+        if self.plan.spare and more_to_come and source != spare_row:
+            table.copy(sources[-1:], np.array([spare_row]), lengths[-1:])
+            self.in_spare_row = cached
+
+    # ---- Stepping ----
+
+    def _queue_chunk(self, table: Table, read_late: bool) -> Chunk | None:
+        live = int((self.seat != FREE).sum())
+        if live == 0:
+            return None
+        if not read_late:
+            most = 1
+        elif self.upcoming or live > LARGE_BATCH:
+            most = BUSY_CHUNK
+        else:
+            most = CHUNK
+
+        n = table.backend.batch_size_for(live, self.plan.rows)
+        self._move_into_first(table, n)
+        steps = 0
+        while steps < most and len(going := np.flatnonzero((self.seat != FREE) & (self.left > 0))):
+            taken = self._take_steps(table, n, going, most - steps)
+            self.length[going] += np.minimum(self.left[going], taken)
+            self.left[going] -= taken
+            steps += taken
+        self.row_steps += n * steps
+
+        chunk = Chunk(self.seat[:n].copy(), table.read_later(n, steps))
+        self.seat[self.left <= 0] = FREE  # the host knows of a limit without reading
+        return chunk
+
+    def _move_into_first(self, table: Table, n: int) -> None:
+        """Rows beyond the first `n` move into free ones there."""
+        sources = n + np.flatnonzero(self.seat[n:] != FREE)
+        if len(sources) == 0:
+            return
+        targets = np.flatnonzero(self.seat == FREE)[: len(sources)]
+        table.rows.move(sources, targets)
+        table.copy(sources, targets, self.length[sources] - 1)
+        for field in (self.seat, self.length, self.left):
+            field[targets] = field[sources]
+        self.seat[sources] = FREE
+
+    def _take_steps(self, table: Table, n: int, going: np.ndarray, most: int) -> int:
+        """Queue steps until a window must slide, or `most` are taken. Return how many."""
+        block_size = self.config.block_size
+        full = going[self.length[going] > block_size]
+        self.length[full] -= self.stride
+        if self.stride == 1 and len(full) == len(going) and len(full) > 0.8 * n:
+            table.slide_and_recompute(n)  # these rows will never read the cache again
+            return 1
+        if len(full):  # every position has moved, so those windows are prefilled again
+            table.rows.slide(block_size, self.stride)
+            table.fill(full, self.length[full] - 1)
+
+        longest = int(self.length[going].max())
+        steps = min(most, block_size + 1 - longest, int(self.left[going].max()))
+        table.written[going] = np.maximum(table.written[going], self.length[going] + steps)
+        for step in range(steps):
+            table.decode(n, longest + step)
+        return steps
+
+    # ---- Reading ----
+
+    def _read(self, table: Table, chunk: Chunk, show_all: bool) -> None:
+        if not self.waiting:  # the chunk's rows all ended in the one before it
+            return
+        shown = None if show_all else self.waiting[0]
+        ended = self.collector.absorb(chunk.seats, chunk.wait(), shown)
+        if not ended:
+            return
+        rows = np.flatnonzero(np.isin(self.seat, ended))
+        if len(rows):
+            table.rows.park(rows)
+            self.seat[rows] = FREE
+        if self.unread:  # or the seats' next owners would get these rows' tokens
+            self.unread.seats[np.isin(self.unread.seats, ended)] = FREE

@@ -8,14 +8,14 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from nanogpt_inference.benchmark.runners import Runner
-from nanogpt_inference.model import GPT, Sampling
+from nanogpt_inference.model import GPT, Sampling, device_of
 
 
 def profile_step(
     run: Runner, prompts: Tensor, n: int, sampling: Sampling, model: GPT
 ) -> list[dict[str, Any]]:
     """Calls and microseconds a step for each kernel or CPU operation, in running order."""
-    cuda = model.lm_head.weight.is_cuda
+    cuda = device_of(model).type == "cuda"
     profiler = profile(activities=[ProfilerActivity.CUDA if cuda else ProfilerActivity.CPU])
     run(prompts, n, sampling, profiler.start)  # from the first token on, so without the prefill
     profiler.stop()

@@ -1,9 +1,11 @@
 """A whole job of mixed lengths. It needs no text, so it runs on random weights too."""
 
+from __future__ import annotations
+
 import statistics
 import time
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,23 +13,21 @@ from nanogpt_inference import engines
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import GPT, Decoder
+from nanogpt_inference.model import GPT, Decoder, device_of
+
+if TYPE_CHECKING:
+    from bench import Settings
 
 
-def measure_ragged(name: str, model: GPT, s: Any) -> dict[str, Any]:
+def measure_ragged(name: str, model: GPT, s: Settings) -> dict[str, Any]:
     """Lengths are log-normal around the workload's, with a sigma of 1, up to half a block."""
-    c, random = model.config, np.random.default_rng(0)
-    vocab, count = (
-        c.n_tokens or c.vocab_size,
-        s.ragged or (8000 if model.lm_head.weight.is_cuda else 16),
-    )
+    c = model.config
+    random = np.random.default_rng(0)
+    vocab = c.unpadded_vocab_size
+    count = s.ragged or (8000 if device_of(model).type == "cuda" else 16)
     medians = np.array([[s.prompt_length], [s.max_new_tokens]])
-    lengths = (
-        (medians * random.lognormal(0, 1, (2, count)))
-        .round()
-        .clip(1, c.block_size // 2)
-        .astype(int)
-    )
+    drawn = medians * random.lognormal(0, 1, (2, count))
+    lengths = drawn.round().clip(1, c.block_size // 2).astype(int)  # of prompts, and of samples
     ids = [random.integers(vocab, size=n).tolist() for n in lengths[0]]
     tokenizer = Tokenizer(lambda text: ids[int(text)], [b"word"] * vocab)  # a prompt is its number
     request = Request(sampling=s.sampling(), seed=0)

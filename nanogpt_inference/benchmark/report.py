@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from nanogpt_inference.batching.memory import is_out_of_memory
 from nanogpt_inference.engines import Unavailable
 
 COLUMNS = {  # key: heading, format
@@ -81,8 +80,8 @@ class Results:
             yield row
         except Unavailable as error:
             row["status"] = f"skipped: {error}"
-        except RuntimeError as error:  # torch has an error class for this on the GPU only
-            if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
                 raise
             row["status"] = "out of memory"
         self.rows.append(row)

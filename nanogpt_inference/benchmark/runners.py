@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from nanogpt_inference import engines
-from nanogpt_inference.model import ATTENTION, GPT, Decoder, Sampling
+from nanogpt_inference.model import ATTENTION, GPT, Decoder, Sampling, device_of, dtype_of
 
 # (prompts (B, T), n, sampling, a function to call once the first token is made) -> tokens (B, n)
 Runner = Callable[[Tensor, int, Sampling, Callable[[], Any]], Tensor]
@@ -40,9 +40,9 @@ def as_transformers(model: GPT) -> Any:
     """A GPT2LMHeadModel with a copy of this model's weights, less the vocabulary's padding."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    c, w = model.config, model.lm_head.weight
+    c = model.config
     config = GPT2Config(
-        vocab_size=c.n_tokens or c.vocab_size,
+        vocab_size=c.unpadded_vocab_size,
         n_positions=c.block_size,
         n_embd=c.n_embd,
         n_layer=c.n_layer,
@@ -55,10 +55,12 @@ def as_transformers(model: GPT) -> Any:
     )
     with torch.device("meta"):
         peer = GPT2LMHeadModel(config)
-    ours, weights = model.state_dict(), {}
+    ours = model.state_dict()
+    weights = {}
     for name, wanted in peer.named_parameters():
-        found = ours[name] if name in ours else w.new_zeros(wanted.shape)  # a model without biases
+        found = ours.get(name, torch.zeros(wanted.shape))  # our model may have no biases
         found = found.T if ".c_" in name and found.dim() == 2 else found[: len(wanted)]
+        found = found.to(device_of(model), dtype_of(model))
         weights[name] = found.clone(memory_format=torch.contiguous_format)
     peer.load_state_dict(weights, strict=False, assign=True)
     peer.lm_head.weight = peer.transformer.wte.weight
@@ -69,7 +71,7 @@ def _transformers(model: GPT, static_length: int | None) -> Runner:
     """Its own `generate`. Given a static cache on a GPU, that compiles the step and uses graphs."""
     from transformers import StaticCache
 
-    device = model.lm_head.weight.device
+    device = device_of(model)
     if static_length and device.type != "cuda":
         raise engines.Unavailable("transformers_static needs a CUDA GPU")
     peer = as_transformers(model)

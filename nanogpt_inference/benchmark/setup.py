@@ -1,11 +1,13 @@
 """What a sweep needs before it times anything: its plan, its model, and a check of each engine."""
 
+from __future__ import annotations
+
 import re
 import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,9 +16,11 @@ from nanogpt_inference import cpu, engines
 from nanogpt_inference.benchmark import floor
 from nanogpt_inference.benchmark.runners import PEERS
 from nanogpt_inference.loading import checkpoint
-from nanogpt_inference.model import GPT, GPTConfig, check
+from nanogpt_inference.model import GPT, GPTConfig, check, device_of, dtype_of
 
-Settings = Any  # bench.py's dataclass, which the package does not import
+if TYPE_CHECKING:
+    from bench import Settings
+
 CPU_DEFAULTS = {"max_new_tokens": 32, "seconds": 5.0}  # so that a sweep ends within two minutes
 SIZES = {  # n_layer, n_head, n_embd
     "gpt2": (12, 12, 768),
@@ -85,30 +89,31 @@ def fit_workload(s: Settings, defaults: Settings, block_size: int) -> None:
 @torch.no_grad()
 def greedy_tokens_agree(model: GPT, prompts: Tensor, tokens: Tensor) -> bool:
     """Is each token the best by a plain forward pass over the text before it, up to rounding?"""
-    w = model.lm_head.weight
     for row in {0, len(prompts) // 2, len(prompts) - 1}:
-        text = torch.cat([prompts[row], tokens[row]]).to(w.device)[None]
+        text = torch.cat([prompts[row], tokens[row]]).to(device_of(model))[None]
         logits = model(text[:, :-1], text[:, 1:])[0][0, -tokens.size(1) :, : model.config.n_tokens]
         shortfall = logits.amax(1) - logits.gather(1, text[0, -tokens.size(1) :, None])[:, 0]
-        rounding = max(4 * torch.finfo(w.dtype).eps, 2e-5) * logits.abs().amax(1)
+        rounding = max(4 * torch.finfo(logits.dtype).eps, 2e-5) * logits.abs().amax(1)
         if not (shortfall <= rounding).all():
             return False
     return True
 
 
 def describe(model: GPT, s: Settings) -> dict[str, Any]:
-    w, versions = model.lm_head.weight, {"python": sys.version.split()[0]}
+    device = device_of(model)
+    dtype = dtype_of(model)
+    versions = {"python": sys.version.split()[0]}
     for package in ("torch", "triton", "flashinfer-python", "transformers"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     workload = {k: getattr(s, k) for k in ("prompt_length", "max_new_tokens", "top_k", "top_p")}
     return {
-        "device_name": floor.device_name(w.device),
+        "device_name": floor.device_name(device),
         "model": Path(s.out_dir if s.init_from == "resume" else s.init_from).name,
         "random_weights": s.random_weights,
-        "dtype": str(w.dtype).removeprefix("torch."),
-        "half_weights": s.dtype == "auto" and w.is_cpu and cpu.has_half_products(),
+        "dtype": str(dtype).removeprefix("torch."),
+        "half_weights": s.dtype == "auto" and device.type == "cpu" and cpu.has_half_products(),
         "versions": versions,
         "workload": workload | {"temperature": 1.0},
-        "ceilings": floor.ceilings(w.device, w.dtype),
+        "ceilings": floor.ceilings(device, dtype),
     }

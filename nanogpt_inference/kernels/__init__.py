@@ -1,53 +1,7 @@
-"""Step 5: fused kernels. Start at forward.py. The names here are those of the released `fused`."""
+"""Step 5: fused kernels. Start reading at forward.py."""
 
-from torch import Tensor, nn
+from functools import partial
 
-from nanogpt_inference.kernels import tiles
-from nanogpt_inference.kernels.attention import attend
-from nanogpt_inference.kernels.forward import decode, obstacle, prefill
-from nanogpt_inference.kernels.products import product
-from nanogpt_inference.kernels.rows import add_norm, embed
-from nanogpt_inference.kernels.tiles import NARROW, Hardware, hardware
-from nanogpt_inference.model import LayerNorm
+from nanogpt_inference.old_names import moved_out_of
 
-__all__ = [
-    "NARROW",
-    "Hardware",
-    "add_norm",
-    "attend",
-    "decode",
-    "embed",
-    "hardware",
-    "matmul",
-    "matvec",
-    "obstacle",
-    "prefill",
-]
-
-
-def matvec(
-    x: Tensor,
-    layer: nn.Linear,
-    then: nn.Linear | None = None,
-    norm: LayerNorm | None = None,
-    add_to: Tensor | None = None,
-    gelu: str = "",
-    valid: int | None = None,
-) -> Tensor:
-    """`product` for a few rows. `then` is a layer to prefetch."""
-    tile = tiles.plan(1, x.size(1), half=True).qkv._replace(overlap=tiles.MATVEC_ALONE)
-    return product(x, layer, tile, then, norm=norm, add_to=add_to, gelu=gelu, valid=valid)
-
-
-def matmul(
-    x: Tensor,
-    layer: nn.Linear,
-    then: nn.Linear | None = None,
-    split: bool = False,
-    gelu: str = "",
-    valid: int | None = None,
-) -> Tensor:
-    """`product` for any number of rows."""
-    plan = tiles.plan(len(x), min(layer.weight.shape), x.element_size() == 2, vectors=False)
-    tile = plan.mlp_out if split else plan.mlp_in
-    return product(x, layer, tile, then, split=split, gelu=gelu, valid=valid)
+__getattr__ = partial(moved_out_of, "kernels")

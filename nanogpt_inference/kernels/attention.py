@@ -209,7 +209,7 @@ def _attend_packed(
     QKV: Value,
     KEYS: Value,
     VALUES: Value,
-    SLOT: Value,
+    ROW: Value,
     POS: Value,
     Y: Value,
     row_stride: Value,
@@ -238,10 +238,10 @@ def _attend_packed(
     )
     pos = tl.load(POS + start + t, start + t < n, 0).to(tl.int32)
     if KEYS is not None:
-        slot = tl.load(SLOT + start + t, start + t < n, -1)[:, None]  # padding has slot -1
-        at = slot * row_stride + head.to(tl.int64) * head_stride + pos[:, None] * D + d
-        tl.store(KEYS + at, k, here & (slot >= 0))
-        tl.store(VALUES + at, v, here & (slot >= 0))
+        row = tl.load(ROW + start + t, start + t < n, -1)[:, None]  # padding has row -1
+        at = row * row_stride + head.to(tl.int64) * head_stride + pos[:, None] * D + d
+        tl.store(KEYS + at, k, here & (row >= 0))
+        tl.store(VALUES + at, v, here & (row >= 0))
 
     # First this tile's own keys. A value that overflowed must spoil its own prompt and no other,
     # but 0 * NaN is NaN: so leave it out of the product, and mark its token's total instead.
@@ -274,7 +274,7 @@ def _attend_packed(
 
 
 def attend_packed(
-    qkv: Tensor, H: int, slot: Tensor | None, pos: Tensor, cache: Tensor | None
+    qkv: Tensor, H: int, row: Tensor | None, pos: Tensor, cache: Tensor | None
 ) -> Tensor:
     n, D = len(qkv), qkv.size(1) // 3 // H
     BD = max(16, next_power_of_2(D))
@@ -287,7 +287,7 @@ def attend_packed(
         qkv,
         keys,
         values,
-        slot,
+        row,
         pos,
         y,
         *strides,

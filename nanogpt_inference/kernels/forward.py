@@ -20,10 +20,9 @@ from torch import Tensor, nn
 
 from nanogpt_inference.kernels import tiles
 from nanogpt_inference.kernels.attention import attend, attend_packed
-from nanogpt_inference.kernels.launch import compile_together
 from nanogpt_inference.kernels.products import product
 from nanogpt_inference.kernels.rows import add_norm, embed
-from nanogpt_inference.model import GPT, Block, Cache
+from nanogpt_inference.model import GPT, Block, Cache, device_of, dtype_of
 
 
 def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
@@ -48,7 +47,7 @@ def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
 
 def _plan(model: GPT, rows: int, vectors: bool = True) -> tiles.Plan:
     width = max(model.config.n_embd, (model.config.n_inner or 0) // 4)
-    return tiles.plan(rows, width, model.lm_head.weight.element_size() == 2, vectors)
+    return tiles.plan(rows, width, dtype_of(model).itemsize == 2, vectors)
 
 
 def _before_attention(
@@ -79,12 +78,12 @@ def _layers(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
 def packed(
     model: GPT,
     idx: Tensor,
-    slot: Tensor | None,
+    row: Tensor | None,
     pos: Tensor,
     cache: Cache | None,
     wanted: Tensor | None = None,
 ) -> Tensor | None:
-    """Run texts that lie end to end. Each token has its position, and its cache row in `slot`.
+    """Run texts that lie end to end. Each token has its position, and its cache row in `row`.
 
     Returns the head's input for the tokens numbered `wanted`. Only those finish the last block.
     """
@@ -94,7 +93,7 @@ def packed(
     parts = bias = None
     for i, (block, following) in enumerate(_layers(model)):
         qkv = _before_attention(x, parts, bias, block, plan)
-        y = attend_packed(qkv, c.n_head, slot, pos, cache[i] if cache else None)
+        y = attend_packed(qkv, c.n_head, row, pos, cache[i] if cache else None)
         if i == c.n_layer - 1:
             if wanted is None:
                 return None
@@ -111,15 +110,10 @@ def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor
     return product(y, model.lm_head, tiles.CUBLAS, valid=model.config.n_tokens)
 
 
-# The scheduler looks for these on an engine's parts.
-prefill.packed = packed  # type: ignore[attr-defined]
-decode.compile_together = compile_together  # type: ignore[attr-defined]
-
-
 def obstacle(model: GPT) -> str | None:
     """Why these kernels cannot run this model on its GPU, if they cannot."""
     c = model.config
-    if torch.version.hip or torch.cuda.get_device_capability(model.lm_head.weight.device) < (8, 0):
+    if torch.version.hip or torch.cuda.get_device_capability(device_of(model)) < (8, 0):
         return "needs an NVIDIA GPU from Ampere on"
     if c.n_embd // c.n_head > 256 or c.n_embd > 8192 or c.vocab_size > 131072:
         return "serves heads up to 256 wide, n_embd up to 8,192 and 131,072 token ids"

@@ -18,6 +18,7 @@ from triton.language.extra.cuda import gdc_wait
 from nanogpt_inference.kernels import tiles
 from nanogpt_inference.kernels.arithmetic import LOG2_E
 from nanogpt_inference.kernels.launch import launch, wait
+from nanogpt_inference.kernels.operands import RowFields
 from nanogpt_inference.model import Batch, Sampling
 
 INF = constexpr(float("inf"))
@@ -338,10 +339,13 @@ def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
 def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
     k, p = sampling.limits(logits.size(1))
     temperature = 0.0 if sampling.greedy else float(sampling.temperature)
-    _launch(_sample, logits, batch, batch.seed, temperature, int(k), float(p))
+    if isinstance(batch, RowFields):  # a user's own engine calls this in a job
+        sample_rows(logits, batch.with_settings(temperature, k, p))
+    else:
+        _launch(_sample, logits, batch, batch.seed, temperature, int(k), float(p))
 
 
-def sample_rows(logits: Tensor, rows: Any) -> None:
+def sample_rows(logits: Tensor, rows: RowFields) -> None:
     _launch(
         _sample_rows,
         logits,
@@ -356,6 +360,3 @@ def sample_rows(logits: Tensor, rows: Any) -> None:
         rows.cursor,
         rows.made.size(1),
     )
-
-
-sample.per_row = sample_rows  # type: ignore[attr-defined]

@@ -157,7 +157,7 @@ GPT2_LARGE = GPT2_XL | {
         _matmul(64, 128, 3), EARLY, EARLY, Overlap(before=5)),
 }
 PLANS = {768: GPT2, NARROW: GPT2_MEDIUM, 1280: GPT2_LARGE, 1e9: GPT2_XL}  # by the most width
-# Few heads get large programs, which finish in one round. More get the largest that all run at once.
+# Few heads get large programs, which finish in one round. More get the largest that run at once.
 # (long cache, the most heads a multiprocessor): (slots that a lane takes in a round, warps)
 DECODE_ATTENTION = {
     (False, 1.2): (4, 8), (False, 2): (2, 8), (False, 4): (4, 4), (False, 10): (4, 2),

@@ -5,39 +5,16 @@ import re
 import warnings
 from pathlib import Path
 
-import torch
-
 from nanogpt_inference import cpu
 from nanogpt_inference.loading import tokenizer as tokenizers
+from nanogpt_inference.loading.devices import DTYPES as DTYPES
+from nanogpt_inference.loading.devices import placement as placement
 from nanogpt_inference.loading.hub import WEIGHTS, read_model
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.loading.weights import SavedConfig, adopt, read_tensors, saved_fields
 from nanogpt_inference.model import GPT, GPTConfig
 
 CHECKPOINTS = (".pt", ".pth", ".ckpt")
-DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
-
-
-def placement(device: str = "auto", dtype: str = "auto") -> tuple[torch.device, torch.dtype]:
-    """Resolve and check the two settings."""
-    device, dtype = str(device), str(dtype).removeprefix("torch.")
-    cards = torch.cuda.device_count()  # it also counts cards that this torch cannot drive
-    usable = cards if cards and torch.cuda.is_available() else 0
-    counts = {"cuda": usable, "mps": int(torch.mps.is_available()), "cpu": 1}
-    if device == "auto":
-        if cards > usable:
-            warnings.warn("using the CPU: the GPU's driver is too old for this torch", stacklevel=2)
-        device = next(kind for kind, count in counts.items() if count)
-    kind, colon, index = device.partition(":")
-    if kind not in counts or (colon and not index.isdecimal()):
-        raise ValueError(f"`device` must be auto, cpu, cuda, cuda:N or mps, not {device!r}")
-    if int(index or 0) >= counts[kind]:
-        raise ValueError(f"this machine has no {device} device: leave `device` out, or use cpu")
-    if dtype == "auto":  # float16 has three more bits of precision than bfloat16
-        dtype = "float32" if kind == "cpu" else "float16"
-    if dtype not in DTYPES:
-        raise ValueError(f"`dtype` must be auto, {', '.join(DTYPES)}, not {dtype!r}")
-    return torch.device(device), DTYPES[dtype]
 
 
 def load(

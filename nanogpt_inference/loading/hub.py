@@ -1,6 +1,8 @@
 """Read a GPT-2 in Hugging Face's format. Importing transformers would take longer than a run."""
 
+import errno
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,8 @@ from nanogpt_inference.model import GELUS, GPT, GPTConfig
 WEIGHTS = [
     name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
 ]
+HUB_SECONDS = 15  # that we wait for an answer
+CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -22,7 +26,11 @@ SMALL_FILES = (
     "tokenizer.json",
     "vocab.json",
 )
-ACTIVATIONS = GELUS | {"gelu_python": "exact", "gelu_python_tanh": "tanh", "gelu_accurate": "tanh"}
+ACTIVATIONS = GELUS | {
+    "gelu_python": "exact",
+    "gelu_python_tanh": "tanh",
+    "gelu_accurate": "tanh",
+}
 SUPPORTED: dict[
     str, list
 ] = {  # settings that change the logits, with the values we serve; the default first
@@ -90,30 +98,46 @@ def pretrained_file(name: str, *choices: str) -> Path:
     if Path(name).is_dir():
         found = [Path(name, file) for file in choices if Path(name, file).is_file()]
     else:
-        from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
-
         try:
-            found = [
-                Path(p)
-                for file in choices
-                if isinstance(p := try_to_load_from_cache(name, file), str)
-            ]
-            # The small files come first, so that a cached file vouches for those before it.
-            if not found:
-                listed = list_repo_files(name)
-                chosen = [file for file in choices if file in listed][:1]
-                paths = {
-                    f: hf_hub_download(name, f) for f in (*SMALL_FILES, *chosen) if f in listed
-                }
-                found = [Path(paths[file]) for file in chosen]
+            found = _cached(name, choices) or _downloaded(name, choices)
         except Exception as error:  # the hub's client passes on those of its HTTP library
-            raise ValueError(
-                f"{name} is no folder, and the Hugging Face hub did not supply it "
-                f"({type(error).__name__}): check the name and the network"
-            ) from error
+            raise ValueError(_why_not_supplied(name, error)) from error
     if not found:
         raise ValueError(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
     return found[0]
+
+
+def _cached(name: str, choices: Sequence[str]) -> list[Path]:
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(name, file) for file in choices]
+    return [Path(path) for path in paths if isinstance(path, str)]
+
+
+def _downloaded(name: str, choices: Sequence[str]) -> list[Path]:
+    from huggingface_hub import hf_hub_download, model_info
+
+    # Downloads have a time limit of their own, but this request would wait for ever.
+    listed = [file.rfilename for file in model_info(name, timeout=HUB_SECONDS).siblings or []]
+    chosen = [file for file in choices if file in listed][:1]
+    # The small files come first, so that a cached file vouches for those before it.
+    paths = {f: hf_hub_download(name, f) for f in (*SMALL_FILES, *chosen) if f in listed}
+    return [Path(paths[file]) for file in chosen]
+
+
+def _why_not_supplied(name: str, error: Exception) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated: accept its terms on the Hugging Face hub, and run hf auth login"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"{name} is no folder, and no public model on the Hugging Face hub: check the name"
+    if isinstance(error, OSError) and error.errno in CANNOT_WRITE:
+        problem = f"cannot write {name} to {constants.HF_HUB_CACHE} ({error.strerror})"
+        return f"{problem}: set HF_HOME to another folder"
+    cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+    problem = f"{name} is no folder, and the Hugging Face hub did not supply it ({cause})"
+    return f"{problem}: check the name and the network"
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -71,7 +71,3 @@ def adopt(config: GPTConfig, weights: dict[str, Tensor], kind: type[GPT] = GPT) 
 def saved_fields(state_dict: Any) -> dict[str, Any]:
     """The fields of GPTConfig that `GPT.state_dict` noted, since train.py does not save them."""
     return getattr(state_dict, "_metadata", {}).get("gpt", {})
-
-
-def saved_gelu(state_dict: Any) -> str | None:
-    return saved_fields(state_dict).get("gelu")

@@ -67,7 +67,7 @@ def _discard(stream: Any) -> None:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    import torch
+    from nanogpt_inference.batching.memory import is_out_of_memory
 
     # Under python -u nothing is buffered, and a signal would cut a write short.
     if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):
@@ -87,11 +87,13 @@ def one_line_errors() -> Iterator[None]:
             raise SystemExit(143 if isinstance(interrupt, Terminated) else 130) from None
         except BrokenPipeError:  # the reader has enough, as with `| head`
             pass
-        except torch.OutOfMemoryError:
-            notice("error: out of GPU memory: lower the batch size or --max_new_tokens")
-            raise SystemExit(2) from None
         except refusals as error:
             notice(f"error: {error}")
+            raise SystemExit(2) from None
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            notice("error: out of memory: use a smaller model, batch or --max_new_tokens")
             raise SystemExit(2) from None
         finally:
             try:

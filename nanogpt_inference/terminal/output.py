@@ -1,6 +1,5 @@
 """What the command prints: samples to standard output or a file, the rest to standard error."""
 
-import codecs
 import json
 import math
 import sys
@@ -11,7 +10,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.request import Sample
+from nanogpt_inference.batching.request import Sample, TextStream
 from nanogpt_inference.batching.scoring import Scoring
 
 FORMATS = ("text", "jsonl")
@@ -41,8 +40,8 @@ class Output:
         self.job, self.format, self.engine, self.remarks = job, format, engine, remarks
         self.ids, self.file, self.run = ids or {}, file, run
         self.streaming = format == "text"
-        self.characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.bytes_shown: int | None = None  # of the sample that is appearing
+        self.appearing: TextStream | None = None
+        self.setup_before = job.decoder.setup_seconds
         self.started, self.first_token = time.perf_counter(), 0.0
         self.tokens = self.samples = 0  # written by this command
         self.rows = self.greedy_rows = self.scored = 0  # with those that the file held before
@@ -52,7 +51,7 @@ class Output:
         self.bar = tqdm(total=job.total, unit="row", leave=False, disable=hidden, miniters=0)
 
     def watch(self, batch: Sequence[Sample]) -> None:
-        self.first_token = self.first_token or time.perf_counter() - self.started
+        self.first_token = self.first_token or self._seconds()
         self.unwritten = batch
         if self.streaming and batch and batch[0].data:
             self._stream(batch[0])
@@ -63,10 +62,10 @@ class Output:
 
     def _stream(self, sample: Sample) -> None:
         assert isinstance(self.job, Job)
-        data = sample.settled(self.job.request_of(sample.prompt_index))
-        text = self.characters.decode(data[self.bytes_shown :], final=bool(sample.finish_reason))
-        sys.stdout.write(sample.prompt + text if self.bytes_shown is None else text)
-        self.bytes_shown = len(data)
+        if self.appearing is None:
+            self.appearing = TextStream(sample, self.job.request_of(sample.prompt_index))
+            sys.stdout.write(sample.prompt)
+        sys.stdout.write(self.appearing.read())
 
     def write(self, batch: Sequence[Any]) -> None:
         file, self.unwritten = (
@@ -88,8 +87,7 @@ class Output:
 
     def _end_text(self) -> None:
         sys.stdout.write(SEPARATOR)
-        self.characters.reset()
-        self.bytes_shown = None
+        self.appearing = None
 
     def _row(self, sample: Any) -> dict[str, Any]:
         # `run` comes first, so that even a torn line shows whose it is.
@@ -116,9 +114,7 @@ class Output:
     def __exit__(self, failure: type | None, *_: object) -> None:
         self.bar.close()
         if failure and issubclass(failure, KeyboardInterrupt):
-            if self.bytes_shown is not None and not (
-                self.unwritten and self.unwritten[0].finish_reason
-            ):
+            if self.appearing and not (self.unwritten and self.unwritten[0].finish_reason):
                 self._end_text()
                 print(f"interrupted: sample {self.rows + 1} is cut short", file=sys.stderr)
             self.write([sample for sample in self.unwritten if sample.finish_reason])
@@ -128,14 +124,22 @@ class Output:
                 file=sys.stderr,
             )
 
+    def _setup_seconds(self) -> float:
+        return self.job.decoder.setup_seconds - self.setup_before
+
+    def _seconds(self) -> float:
+        """Since the job began, less the time spent on compiling and capture."""
+        return time.perf_counter() - self.started - self._setup_seconds()
+
     def _figures(self) -> list[str]:
-        seconds = time.perf_counter() - self.started
+        seconds = self._seconds()
         figures = [
             f"{self.tokens:,} tokens in {seconds:.2f} s",
             f"{self.tokens / seconds:,.1f} tokens/s",
         ]
         if isinstance(self.job, Job):
-            return [*figures, f"time to first token {self.first_token * 1e3:,.1f} ms"]
+            figures.append(f"time to first token {self.first_token * 1e3:,.1f} ms")
+            return [*figures, f"{self._setup_seconds():.2f} s more to get ready"]
         loss = -self.log_likelihood / self.scored if self.scored else math.nan
         perplexity = math.inf if loss > 700 else math.exp(loss)
         greedy = self.greedy_rows / self.rows

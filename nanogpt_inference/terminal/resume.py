@@ -49,9 +49,10 @@ def open_locked(path: str) -> TextIO:
             file.seek(0)
             os.lockf(file.fileno(), os.F_TLOCK, 0)
         except (BlockingIOError, PermissionError) as error:
-            raise ValueError(
-                f"another run is writing {path}: wait, or choose another --output"
-            ) from error
+            message = f"another run is writing {path}: wait, or choose another --output"
+            raise ValueError(message) from error
+        except OSError as error:  # some network file systems have no locks
+            notice(f"cannot lock {path} ({error.strerror}): do not start a second run on it")
     return file
 
 

@@ -1,5 +1,7 @@
 """What sample.py does with its settings: check them, read the prompts, and run a job."""
 
+from __future__ import annotations
+
 import os
 import secrets
 import sys
@@ -7,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nanogpt_inference import cpu, engines
 from nanogpt_inference.batching.job import Job
@@ -22,7 +24,8 @@ from nanogpt_inference.terminal.command import Terminated, deferred_interrupts, 
 from nanogpt_inference.terminal.output import FORMATS, Output
 from nanogpt_inference.terminal.prompts import SETTINGS, Line, read_lines, read_text
 
-Settings = Any  # sample.py's dataclass, which the package does not import
+if TYPE_CHECKING:
+    from sample import Settings
 
 
 def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
@@ -70,10 +73,6 @@ def given_lines(s: Settings) -> dict[str, Line]:
     return {"--start": Line(s.start, {})}
 
 
-def given_prompts(s: Settings) -> dict[str, str]:
-    return {place: line.prompt for place, line in given_lines(s).items()}
-
-
 def choose_seed(s: Settings) -> int:
     """With none given: that of the run in the output file, or a new one."""
     for seed in (s.seed, resume.stored_seed(s.output) if s.output else None):
@@ -106,8 +105,9 @@ def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:
         # pandas writes whole numbers as floats.
         if isinstance(settings[name], float) and settings[name].is_integer():
             settings[name] = int(settings[name])
+    settings.setdefault("seed", None)  # which means the job's
     try:
-        return replace(s, **{"seed": None} | settings).request()
+        return replace(s, **settings).request()
     except ValueError as error:
         raise ValueError(f"{place}: {str(error).replace('`', '')}") from None
 

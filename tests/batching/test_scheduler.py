@@ -222,7 +222,7 @@ def test_a_large_prefill_runs_in_parts(monkeypatch):
     prompts = random_prompts([7, 3, 6])
     made = tokens(d, prompts, Request(2, 5, GREEDY, stop_at_eot=False))
     assert made == [plain_greedy(d.model, prompt, 5) for prompt in prompts for _ in range(2)]
-    assert passes[:3] == [12, 2, 6]
+    assert passes[:3] == [12, 5, 6]
 
 
 @pytest.mark.parametrize("name", ENGINES[3:] if CUDA else ["cuda_graphs"])

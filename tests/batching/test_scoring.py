@@ -16,7 +16,7 @@ from helpers import (
     tiny_model,
 )
 
-from nanogpt_inference.batching import scoring
+from nanogpt_inference.batching import scorer
 from nanogpt_inference.batching.scoring import Scoring
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint
@@ -30,7 +30,7 @@ def expected(theirs, ids, given):
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_continuations_prompts_and_greedy(name, monkeypatch):
-    monkeypatch.setattr(scoring, "HEAD_ROWS", 4)
+    monkeypatch.setattr(scorer, "HEAD_ROWS", 4)
     model, theirs = tiny_model(), as_transformers(tiny_model(device="cpu"))
     prompts = random_prompts([3, 9, 1, 5, 2])
     best = plain_greedy(model, prompts[0], 4)

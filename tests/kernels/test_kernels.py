@@ -1,5 +1,6 @@
 """Each fused kernel against torch: on the GPU if there is one, else in Triton's interpreter."""
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -23,7 +24,9 @@ from torch.nn import functional as F
 
 from model import LayerNorm
 
-fused = pytest.importorskip("nanogpt_inference.kernels")
+pytest.importorskip("triton")
+fused = importlib.import_module("nanogpt_inference.old_names._fused")
+attention = importlib.import_module("nanogpt_inference.kernels.attention")
 # The interpreter has no bfloat16.
 HALVES = [torch.float16, torch.bfloat16] if CUDA else [torch.float16]
 
@@ -222,7 +225,7 @@ def test_packed_attention_and_its_cache_writes(dtype, H, D, lengths):
     qkv[lengths[0] + 1, 2] = torch.inf  # an overflow in the second text, which must stay there
     cache = torch.zeros(2, len(lengths), H, max(lengths), D, device=DEVICE, dtype=dtype)
     y, expected = (
-        fused.attention.attend_packed(qkv.flatten(1), H, slot, pos, cache),
+        attention.attend_packed(qkv.flatten(1), H, slot, pos, cache),
         torch.zeros_like(cache),
     )
     for row, n in zip(slots, lengths, strict=False):

@@ -246,10 +246,3 @@ def test_a_flipped_byte_anywhere_is_refused_or_changes_nothing(out_dir):
         except ValueError as error:
             refused += "damaged" in str(error)
     assert refused >= 35
-
-
-def test_a_driver_too_old_for_torch_means_the_cpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.warns(UserWarning, match="using the CPU"):
-        assert checkpoint.placement() == (torch.device("cpu"), torch.float32)

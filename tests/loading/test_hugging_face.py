@@ -295,12 +295,17 @@ def fake_hub(tmp_path, monkeypatch):
         (snapshot.parent.parent / "refs/main").write_text("1")
         return shutil.copy(remote / file, snapshot)
 
+    def model_info(name, timeout):
+        requests.append("list")
+        files = [{"rfilename": file.name} for file in remote.iterdir()]
+        return huggingface_hub.ModelInfo(id=name, siblings=files)
+
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(
         huggingface_hub,
-        "list_repo_files",
-        lambda _: requests.append("list") or [f.name for f in remote.iterdir()],
+        "model_info",
+        model_info,
     )
     return requests, failing
 

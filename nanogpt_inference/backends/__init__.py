@@ -1,0 +1,1 @@
+"""How one kind of machine runs the model. Start reading at interface.py."""

@@ -1,0 +1,62 @@
+"""Which back end runs an engine."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nanogpt_inference.backends.interface import Backend
+from nanogpt_inference.backends.torch_form import TorchBackend, UncachedBackend
+from nanogpt_inference.model import GPT, Decoder, Engine
+
+PARTS = ("prefill", "decode", "sampler")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedEngine(Engine):
+    """An engine with a back end of its own, which does the work of its three functions faster."""
+
+    backend: Callable[[Decoder, GPT], Backend]
+    original: Callable[[], Engine]  # the engine before anyone replaced a part of it
+
+
+def backend_for(decoder: Decoder, model: GPT | None = None) -> Backend:
+    """For the decoder's engine. `model` is a view of the decoder's, if not that itself."""
+    engine = decoder.engine
+    model = model or decoder.model
+    if not engine.cache:
+        return UncachedBackend(decoder, model)
+    if not isinstance(engine, FusedEngine):
+        return TorchBackend(decoder, model)
+    fused = engine.backend(decoder, model)
+    original = engine.original()
+    replaced = {part for part in PARTS if getattr(engine, part) is not getattr(original, part)}
+    if not replaced:
+        return fused
+    if "prefill" in replaced:
+        warnings.warn("with a prefill of your own, prompts are padded, not packed", stacklevel=1)
+    return PartlyFused(fused, TorchBackend(decoder, model), replaced)
+
+
+class PartlyFused:
+    """A fused engine in which a user has replaced some parts. Those alone take the torch form."""
+
+    def __init__(self, fused: Backend, plain: Backend, replaced: set[str]) -> None:
+        prefill, decode, sampler = (plain if part in replaced else fused for part in PARTS)
+        self.device = plain.device
+        self.dtype = plain.dtype
+        self.traits = plain.traits
+        self.cached_layers = plain.cached_layers
+        self.runs_ahead = plain.runs_ahead
+        self.run = plain.run  # a fused step is rehearsed, which a user's code would not expect
+
+        self.extend = prefill.extend
+        self.head = prefill.head
+        self.recompute = prefill.recompute
+        self.batch_size_for = prefill.batch_size_for
+
+        self.decode = decode.decode
+        self.forget = decode.forget
+        self.width_for = fused.width_for
+
+        self.filters = sampler.filters
+        self.sample = sampler.sample

@@ -1,0 +1,82 @@
+"""All that the scheduler and the scorer know of a machine.
+
+A cache here is one tensor (layers, 2, B, H, S, D).
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanogpt_inference.kernels.operands import Packed, RowFields
+from nanogpt_inference.model import Sampling
+
+PREFILL_TOKENS = 16384  # in one call of `extend`, which bounds the memory for activations
+
+
+class Traits(NamedTuple):
+    """The sizes that suit a machine."""
+
+    batch_size: int  # by default; more rows add memory, but little throughput
+    slot_multiple: int  # a cache's length is rounded up to this, so that the next job can keep it
+    scoring_tokens: int  # between two reads of scores
+
+
+GPU_TRAITS = Traits(batch_size=1024, slot_multiple=64, scoring_tokens=16 * PREFILL_TOKENS)
+CPU_TRAITS = Traits(batch_size=64, slot_multiple=8, scoring_tokens=4096)
+
+
+class Filters(NamedTuple):
+    """What a sampler must know of a job in Python, and so what a graph freezes."""
+
+    sampling: Sampling | None = None  # if it is the same for all rows
+    ranks: int = 0  # otherwise: how many of the best logits top-k and top-p need
+
+
+class Backend(Protocol):
+    device: torch.device
+    dtype: torch.dtype  # of activations, whatever the weights are stored in
+    traits: Traits
+    cached_layers: int  # 0 if it keeps no cache
+    runs_ahead: bool  # steps are only queued, so the host can work while they run
+
+    # The model
+
+    def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
+        """Run texts, and fill the cache if there is one.
+
+        Returns the head's input (len(wanted), C) for the tokens with these numbers, if any.
+        """
+
+    def head(self, x: Tensor) -> Tensor:
+        """Logits for what `extend` returned."""
+
+    def decode(self, rows: RowFields, cache: Tensor) -> Tensor:
+        """Run each row's newest token, and return the logits (B, V)."""
+
+    def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
+        """Run whole windows (B, T) with no cache, and return the logits (B, V) at `pos`."""
+
+    def forget(self, cache: Tensor, rows: np.ndarray) -> None:
+        """Make these rows of a cache safe for their next owners."""
+
+    # Sampling
+
+    def filters(self, samplings: Collection[Sampling]) -> Filters:
+        """What `sample` needs for a job with these settings."""
+
+    def sample(self, logits: Tensor, rows: RowFields, filters: Filters) -> None:
+        """Draw each row's next token, and append it."""
+
+    # Steps
+
+    def batch_size_for(self, live: int, most: int) -> int:
+        """How many rows a step should run, when `live` of them have work."""
+
+    def width_for(self, longest: int, limit: int) -> int:
+        """How many slots `decode` should see. No window of this job will grow beyond `limit`."""
+
+    def run(self, step: Callable[..., None], *args: Any) -> None:
+        """Take a step that is made of the calls above. It may be compiled first, and replayed."""

@@ -1,0 +1,52 @@
+"""Run texts of mixed lengths as rectangles, so that a long one costs its neighbours nothing."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanogpt_inference.backends.interface import PREFILL_TOKENS
+from nanogpt_inference.model import GPT, dtype_of
+
+SCRATCH_BYTES = 2**28  # for keys and values on their way to the cache
+
+
+def cached_token_bytes(model: GPT) -> int:
+    return 2 * model.config.n_layer * model.config.n_embd * dtype_of(model).itemsize
+
+
+def scratch_tokens(model: GPT) -> int:
+    """How many tokens' keys and values may be on their way to the cache."""
+    return max(1, min(PREFILL_TOKENS, SCRATCH_BYTES // cached_token_bytes(model)))
+
+
+def groups(lengths: np.ndarray, budget: int, device: torch.device) -> Iterator[np.ndarray]:
+    """The indices of texts that can be padded to the first of them, within `budget` tokens."""
+    # One more pass costs a GPU's host milliseconds, and a CPU about as much as 32 tokens.
+    least_share = 0.5 if device.type == "cuda" else 0.8
+    order = np.argsort(-lengths, kind="stable")
+    while len(order):
+        width = lengths[order[0]]
+        candidates = lengths[order[: max(1, budget // width)]]
+        nearly_as_long = candidates >= width * least_share
+        little_padding = (width - candidates).cumsum() <= 32
+        count = (nearly_as_long | little_padding).sum()
+        yield order[:count]
+        order = order[count:]
+
+
+def in_groups(
+    lengths: np.ndarray, budget: int, device: torch.device, run: Callable[[np.ndarray, int], Tensor]
+) -> None:
+    """Call `run(indices, width)` on each group. Its result is finite unless something overflowed.
+
+    A NaN spreads even from masked padding, so the texts of such a group run again one by one.
+    """
+    for group in groups(lengths, budget, device):
+        width = int(lengths[group[0]])
+        result = run(group, width)
+        padded = lengths[group[-1]] < width
+        if padded and not result.amax().isfinite():
+            for text in group:
+                run(np.array([text]), int(lengths[text]))

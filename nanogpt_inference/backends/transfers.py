@@ -1,0 +1,29 @@
+"""Copies between the host and the device that do not wait for the steps queued there."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def put(values: np.ndarray, device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
+    """Queue a copy of each tensor to the host. Call the result to wait for them."""
+    device = tensors[0].device
+    queued = device.type == "cuda"
+    copies = [tensor.to("cpu", non_blocking=queued, copy=True) for tensor in tensors]
+    done = torch.cuda.current_stream(device).record_event() if queued else None
+
+    def wait() -> list[np.ndarray]:
+        if done is not None:
+            done.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return wait

@@ -1,0 +1,47 @@
+"""All that exists only for programs and files from earlier releases.
+
+Each file here without an underscore stands for one of 0.1.0's top-level modules. The wheel installs
+them at its top level. In a clone, importing this package puts this folder last on `sys.path`.
+"""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+# For each module: the names that it once had, and the package's module that has them now.
+NAMES = {
+    "model": {
+        "adopt": "loading.weights",
+        "Linear": "cpu",
+        "PREFILL_TOKENS": "batching.memory",
+        "pretrained_file": "loading.hub",
+        "read_json": "loading.hub",
+        "saved_gelu": "old_names._dropped",
+        "window_size": "batching.memory",
+    },
+    "sample": {"given_prompts": "old_names._dropped", "read_line": "terminal.session"},
+    "kernels": dict.fromkeys(
+        "__all__ NARROW Hardware add_norm attend decode embed hardware matmul matvec obstacle "
+        "prefill product".split(),
+        "old_names._fused",
+    ),
+}
+
+
+def moved_out_of(module: str, name: str) -> Any:
+    """A module's `__getattr__`, once `module` is filled in."""
+    if name not in NAMES[module]:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return getattr(import_module(f"nanogpt_inference.{NAMES[module][name]}"), name)
+
+
+def alias(old: str, new: str) -> None:
+    """Make `import old` give the package's module `new`."""
+    sys.modules[old] = import_module(f"nanogpt_inference.{new}")
+
+
+_HERE = Path(__file__).resolve().parent
+_INSTALLED = (_HERE.parent.parent / "bench_floor.py").exists()
+if not _INSTALLED and str(_HERE) not in sys.path:
+    sys.path.append(str(_HERE))
