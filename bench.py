@@ -170,12 +170,11 @@ def sweep(s: Settings) -> None:
 
 
 def ragged_engine(results: report.Results, s: Settings) -> str | None:
-    """The fastest engine that ran. Unless the job was asked for, only a default engine takes it."""
+    """The fastest engine that ran. Unless the job was asked for, only the fused engine takes it."""
     ran = [name for name in ENGINES if results.has_figures(name)]
     if not ran or s.ragged == 0:
         return None
-    default = "fused" if on_gpu(s) else "kv_cache"
-    return ran[-1] if s.ragged or ran[-1] == default else None
+    return ran[-1] if s.ragged or ran[-1] == "fused" else None
 
 
 def main() -> None:

@@ -622,11 +622,7 @@ class Decoder:
         self.frozen = self._what_graphs_freeze()
 
     def _what_graphs_freeze(self) -> tuple:
-        modules: list[Any] = [self.model]
-        for module in modules:  # model.parameters() is slow enough to delay the first token
-            modules += module._modules.values()
-        weights = [p for module in modules for p in module._parameters.values() if p is not None]
-        addresses = [p.data_ptr() for p in weights]
+        addresses = [p.data_ptr() for p in weights_of(self.model)]
         return addresses, self.engine, self.model.training, repr(self.model.config)
 
     def _room_for_a_graph(self) -> Any:
@@ -654,6 +650,14 @@ def device_of(model: GPT) -> torch.device:
 def dtype_of(model: GPT) -> torch.dtype:
     """That of its activations. Its matrices may be stored in a narrower one."""
     return model.transformer.wpe.weight.dtype
+
+
+def weights_of(model: GPT) -> list[Tensor]:
+    """As model.parameters(), which is slow enough to delay the first token."""
+    modules: list[Any] = [model]
+    for module in modules:
+        modules += module._modules.values()
+    return [p for module in modules for p in module._parameters.values() if p is not None]
 
 
 def check(name: str, value: Any, low: float, high: float = torch.inf, whole: bool = True) -> Any:

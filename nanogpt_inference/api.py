@@ -55,9 +55,9 @@ class LanguageModel:
     def __init__(self, name: str | os.PathLike[str], device: str, dtype: str, engine: str) -> None:
         self.name = name
         self.model, self.tokenizer = checkpoint.load(name, device=device, dtype=dtype)
-        if dtype == "auto":
-            cpu.use_half_weights(self.model)
         self.engine, parts = engines.choose(engine, self.model)
+        if dtype == "auto":
+            cpu.use_half_weights(self.model, store=self.engine == "fused")
         self.decoder = Decoder(self.model, parts)
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from nanogpt_inference import lesson
-from nanogpt_inference.backends import flashinfer_probe
+from nanogpt_inference.backends import cpu, flashinfer_probe
 from nanogpt_inference.model import GPT, Engine, device_of
 
 
@@ -34,24 +34,32 @@ def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
     elif why := _obstacle(name, model, compile, by_name=True):
         raise Unavailable(f"engine {name} {why}; choose another")
     else:
-        engine = table()[name]()
+        engine = _engine(name, model)
     if compile:
         engine = _compiled(engine, device_of(model))
     return name, engine
 
 
+def _engine(name: str, model: GPT) -> Engine:
+    if name == "fused" and device_of(model).type == "cpu":
+        return cpu.engine()
+    return table()[name]()
+
+
 def _fastest(model: GPT, compile: bool) -> tuple[str, Engine]:
-    if device_of(model).type != "cuda":
-        warnings.warn("using engine kv_cache: the faster ones need a CUDA GPU", stacklevel=3)
-        return "kv_cache", table()["kv_cache"]()
+    cuda = device_of(model).type == "cuda"
+    names = [] if compile else ["fused"]
+    if cuda:
+        names.append("cuda_graphs")
     reasons = []
-    for name in ("cuda_graphs",) if compile else ("fused", "cuda_graphs"):
+    for name in names:
         if not (why := _obstacle(name, model, compile, by_name=False)):
-            engine = table()[name]()
+            engine = _engine(name, model)
             break
         reasons.append(f"{name} {why}")
-    else:  # graphs need nothing but torch, and are most of the gain
-        name, engine = "kv_cache+graphs", Engine(cache=True, graphs=True)
+    else:  # on a GPU, graphs need nothing but torch, and are most of the gain
+        name = "kv_cache+graphs" if cuda else "kv_cache"
+        engine = Engine(cache=True, graphs=True) if cuda else _engine(name, model)
     if reasons:
         warnings.warn(f"using engine {name}: {'; '.join(reasons)}", stacklevel=3)
     return name, engine
@@ -72,15 +80,21 @@ def _compiled(engine: Engine, device: torch.device) -> Engine:
 def _obstacle(name: str, model: GPT, compile: bool, by_name: bool) -> str | None:
     if name in ("baseline", "kv_cache"):
         return None
-    if device_of(model).type != "cuda":
-        return "needs a CUDA GPU"
+    kind = device_of(model).type
     if name != "fused":
+        if kind != "cuda":
+            return "needs a CUDA GPU"
         return flashinfer_probe.obstacle(table()[name]().sampler, model, may_build=by_name)
     if compile:
         return "has nothing for `compile` to compile"
+    if kind not in ("cuda", "cpu"):
+        return "needs a CUDA GPU or a CPU"
     try:
+        if kind == "cpu":
+            return cpu.obstacle(model)
         from nanogpt_inference.kernels.forward import obstacle
 
         return obstacle(model)
     except Exception as error:  # a missing package or compiler shows up as many kinds of error
-        return f"needs Triton and a C compiler ({flashinfer_probe.cause_of(error)})"
+        needs = "a C compiler" if kind == "cpu" else "Triton and a C compiler"
+        return f"needs {needs} ({flashinfer_probe.cause_of(error)})"

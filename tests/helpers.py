@@ -12,6 +12,7 @@ import torch
 
 from model import GPT, Decoder, Engine, GPTConfig, Sampling, sample_by_sorting
 from nanogpt_inference import engines
+from nanogpt_inference.backends import cpu
 from nanogpt_inference.batching import draws
 from nanogpt_inference.loading.hub import pretrained_file
 from nanogpt_inference.loading.tokenizer import Tokenizer
@@ -34,7 +35,9 @@ ENGINES = [
     "sampling",
     "cuda_graphs",
     pytest.param("fused", marks=needs_triton),
-]
+] + ["fused_cpu"] * (not CUDA)
+# Those with a cache, but for the GPU's fused engine where it would be slow, in the interpreter.
+CACHED = ["kv_cache", "sampling", "cuda_graphs", "fused" if CUDA else "fused_cpu"]
 
 
 def tiny_model(seed=0, device=DEVICE, dtype=torch.float32, **config):
@@ -60,7 +63,7 @@ def engine(name, model):
     if name == "fused" and not CUDA:
         return replace(engines.table()[name](), graphs=False)
     try:
-        return engines.choose(name, model)[1]
+        return engines.choose(name.removesuffix("_cpu"), model)[1]
     except engines.Unavailable as error:
         pytest.skip(str(error))
 
@@ -167,7 +170,7 @@ KEY = torch.zeros(1, dtype=torch.long, device=DEVICE)
 @cache
 def keyed(sampler):
     def with_key(logits, sampling, batch):
-        if sampler is sample_by_sorting and not sampling.greedy:
+        if sampler in (sample_by_sorting, cpu.sample) and not sampling.greedy:
             p = exact(logits[0], sampling)[None]
             return batch.append(draws.draw(p.log().float(), KEY + batch.length), logits)
         batch.seed.copy_(KEY)

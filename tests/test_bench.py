@@ -51,11 +51,13 @@ def sweep(cli, out_dir, tmp_path, monkeypatch):
 
 
 def test_results_table_and_plot(sweep, cli, tmp_path):
-    out, results = sweep("--engines=baseline,kv_cache,fused,transformers", "--batch_sizes=1,3")
+    out, results = sweep(
+        "--engines=baseline,kv_cache,sampling,fused,transformers", "--batch_sizes=1,3"
+    )
     assert {"device_name", "model", "dtype", "versions", "workload"} <= results["setup"].keys()
-    assert len(results["rows"]) == len(out.splitlines()) - 2 == 8
+    assert len(results["rows"]) == len(out.splitlines()) - 2 == 10
     for row in results["rows"]:
-        if row["engine"] == "fused" and not CUDA:
+        if row["engine"] == "sampling" and not CUDA:
             assert row["status"].startswith("skipped") and row["step_us"] is None
         else:
             assert (

@@ -1,74 +1,172 @@
-"""Float16 weights on a CPU."""
+"""The fused engine on a CPU: its weights, its building, and what it leaves to torch."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+import warnings
 
 import pytest
 import torch
-from helpers import GPT2, ROOT, tiny_model
+from helpers import GPT2, GREEDY, NUMBERS, ROOT, tiny_model
 
 import sample
-from nanogpt_inference import cpu
+from model import Decoder, Engine
+from nanogpt_inference import cpu, load
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.kernels import cpu_build
 from nanogpt_inference.loading import checkpoint
-
-pytestmark = pytest.mark.skipif(not cpu.has_half_products(), reason="needs FBGEMM")
-
-
-def halved(model):
-    cpu.use_onednn(model)
-    cpu.use_half_weights(model)
-    return model
 
 
 @torch.no_grad()
-def test_real_gpt2_stays_close_to_float32_and_packing_changes_no_value(reference, record_property):
-    model, tokenizer = checkpoint.load(GPT2, device="cpu")
-    assert {(p.dtype, p.is_meta) for p in model.parameters()} == {(torch.float32, False)}
-    idx = torch.tensor([tokenizer.encode((ROOT / "LICENSE").read_text())[:100]])
-    before, theirs = (
-        halved(model)(idx, idx)[0].log_softmax(2),
-        reference(idx).logits.double().log_softmax(2),
-    )
-    cpu.pack(model)
-    logits = model(idx, idx)[0]
-    divergence = (theirs.exp() * (theirs - logits.double().log_softmax(2))).sum(2).mean().item()
+def test_real_gpt2_stays_close_to_float32(reference, record_property):
+    gpt = load(GPT2, device="cpu")
+    assert (gpt.engine, cpu.remarks(gpt.model)) == ("fused", ["float16 weights"])
+    idx = torch.tensor([gpt.tokenizer.encode((ROOT / "LICENSE").read_text())[:100]])
+    theirs = reference(idx).logits[0, 59:].double().log_softmax(1)
+
+    engine, cache = gpt.decoder.engine, gpt.model.new_cache(1, 100)
+    logits = [engine.prefill(gpt.model, idx[:, :60], torch.tensor([59]), cache)]
+    for pos in range(60, 100):
+        logits.append(engine.decode(gpt.model, idx[:, pos, None], torch.tensor([pos]), cache))
+    ours = torch.cat(logits).double().log_softmax(1)
+    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
     record_property("mean_kl", divergence)
-    assert divergence < 1e-5 and (logits.log_softmax(2) - before).abs().max() < 1e-3
-    assert cpu.remarks(model) == ["float16 weights (49 packed)"]
+    assert divergence < 1e-5
 
 
 def test_a_matrix_outside_float16s_range_stays_in_float32():
     model = tiny_model(device="cpu")
     model.transformer.h[0].mlp.c_fc.weight.data[0, 0] = 1e5
     model.transformer.h[1].mlp.c_fc.weight.data *= 1e-6
-    exact = {name: w.clone() for name, w in model.state_dict().items()}
-    cpu.pack(halved(model))
-    assert cpu.remarks(model) == ["float16 weights in 7 of 9 matrices (7 packed)"]
-    for name, w in model.state_dict().items():
-        rounded = w.dim() == 2 and "c_fc" not in name and "wpe" not in name
-        assert torch.equal(w, exact[name].half().float() if rounded else exact[name]), name
+    unstored = copy.deepcopy(model)
+    cpu.use_half_weights(model)
+    cpu.use_half_weights(unstored, store=False)
+    assert cpu.remarks(model) == ["float16 weights in 7 of 9 matrices"]
+    for name, weight in model.state_dict().items():
+        rounded = weight.dim() == 2 and "c_fc" not in name and "wpe" not in name
+        assert weight.dtype == (torch.float16 if rounded else torch.float32)
+        assert torch.equal(weight.float(), unstored.state_dict()[name])
 
 
-@pytest.mark.parametrize("packed", [0, 9])
-@torch.no_grad()
-def test_loaded_or_assigned_weights_take_effect(packed):
-    model, other, idx = (
-        halved(tiny_model(device="cpu")),
-        tiny_model(1, device="cpu"),
-        torch.tensor([[1, 2]]),
-    )
-    cpu.pack(model, packed)
-    before = model(idx)[0]
-    model.transformer.h[0].mlp.c_proj.weight = other.transformer.h[0].mlp.c_proj.weight
-    assert not torch.allclose(model(idx)[0], before, atol=0.01)
-    model.load_state_dict(other.state_dict())
-    cpu.pack(model)
-    torch.testing.assert_close(model(idx)[0], other(idx)[0])
+def logprobs(gpt):
+    generated = gpt.generate("abc", max_new_tokens=1, temperature=0, logprobs=True)[0]
+    torch.manual_seed(0)
+    streamed = torch.cat(list(gpt.decoder.stream([[2, 3, 4]], 3, GREEDY)), dim=1)
+    return generated.logprobs + gpt.score("abc")[0].logprobs, streamed.tolist()
 
 
-def test_the_last_line_says_which_ran(cli, out_dir, monkeypatch):
+def by_torch(model):
+    idx = torch.tensor([[2, 3, 4]])
+    logits = model(idx, idx)[0][0]
+    assert logits.dtype == torch.float32
+    table = logits.log_softmax(1).tolist()
+    made = model.generate(idx, 3, temperature=0)[:, 3:]
+    return pytest.approx([max(table[2]), table[0][3], table[1][4]], abs=1e-4), made.tolist()
+
+
+def test_the_model_stays_an_ordinary_torch_model(out_dir):
+    plain = checkpoint.load(out_dir, device="cpu")[0]
+    assert {p.dtype for p in plain.parameters()} == {torch.float32}
+    gpt = load(out_dir, device="cpu")
+    layer = gpt.model.transformer.h[0].mlp.c_proj
+    assert layer.weight.dtype == torch.float16
+
+    def replace_weight():
+        layer.weight = torch.nn.Parameter(layer.weight.flip(0))
+
+    seen = []
+    for change in (lambda: None, lambda: layer.weight.data.mul_(-2), replace_weight):
+        change()
+        seen.append(logprobs(gpt))
+        assert seen[-1] == by_torch(gpt.model)
+    assert seen[0] != seen[1] != seen[2]
+
+    file = io.BytesIO()
+    torch.save(gpt.model, file)
+    plain.load_state_dict(gpt.model.state_dict())
+    opened = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for model in (plain, opened, copy.deepcopy(gpt.model).to("cpu")):
+        assert seen[-1] == by_torch(model)
+    gpt.model.to("cpu", torch.float32)
+    assert logprobs(gpt) == by_torch(gpt.model)
+    gpt.model.bfloat16()
+    with pytest.raises(ValueError, match="float32.*bfloat16"):
+        logprobs(gpt)
+
+
+def test_the_last_line_says_how_the_weights_are_stored(cli, out_dir):
     def last_line(*arguments):
-        return cli(
-            sample, f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=2", *arguments
-        )[2][-1]
+        return cli(sample, f"--out_dir={out_dir}", "--device=cpu", *arguments)[2][-1]
 
-    assert "float16 weights" in last_line() and "float32 weights" in last_line("--dtype=float32")
-    monkeypatch.setattr(cpu, "has_half_products", lambda: False)
-    assert "float32 weights" in last_line()
+    assert "float16 weights" in last_line("--max_new_tokens=2")
+    assert "float32 weights" in last_line("--max_new_tokens=2", "--dtype=float32")
+
+
+@pytest.fixture
+def library(monkeypatch, tmp_path):
+    """A function that builds the kernel anew, quickly, with a cache of its own."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    source = tmp_path / "one.c"
+    source.write_text("int one(void) { return 1; }")
+    monkeypatch.setattr(cpu_build, "SOURCE", source)
+    return cpu_build.library.__wrapped__
+
+
+def compiler(tmp_path, monkeypatch, script):
+    (tmp_path / "cc").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "cc").chmod(0o755)
+    monkeypatch.setenv("CC", str(tmp_path / "cc"))
+
+
+def test_the_cache_is_keyed_by_the_source_the_compiler_and_the_cpu(library, tmp_path, monkeypatch):
+    names = [library()._name, library()._name]
+    cpu_build.SOURCE.write_text("int one(void) { return 2; }")
+    assert library().one() == 2
+    for feature in ("A", "B"):  # the same command, on two machines
+        compiler(tmp_path, monkeypatch, f'exec cc -D__FEATURE_{feature}__ "$@"')
+        names.append(library()._name)
+    assert names[0] == names[1] and len(list((tmp_path / "cache").rglob("*.so"))) == 4
+
+
+def test_no_openmp_and_a_cache_that_cannot_be_written(library, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("a file, where even root cannot make a folder")
+    compiler(tmp_path, monkeypatch, 'case "$*" in *-fopenmp*) exit 1;; esac; exec cc "$@"')
+    assert library().one() == 1
+
+
+def test_two_processes_build_at_once(tmp_path):
+    (tmp_path / "one.c").write_text("int one(void) { return 1; }")
+    code = (
+        "import pathlib; from nanogpt_inference.kernels import cpu_build\n"
+        f"cpu_build.SOURCE = pathlib.Path({str(tmp_path / 'one.c')!r})\n"
+        "assert cpu_build.library().one() == 1"
+    )
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    processes = [subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=env) for _ in "abcd"]
+    assert [process.wait() for process in processes] == [0] * 4
+    assert len(list((tmp_path / "nanogpt_inference").iterdir())) == 1
+
+
+def test_with_no_compiler_auto_takes_kv_cache_and_gives_the_same_text(cli, out_dir, monkeypatch):
+    arguments = [f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=20", "--temperature=3"]
+    expected = cli(sample, *arguments)[1]
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(cpu_build, "library", cpu_build.library.__wrapped__)
+    _, out, err = cli(sample, *arguments)
+    assert out == expected and "using engine kv_cache: fused needs a C compiler" in err[0]
+
+
+@pytest.mark.parametrize(
+    ("n", "stride", "cache", "notices"),
+    [(500, 1, True, 1), (500, 2, True, 0), (70, 1, True, 0), (500, 1, False, 0)],
+)
+def test_a_job_that_mostly_slides_is_told_of_stride(n, stride, cache, notices):
+    decoder = Decoder(tiny_model(device="cpu", block_size=64, n_embd=128), Engine(cache=cache))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        Job(decoder, NUMBERS, ["1"], Request(10, n, stride=stride))
+    assert len(seen) == notices
+    assert all("`stride`=16" in str(w.message) and "as few as 49" in str(w.message) for w in seen)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import (
+    CACHED,
     CUDA,
     DEVICE,
     ENGINES,
@@ -100,7 +101,7 @@ def test_a_position_frozen_at_capture_is_caught():
     assert collect(Decoder(model, replace(e, graphs=True)), [prompt], 12) != expected
 
 
-@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+@pytest.mark.parametrize("name", CACHED)
 def test_new_weights_a_new_engine_and_any_mode_act_as_on_a_new_decoder(name):
     model = tiny_model()
     d = decoder(name, model)

@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import (
+    CACHED,
     CUDA,
     ENGINES,
     GREEDY,
@@ -18,7 +19,6 @@ from helpers import (
     decoder,
     engine,
     needs_gpu,
-    needs_triton,
     plain_greedy,
     random_prompts,
     spelled,
@@ -78,11 +78,11 @@ def test_a_sampler_that_wraps_ours_repeats_by_the_seed():
     assert run(Decoder(model, wrapped), request) == run(decoder("kv_cache", model), request)
 
 
-@needs_triton
+@pytest.mark.parametrize("name", ENGINES[4:])
 @pytest.mark.parametrize("part", ["prefill", "decode", "sampler"])
-def test_a_replaced_part_of_fused_runs_and_it_alone_falls_back(part, recwarn):
+def test_a_replaced_part_of_fused_runs_and_it_alone_falls_back(name, part, recwarn):
     model = tiny_model(n_layer=1, n_embd=8, n_head=1)
-    fused, calls = engine("fused", model), []
+    fused, calls = engine(name, model), []
 
     def spy(function, *arguments):
         calls.append(part)
@@ -159,7 +159,7 @@ def test_two_threads_leave_torchs_attention_setting_as_it_was():
     assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
-@pytest.mark.parametrize("name", ENGINES[:4] + ENGINES[4:] * CUDA)
+@pytest.mark.parametrize("name", ["baseline", *CACHED])
 def test_a_decoder_can_be_copied_and_its_cache_goes_with_it_at_once(name):
     original, request = decoder(name, tiny_model()), Request(1, 4, GREEDY)
     assert run(original, request) == run(copy.deepcopy(original), request)

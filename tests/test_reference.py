@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from helpers import CUDA, DEVICE, GPT2, ROOT, collect, decoder, engine, needs_gpu, with_logits
+from helpers import (
+    CACHED,
+    CUDA,
+    DEVICE,
+    GPT2,
+    ROOT,
+    collect,
+    decoder,
+    engine,
+    needs_gpu,
+    with_logits,
+)
 
 from model import Sampling
 from nanogpt_inference.loading import checkpoint, tokenizer
@@ -31,7 +42,7 @@ def log_probabilities(reference, name, dtype, lengths, n):
 
 
 @pytest.mark.parametrize(
-    "name", ["baseline", "kv_cache"] + ["sampling", "cuda_graphs", "fused"] * CUDA
+    "name", ["baseline", "kv_cache", CACHED[-1]] + ["sampling", "cuda_graphs"] * CUDA
 )
 @pytest.mark.parametrize("lengths", [[7], [2, 9, 30]], ids=["one", "mixed"])
 def test_float32_log_probabilities(reference, name, lengths, record_property):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import CUDA, GPT2, ROOT, assert_refused, records, scripted_checkpoint
+from helpers import GPT2, ROOT, assert_refused, records, scripted_checkpoint
 
 import sample
 from nanogpt_inference.loading.hub import pretrained_file
@@ -34,11 +34,8 @@ def test_real_gpt2_from_another_folder(tmp_path):
         == f"The capital of France is the capital of the French Republic, and{SEPARATOR}" * 2
     )
     *notices, last = done.stderr.splitlines()
-    assert len([notice for notice in notices if "compiling" not in notice]) == (0 if CUDA else 1)
-    assert (
-        last.startswith(f"engine {'fused' if CUDA else 'kv_cache'}: 16 tokens")
-        and "first token" in last
-    )
+    assert len([notice for notice in notices if "compiling" not in notice]) == 0
+    assert last.startswith("engine fused: 16 tokens") and "first token" in last
 
 
 def test_help_lists_every_setting(cli):
@@ -74,7 +71,7 @@ def test_help_lists_every_setting(cli):
         ("--device=tpu", "--device"),
         ("--dtype=int8", "--dtype"),
         ("--engine=fast", "--engine"),
-        ("--engine=fused", "CUDA GPU"),
+        ("--engine=fused --dtype=float16", "float32"),
         ("--engine=sampling", "CUDA GPU"),
         ("--format=xml", "--format"),
         ("--compile=maybe", "True or False"),

@@ -57,6 +57,7 @@ class PartlyFused:
         self.decode = decode.decode
         self.forget = decode.forget
         self.width_for = fused.width_for
+        self.steps_between_reads = plain.steps_between_reads
 
         self.filters = sampler.filters
         self.sample = sampler.sample

@@ -22,10 +22,13 @@ class Traits(NamedTuple):
     batch_size: int  # by default; more rows add memory, but little throughput
     slot_multiple: int  # a cache's length is rounded up to this, so that the next job can keep it
     scoring_tokens: int  # between two reads of scores
+    flops: float  # a second, roughly
 
 
-GPU_TRAITS = Traits(batch_size=1024, slot_multiple=64, scoring_tokens=16 * PREFILL_TOKENS)
-CPU_TRAITS = Traits(batch_size=64, slot_multiple=8, scoring_tokens=4096)
+GPU_TRAITS = Traits(
+    batch_size=1024, slot_multiple=64, scoring_tokens=16 * PREFILL_TOKENS, flops=1e14
+)
+CPU_TRAITS = Traits(batch_size=64, slot_multiple=8, scoring_tokens=4096, flops=1e11)
 
 
 class Filters(NamedTuple):
@@ -74,6 +77,9 @@ class Backend(Protocol):
 
     def batch_size_for(self, live: int, most: int) -> int:
         """How many rows a step should run, when `live` of them have work."""
+
+    def steps_between_reads(self, live: int) -> int:
+        """The most steps to take before the host reads their tokens."""
 
     def width_for(self, longest: int, limit: int) -> int:
         """How many slots `decode` should see. No window of this job will grow beyond `limit`."""

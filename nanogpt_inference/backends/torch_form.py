@@ -122,6 +122,11 @@ class TorchBackend:
             return most
         return min(size for size in (*GRAPH_SIZES, most) if size >= live)
 
+    def steps_between_reads(self, live: int) -> int:
+        if not self.engine.graphs:
+            return 1
+        return 4 if live > 128 else 16  # the more rows, the sooner one of them ends
+
     def width_for(self, longest: int, limit: int) -> int:
         return self.decoder.decode_width(longest)
 

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from nanogpt_inference.cpu import Linear
 from nanogpt_inference.kernels.operands import RowFields
-from nanogpt_inference.model import GPT
+from nanogpt_inference.model import GPT, dtype_of
 
 GROUP = 256  # ids
-SHIFT_COLUMNS = 64  # one would do, but the rows of logits should stay aligned
+SHIFT_COLUMNS = 64  # two would do, but the rows of logits should stay aligned
 
 
 def draw(x: Tensor, key: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _shift_right(z: Tensor, bits: int) -> Tensor:
 
 @torch.inference_mode(False)
 def with_shift_column(model: GPT, view: GPT | None) -> GPT:
-    """A view of the model with one more logit: what centring took from all the others.
+    """A view of the model whose last two logits add up to what centring took from the others.
 
     The repetition penalty multiplies logits, so it needs them as they were. Because the shift comes
     out of the head, it reaches the sampler through any engine. An earlier `view` is refreshed.
@@ -70,7 +70,10 @@ def with_shift_column(model: GPT, view: GPT | None) -> GPT:
         view.lm_head = Linear(C, V + SHIFT_COLUMNS, bias=False, device="meta")
         view.lm_head.weight = nn.Parameter(weight.new_empty(V + SHIFT_COLUMNS, C))
     view.lm_head.weight.data[:V] = weight
-    view.lm_head.weight.data[V:] = model.centre.to(weight)
+    # Where the weights are narrower than the activations, a second row holds what rounding lost.
+    centre = model.centre.to(weight.device, dtype_of(model))
+    view.lm_head.weight.data[V:] = centre
+    view.lm_head.weight.data[-2] = centre - view.lm_head.weight.data[-1]
     return view
 
 

@@ -49,6 +49,8 @@ class Job:
             len(ids) + self.request_of(i).max_new_tokens for i, ids in enumerate(self.ids)
         )
         self.batch_size = memory.batch_size_for(decoder, request, self.total, self.length)
+        if request.stride == 1 and self.length > block_size + 1:
+            self._mention_stride_if_it_pays()
 
         self.seed: int | None = None  # of the latest run
         self.row_steps = 0  # of all runs: the steps taken, times the rows in each
@@ -67,6 +69,31 @@ class Job:
             which = self.names[cropped[0]] + others
             message = f"{which}: over {block_size} tokens, so only the end is used"
             warnings.warn(message, stacklevel=3)
+
+    def _mention_stride_if_it_pays(self) -> None:
+        """Past block_size, every new token runs a whole window."""
+        backend = backend_for(self.decoder)
+        block_size = self.decoder.model.config.block_size
+        # Both are counted in prefilled tokens, and a cached step costs about as much as 8.
+        sliding = other = 0
+        for i, ids in enumerate(self.ids):
+            new = self.request_of(i).max_new_tokens
+            slid = max(0, len(ids) + new - 1 - block_size)
+            sliding += slid * block_size
+            other += len(ids) + 8 * (new - slid)
+        if not backend.cached_layers or sliding < 3 * other:
+            return
+        token_seconds = 2 * self.decoder.model.get_num_params() / backend.traits.flops
+        step_seconds = token_seconds * block_size * self.batch_size
+        job_seconds = token_seconds * sliding * self.request.num_samples
+        if step_seconds > 1e-3 and job_seconds > 0.2:  # or else nobody would notice the gain
+            stride = max(2, block_size // 4)
+            warnings.warn(
+                f"past the model's {block_size} positions, each token runs the whole window: "
+                f"`stride`={stride} is several times faster, but the model then sees as few as "
+                f"{block_size - stride + 1} tokens",
+                stacklevel=3,
+            )
 
     def __iter__(self) -> Iterator[Sample]:
         for batch in self.batches(range(self.total)):

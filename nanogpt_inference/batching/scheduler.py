@@ -27,8 +27,7 @@ from nanogpt_inference.batching.table import Table, Wait, table_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 
-BUSY_CHUNK = 4  # steps between reads while prompts wait for a row, or the batch is large
-LARGE_BATCH = 128
+BUSY_CHUNK = 4  # the most steps between reads while prompts wait for a row
 BACKLOG = 64  # samples that may wait for an earlier one, for each row or as if there were 64 rows
 FREE = -1  # in place of a seat
 
@@ -87,10 +86,10 @@ class Scheduler:
                 self._take_over(table)
             self._admit(table)
             # Where steps are only queued, read late: the device runs the new chunk while the host
-            # reads the one before. The very first token is read at once, to show it soon.
+            # reads the one before. The very first chunk is read at once.
             read_late = table.backend.runs_ahead and self.row_steps > 0
             earlier = self.unread
-            self.unread = self._queue_chunk(table, read_late)
+            self.unread = self._queue_chunk(table)
             if not read_late:
                 earlier, self.unread = self.unread, None
             if earlier:
@@ -172,16 +171,13 @@ class Scheduler:
 
     # ---- Stepping ----
 
-    def _queue_chunk(self, table: Table, read_late: bool) -> Chunk | None:
+    def _queue_chunk(self, table: Table) -> Chunk | None:
         live = int((self.seat != FREE).sum())
         if live == 0:
             return None
-        if not read_late:
-            most = 1
-        elif self.upcoming or live > LARGE_BATCH:
-            most = BUSY_CHUNK
-        else:
-            most = CHUNK
+        most = min(table.backend.steps_between_reads(live), BUSY_CHUNK if self.upcoming else CHUNK)
+        if self.row_steps == 0:
+            most = 1  # to show the first token soon
 
         n = table.backend.batch_size_for(live, self.plan.rows)
         self._move_into_first(table, n)

@@ -41,8 +41,10 @@ class Table:
         self.rows = Rows(size, capacity, self.device)
         self.cache = memory.new_cache(self.model, self.backend, size, capacity)
         self.written = np.zeros(size, np.int64)  # how many slots of each row have been used
+        self.view_size = (size, capacity)
+        self.view = self.rows, self.cache  # the part that the latest step used
         self.user: object = None  # marks the scheduler whose rows these are
-        # With a repetition penalty, steps run on a view of the model that has one more logit.
+        # With a repetition penalty, steps run on a view of the model that has more logits.
         self.shifted_model: GPT | None = None
         self.shifted_backend = self.backend
 
@@ -101,9 +103,11 @@ class Table:
         self.stepper.run(self._decode_rows, n, width, self.mode)
 
     def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
-        rows = self.rows.first(n)
-        logits = self.stepper.decode(rows, self.cache[:, :, :n, :, :width])
-        self._sample(logits, rows, mode)
+        if self.view_size != (n, width):  # a CPU would feel the time of making these at each step
+            self.view_size = (n, width)
+            self.view = self.rows.first(n), self.cache[:, :, :n, :, :width]
+        rows, cache = self.view
+        self._sample(self.stepper.decode(rows, cache), rows, mode)
 
     def slide_and_recompute(self, n: int) -> None:
         """A step with no cache, for when every window is full and slides by one token."""
@@ -122,7 +126,7 @@ class Table:
         adjusted = logits
         if mode.penalty:
             config = self.model.config
-            shift = logits[:, -1:]
+            shift = logits[:, -2:].sum(1, keepdim=True)
             logits = logits[:, : config.vocab_size].to(torch.float32, copy=True)
             logits[:, config.unpadded_vocab_size :] = -torch.inf
             adjusted = draws.penalised(logits, shift, rows)

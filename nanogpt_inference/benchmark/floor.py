@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanogpt_inference.cpu import HalfLinear, Linear
-from nanogpt_inference.model import GPT
+from nanogpt_inference.cpu import Linear
+from nanogpt_inference.model import GPT, dtype_of
 
 
 def device_name(device: torch.device) -> str:
@@ -47,11 +47,10 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
 
 def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: int) -> float:
     """What a step must read: each weight, and the cache that is live on average."""
-    c, size = model.config, model.lm_head.weight.element_size()
-    live = batch_size * (prompt_length + max_new_tokens / 2)  # tokens
-    packed = [m for m in model.modules() if isinstance(m, HalfLinear) and m.packed]
-    halved = sum(layer.weight.numel() for layer in packed)
-    return (model.get_num_params() - halved / 2 + live * 2 * c.n_layer * c.n_embd) * size
+    c = model.config
+    weights = sum(p.nbytes for p in model.parameters()) - model.transformer.wpe.weight.nbytes
+    live_tokens = batch_size * (prompt_length + max_new_tokens / 2)
+    return weights + live_tokens * 2 * c.n_layer * c.n_embd * dtype_of(model).itemsize
 
 
 def step_us(model: GPT, batch_size: int, setup: dict[str, Any]) -> float:

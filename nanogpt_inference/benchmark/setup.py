@@ -64,12 +64,9 @@ def load_model(s: Settings) -> GPT:
 
 
 def model_for(name: str, model: GPT, s: Settings) -> GPT:
-    """On a CPU, an engine gets the weights that sample.py gives it, and a peer gets float32."""
-    if hasattr(model, "unpacked"):
-        model = load_model(s)
-    if s.dtype == "auto" and name not in PEERS:
-        cpu.use_half_weights(model)
-        cpu.pack(model, 0 if name == "baseline" else None)
+    """On a CPU, the fused engine gets float16 matrices, as in sample.py. The others get float32."""
+    if s.dtype == "auto" and device_of(model).type == "cpu":
+        cpu.use_half_weights(model.float(), store=name == "fused")
     return model
 
 
@@ -112,7 +109,7 @@ def describe(model: GPT, s: Settings) -> dict[str, Any]:
         "model": Path(s.out_dir if s.init_from == "resume" else s.init_from).name,
         "random_weights": s.random_weights,
         "dtype": str(dtype).removeprefix("torch."),
-        "half_weights": s.dtype == "auto" and device.type == "cpu" and cpu.has_half_products(),
+        "half_weights": s.dtype == "auto" and device.type == "cpu",
         "versions": versions,
         "workload": workload | {"temperature": 1.0},
         "ceilings": floor.ceilings(device, dtype),

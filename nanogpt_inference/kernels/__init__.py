@@ -1,4 +1,4 @@
-"""Step 5: fused kernels. Start reading at forward.py."""
+"""Step 5: fused kernels. Start reading at forward.py for a GPU, and at cpu.c for a CPU."""
 
 from functools import partial
 

@@ -21,6 +21,7 @@ NAMES = {
         "window_size": "batching.memory",
     },
     "sample": {"given_prompts": "old_names._dropped", "read_line": "terminal.session"},
+    "cpu": {"HalfLinear": "old_names._pickles"},
     "kernels": dict.fromkeys(
         "__all__ NARROW Hardware add_norm attend decode embed hardware matmul matvec obstacle "
         "prefill product".split(),

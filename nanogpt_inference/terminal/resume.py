@@ -13,14 +13,16 @@ from typing import Any, TextIO
 
 import torch
 
-from nanogpt_inference.model import GPT
+from nanogpt_inference.model import GPT, dtype_of
 from nanogpt_inference.terminal.command import notice
 
 
 def run_name(seed: int, model: GPT, facts: Iterable[Any]) -> str:
     digest, c = hashlib.blake2b(digest_size=8), model.config
     # A sum of each tensor's bits is exact, and reads gigabytes in a moment.
-    bits = [w.contiguous().view(torch.int16) for w in model.state_dict().values()]
+    bits = (
+        w.to(dtype_of(model)).contiguous().view(torch.int16) for w in model.state_dict().values()
+    )
     sums = [int(w.sum(-1, dtype=torch.int32).sum()) for w in bits]
     for fact in (sums, c.n_head, c.gelu, c.eps, *facts):
         digest.update(repr(fact).encode(errors="backslashreplace"))

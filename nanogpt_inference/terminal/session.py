@@ -145,6 +145,8 @@ def answer(
 
 def _facts(job: Job | Scoring, engine: str, ids: dict[int, Any]) -> Iterator[Any]:
     """What decides the rows, besides the model and the seed. Batch size and ranks do not."""
+    if engine == "fused" and job.decoder.device.type == "cpu":
+        engine = "kv_cache"  # which draws the same random numbers
     yield from (engine, ids, *job.prompts, *job.ids)
     if isinstance(job, Scoring):
         yield job.continuations

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import (
+    CACHED,
     CUDA,
     DEVICE,
     ENGINES,
@@ -103,7 +104,7 @@ def test_the_repetition_penalty_and_logprobs_match_transformers(name, penalty):
         assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+@pytest.mark.parametrize("name", CACHED)
 def test_logprobs_come_before_temperature_and_filters_and_change_no_token(name):
     model = tiny_model()
     d, request = (

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import (
+    CACHED,
     CUDA,
     DEVICE,
     ENGINES,
@@ -203,7 +204,7 @@ def test_samples_of_one_prompt_share_one_prefill(batch_size):
     assert shapes == [2, 1]
 
 
-@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+@pytest.mark.parametrize("name", CACHED)
 def test_many_short_prompts_share_their_prefills_and_move(name):
     model, prompts = tiny_model(), random_prompts([1, 2, 3, 4, 5] * 8)
     request, lengths = (
@@ -266,7 +267,9 @@ def test_memory_follows_the_tokens_made_not_the_limit():
     assert max(largest) < 8e6
 
 
-@pytest.mark.parametrize("name", ENGINES[:2] + ENGINES[4:] * CUDA + ["cuda_graphs"] * (not CUDA))
+@pytest.mark.parametrize(
+    "name", ["baseline", "kv_cache", CACHED[-1]] + ["cuda_graphs"] * (not CUDA)
+)
 def test_a_samples_random_numbers_go_with_its_prompt(name):
     d, prompts = decoder(name, tiny_model()), random_prompts([1, 4, 9, 2, 6])
     request = Request(2, 8, Sampling(2, 40, 0.95), seed=5, stop_at_eot=False)
@@ -283,7 +286,7 @@ def test_a_samples_random_numbers_go_with_its_prompt(name):
     assert tokens(d, prompts, replace(request, seed=6)) != whole
 
 
-@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+@pytest.mark.parametrize("name", CACHED)
 def test_jobs_repeat_by_their_seed_or_by_torchs(name):
     d, request = decoder(name, tiny_model()), Request(3, 12, Sampling(2), batch_size=2, stop="7")
     job, runs = Job(d, NUMBERS, ["1", "2"], request), []
@@ -356,7 +359,7 @@ def test_a_batch_run_again_follows_torchs_seed():
     assert list(job)[2:] == runs[0] == runs[2] != runs[1]
 
 
-@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+@pytest.mark.parametrize("name", CACHED)
 def test_jobs_on_one_decoder_take_turns(name):
     model = tiny_model()
     d, request = decoder(name, model), Request(1, 30, GREEDY, batch_size=2, stop="1", stride=2)
@@ -378,7 +381,7 @@ def test_jobs_on_one_decoder_take_turns(name):
     assert [results[i] for i in range(3)] == expected
 
 
-@pytest.mark.parametrize("name", ENGINES[1:4] + ENGINES[4:] * CUDA)
+@pytest.mark.parametrize("name", CACHED)
 def test_a_job_sees_new_weights_a_new_engine_and_any_mode(name):
     model, request = tiny_model(), Request(1, 6, GREEDY, stop_at_eot=False)
     d = decoder(name, model)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import (
+    CACHED,
     CUDA,
     DEVICE,
     ENGINES,
@@ -44,7 +45,7 @@ def test_continuations_prompts_and_greedy(name, monkeypatch):
         assert scores[i].logprobs == pytest.approx(expected(theirs, ids, given), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["kv_cache"] + ["fused"] * CUDA)
+@pytest.mark.parametrize("name", ["kv_cache", CACHED[-1]])
 @pytest.mark.parametrize("given", [1, 30])
 def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
     (ids,), theirs = (
@@ -61,7 +62,7 @@ def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
         assert min(abs(score.logprobs[at - given] - logprob) for logprob in contexts) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["kv_cache"] + ["fused"] * CUDA)
+@pytest.mark.parametrize("name", ["kv_cache", CACHED[-1]])
 def test_real_gpt2(name, reference):
     model, tokenizer = checkpoint.load(GPT2, device=DEVICE, dtype="float32")
     texts = [

@@ -67,9 +67,7 @@ def test_closed_broken_and_full_streams(cli, out_dir, redirection):
         text=True,
     )
     if redirection == ">/dev/full":
-        assert done.returncode == 2 and re.fullmatch(
-            r"using engine.*\nerror: .*No space left.*\n", done.stderr
-        )
+        assert done.returncode == 2 and re.fullmatch(r"error: .*No space left.*\n", done.stderr)
     else:
         assert (done.returncode, done.stdout) == (0, cli(sample, *arguments)[1])
 

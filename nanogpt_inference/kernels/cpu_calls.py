@@ -1,0 +1,238 @@
+"""Call cpu.c with torch's tensors. The structures here mirror those there."""
+
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, byref, c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanogpt_inference.kernels.cpu_build import library
+from nanogpt_inference.kernels.operands import RowFields
+from nanogpt_inference.model import GPT, Batch, weights_of
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Linear(Structure):
+    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int64, "outputs inputs half")
+
+
+class Norm(Structure):
+    _fields_ = _fields(c_void_p, "gain shift") + _fields(c_double, "eps")
+
+
+class Block(Structure):
+    _fields_ = _fields(Norm, "ln_1 ln_2") + _fields(Linear, "qkv projection mlp_in mlp_out")
+
+
+class Model(Structure):
+    _fields_ = [
+        *_fields(Linear, "wte wpe head"),
+        ("ln_f", Norm),
+        ("blocks", POINTER(Block)),
+        *_fields(c_int64, "layers heads tanh_gelu"),
+    ]
+
+
+class Cache(Structure):
+    _fields_ = [
+        ("layers", POINTER(c_void_p)),
+        *_fields(c_int64, "rows slots to_values row_stride head_stride"),
+    ]
+
+
+class Tokens(Structure):
+    _fields_ = _fields(c_int64, "n") + _fields(c_void_p, "ids pos row slot shared start")
+
+
+class Rows(Structure):
+    _fields_ = [
+        *_fields(c_int64, "n capacity"),
+        *_fields(c_void_p, "tokens length last pos"),
+        ("chunk", c_int64),
+        *_fields(c_void_p, "left end key top_k made cursor temperature top_p"),
+    ]
+
+
+def _address(tensor: Tensor | None, *dtypes: torch.dtype) -> c_void_p:
+    """C trusts what it is given, so everything that goes there is checked here."""
+    if tensor is None:
+        return c_void_p()
+    if tensor.dtype not in dtypes or not tensor.is_cpu or not tensor.is_contiguous():
+        found = f"{tensor.dtype} on {tensor.device}"
+        raise ValueError(f"engine fused needs contiguous {dtypes[0]} on the CPU, not {found}")
+    return c_void_p(tensor.data_ptr())
+
+
+def _floats(tensor: Tensor | None) -> c_void_p:
+    return _address(tensor, torch.float32)
+
+
+def _ints(tensor: Tensor | None) -> c_void_p:
+    return _address(tensor, torch.int64)
+
+
+def _linear(weight: Tensor, bias: Tensor | None, inputs: int, outputs: int | None) -> Linear:
+    shape = (outputs or len(weight), inputs)
+    if weight.shape != shape or (bias is not None and bias.shape != shape[:1]):
+        raise ValueError(f"expected a layer of shape {shape}, not {tuple(weight.shape)}")
+    weights = _address(weight, torch.float32, torch.float16)
+    return Linear(weights, _floats(bias), *shape, weight.dtype == torch.float16)
+
+
+def _norm(norm: nn.LayerNorm, C: int) -> Norm:
+    if any(p.shape != (C,) for p in norm.parameters()):
+        raise ValueError(f"expected a layer norm of {C} channels")
+    return Norm(_floats(norm.weight), _floats(norm.bias), norm.eps)
+
+
+def _block(block: Any, C: int) -> Block:
+    attn, mlp = block.attn, block.mlp
+    return Block(
+        ln_1=_norm(block.ln_1, C),
+        ln_2=_norm(block.ln_2, C),
+        qkv=_linear(attn.c_attn.weight, attn.c_attn.bias, C, 3 * C),
+        projection=_linear(attn.c_proj.weight, attn.c_proj.bias, C, C),
+        mlp_in=_linear(mlp.c_fc.weight, mlp.c_fc.bias, C, None),
+        mlp_out=_linear(mlp.c_proj.weight, mlp.c_proj.bias, len(mlp.c_fc.weight), C),
+    )
+
+
+def _model(model: GPT) -> Model:
+    config, net = model.config, model.transformer
+    C = config.n_embd
+    blocks = [_block(block, C) for block in net.h]
+    return Model(
+        wte=_linear(net.wte.weight, None, C, None),
+        wpe=_linear(net.wpe.weight, None, C, None),
+        head=_linear(model.lm_head.weight, model.lm_head.bias, C, None),
+        ln_f=_norm(net.ln_f, C),
+        blocks=(Block * len(blocks))(*blocks),
+        layers=len(blocks),
+        heads=config.n_head,
+        tanh_gelu=config.gelu == "tanh",
+    )
+
+
+def _cache(layers: Sequence[Tensor] | None, model: Model) -> Cache:
+    if not layers:
+        return Cache()
+    first = layers[0]
+    _, rows, H, slots, D = first.shape
+    fits = (len(layers), H, H * D) == (model.layers, model.heads, model.wte.inputs)
+    if not (
+        fits and first.dtype == torch.float32 and first.is_cpu and first[0, 0, 0].is_contiguous()
+    ):
+        raise ValueError("engine fused needs a cache as `GPT.new_cache` makes it, in float32")
+    addresses = (c_void_p * len(layers))(*[kv.data_ptr() for kv in layers])
+    return Cache(addresses, rows, slots, *first.stride()[:3])
+
+
+def _call(function: Any, *arguments: Any) -> None:
+    status = function(*arguments, c_int64(torch.get_num_threads()))
+    if status == 1:
+        raise MemoryError("out of memory")
+    if status == 2:
+        raise ValueError("a token id, a position or a slot of the cache is out of range")
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+class Weights:
+    """Where a model's weights lie. An edit in place shows, but a new tensor needs new `Weights`."""
+
+    def __init__(self, model: GPT) -> None:
+        self.described = _model(model)
+        self.tensors = [p.data for p in weights_of(model)]  # so that their memory stays
+        self.n_tokens = model.config.n_tokens
+
+    def head(self, x: Tensor) -> Tensor:
+        logits = _empty(len(x), self.described.head.outputs)
+        _call(library().head, byref(self.described), _floats(x), c_int64(len(x)), _floats(logits))
+        return logits
+
+
+class Forward:
+    """A pass through the model, ready to be called. Like a graph, each call reads its tensors.
+
+    A step flushes the CPU's caches, so any Python between two steps runs several times slower than
+    usual. That is why a decode step is prepared only once.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        tokens: dict[str, Tensor],
+        cache: Sequence[Tensor] | None,
+        starts: Sequence[Tensor] | None = None,
+        wanted: Tensor | None = None,
+        with_head: bool = True,
+    ) -> None:
+        """`tokens` has fields of `Tokens`. `wanted` numbers those with an output, if not all."""
+        model = weights.described
+        n = tokens["ids"].numel()
+        if any(field.numel() != n for field in tokens.values()):
+            raise ValueError("each token needs one position")
+        count = n if wanted is None else len(wanted)
+        self.weights = weights
+        self.states = _empty(count, model.wte.inputs)
+        self.logits = _empty(count, model.head.outputs) if with_head else None
+        self.tensors = (tokens, cache, starts, wanted)  # so that their memory stays
+        self.arguments = (
+            byref(model),
+            byref(Tokens(n, **{name: _ints(field) for name, field in tokens.items()})),
+            byref(_cache(cache, model)),
+            byref(_cache(starts, model)),
+            _ints(wanted),
+            c_int64(count),
+            _floats(self.states),
+            _floats(self.logits),
+        )
+
+    def __call__(self) -> Tensor:
+        """The logits, or without the head, its input."""
+        _call(library().forward, *self.arguments)
+        if self.logits is None:
+            return self.states
+        if self.weights.n_tokens:
+            self.logits[:, self.weights.n_tokens :] = -torch.inf
+        return self.logits
+
+
+def rows_of(batch: Batch) -> Rows:
+    rows = Rows(*batch.tokens.shape)
+    names = ["tokens", "length", "last", "pos"]
+    if isinstance(batch, RowFields):
+        names += ["left", "end", "key", "top_k", "made", "cursor"]
+        rows.chunk = batch.made.size(1)
+        rows.temperature = _floats(batch.temperature)
+        rows.top_p = _floats(batch.top_p)
+    for name in names:
+        setattr(rows, name, _ints(getattr(batch, name)))
+    return rows
+
+
+def _logits(logits: Tensor, rows: Rows) -> Tensor:
+    if len(logits) != rows.n:
+        raise ValueError(f"{rows.n} rows need as many rows of logits, not {len(logits)}")
+    return logits.float().contiguous()
+
+
+def sample(logits: Tensor, temperature: float, k: int, p: float, rows: Rows) -> None:
+    """Append a token to each row of a `Batch`, drawn with torch's random numbers."""
+    logits = _logits(logits, rows)
+    uniforms = torch.rand_like(logits) if temperature else None
+    settings = c_double(temperature), c_int64(k), c_double(p)
+    V = c_int64(logits.size(1))
+    _call(library().sample, _floats(logits), V, *settings, _floats(uniforms), byref(rows))
+
+
+def sample_rows(logits: Tensor, rows: Rows) -> None:
+    """Append a token to each of the scheduler's rows, drawn with its own settings and key."""
+    logits = _logits(logits, rows)
+    _call(library().sample_rows, _floats(logits), c_int64(logits.size(1)), byref(rows))

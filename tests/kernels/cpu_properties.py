@@ -1,0 +1,88 @@
+"""Seeded random models and logits through cpu.c, against torch.
+
+As a script, it runs them all with the compiler that CC names: for sanitizers, and other CPUs.
+"""
+
+import random
+
+import torch
+
+from model import GPT, Batch, GPTConfig, Sampling, sample_by_sorting
+from nanogpt_inference import cpu
+from nanogpt_inference.backends import cpu as fused
+from nanogpt_inference.batching.rows import Rows
+
+SEEDS = range(16)
+
+
+@torch.no_grad()
+def check_a_model(seed):
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    heads = pick.randint(1, 4)
+    config = GPTConfig(
+        block_size=pick.choice([3, 20, 150]),
+        vocab_size=pick.choice([1, 7, 66, 301]),
+        n_layer=pick.randint(1, 3),
+        n_head=heads,
+        n_embd=heads * pick.choice([2, 5, 16, 24, 70]),
+        bias=pick.random() < 0.5,
+        gelu=pick.choice(["exact", "tanh"]),
+        eps=pick.choice([1e-5, 0.1]),
+        n_inner=pick.choice([None, 1, 37]),
+    )
+    model = GPT(config).eval()
+    for name, p in model.named_parameters():
+        p.normal_(
+            "ln_" in name and "weight" in name, 2 * p.size(-1) ** -0.5 if p.dim() == 2 else 0.2
+        )
+    if seed % 2:
+        cpu.use_half_weights(model)
+
+    B, T = pick.choice([1, 2, 5, 8, 19]), config.block_size
+    idx = torch.randint(config.vocab_size, (B, T))
+    expected = model(idx, idx)[0]
+    rows, pos = torch.arange(B), torch.randint(T - 2, (B,))
+    cache = [kv.fill_(torch.nan) for kv in model.new_cache(B, T)]
+    prompts = idx[:, : pos.max() + 1]
+
+    def assert_right(logits):
+        torch.testing.assert_close(logits, expected[rows, pos], atol=2e-4, rtol=1e-4)
+
+    assert_right(fused.prefill(model, prompts, pos, None))
+    assert_right(fused.prefill(model, prompts, pos, cache))
+    for _ in range(2):
+        pos += 1
+        assert_right(fused.decode(model, idx[rows, pos, None], pos, cache))
+
+
+def check_the_sampler(seed):
+    """It must give torch's very token, from a key and from torch's generator."""
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    B, V = 40, pick.choice([1, 5, 255, 257, 3000])
+    logits = 3 * torch.randn(B, V)
+    if seed % 2:
+        logits = logits.round()  # for ties
+    logits[:, V // 2 + 1 : V - V // 4] = -torch.inf
+    logits[0, -1], logits[1, 0], logits[2] = torch.nan, torch.inf, -torch.inf
+    for _ in range(6):
+        top_k, top_p = pick.choice([None, 1, 3, 200]), pick.choice([None, 0, 0.53, 0.9])
+        sampling = Sampling(pick.choice([0, 0.3, 1, 4]), top_k, top_p)
+        results = []
+        for sampler in (sample_by_sorting, fused.sample):
+            torch.manual_seed(seed)
+            batch, rows = Batch(B, 1, logits.device), Rows(B, 2, logits.device)
+            rows.key.random_(2**62)
+            rows.left.copy_(torch.arange(B) % 2 + 1)
+            sampler(logits, sampling, batch)
+            sampler(logits, sampling, rows)
+            results.append([batch.tokens, batch.length, rows.made, rows.ints, rows.tokens])
+        torch.testing.assert_close(*results)
+
+
+if __name__ == "__main__":
+    for seed in SEEDS:
+        check_a_model(seed)
+        check_the_sampler(seed)
+    print("finished")
