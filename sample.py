@@ -136,18 +136,20 @@ def generate(s: Settings, ranks: Ranks) -> None:
     lines, seed = ranks.gather(given)[0]
     with ranks.together():
         model, tokenizer = checkpoint.load(s.init_from, s.out_dir, s.device, s.dtype)
-        # Getting an engine ready can take long, so the job is checked against a plain one first.
-        decoder = Decoder(model, Engine(cache=s.engine != "baseline"))
+        # Getting an engine ready can take long, so the prompts are checked first.
+        decoder = Decoder(model, Engine())
         job = None if s.interactive else session.make_job(s, decoder, tokenizer, lines, seed)
         name, decoder.engine = engines.choose(s.engine, model, s.compile)
         if s.dtype == "auto" and not s.compile:
             cpu.use_half_weights(model, store=name == "fused")
+        if job:
+            job.plan()
     torch.manual_seed(seed)  # each interactive answer draws a seed of its own from this
 
     def respond(line: dict) -> None:
-        session.answer(
-            s, session.make_job(s, decoder, tokenizer, line, None), line, name, seed, ranks
-        )
+        job = session.make_job(s, decoder, tokenizer, line, None)
+        job.plan()
+        session.answer(s, job, line, name, seed, ranks)
 
     if job:
         session.answer(s, job, lines, name, seed, ranks)

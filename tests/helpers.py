@@ -164,6 +164,18 @@ def alone(plain, job, number):
     return tokens, data, "length"
 
 
+def assert_as_alone(job, name):
+    samples, plain = list(job), Decoder(job.decoder.model, job.decoder.engine)
+    assert [(s.prompt_index, s.sample_index) for s in samples] == [
+        divmod(number, job.request.num_samples) for number in range(job.total)
+    ]
+    for number, sample in enumerate(samples):
+        assert (sample.tokens, sample.data, sample.finish_reason) == alone(plain, job, number), (
+            name,
+            number,
+        )
+
+
 KEY = torch.zeros(1, dtype=torch.long, device=DEVICE)
 
 

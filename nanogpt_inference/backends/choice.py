@@ -44,7 +44,7 @@ class PartlyFused:
         prefill, decode, sampler = (plain if part in replaced else fused for part in PARTS)
         self.device = plain.device
         self.dtype = plain.dtype
-        self.traits = plain.traits
+        self.traits = fused.traits if replaced == {"sampler"} else plain.traits  # as to sharing
         self.cached_layers = plain.cached_layers
         self.runs_ahead = plain.runs_ahead
         self.run = plain.run  # a fused step is rehearsed, which a user's code would not expect

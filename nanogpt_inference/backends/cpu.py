@@ -82,6 +82,7 @@ def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
 class CpuBackend(TorchBackend):
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
+        self.traits = self.traits._replace(least_saving=0)
         # The latest step and rows, prepared. They serve until the batch changes.
         self.decoded: tuple[RowFields, Tensor, Forward] | None = None
         self.sampled: tuple[RowFields, cpu_calls.Rows] | None = None
@@ -92,17 +93,24 @@ class CpuBackend(TorchBackend):
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         fields = {"ids": tokens.ids, "pos": tokens.pos, "row": tokens.row}
-        layers = None if cache is None else cache.unbind()
+        starts = None
+        if sharing := tokens.sharing:
+            fields |= {"start": sharing.start, "shared": sharing.shared, "slot": sharing.slot}
+            starts = sharing.cache
         numbers = tokens.ids.new_empty(0) if wanted is None else wanted
-        states = Forward(self.weights, fields, layers, wanted=numbers, with_head=False)()
+        run = Forward(
+            self.weights, fields, _layers(cache), _layers(starts), numbers, with_head=False
+        )
+        states = run()
         return None if wanted is None else states
 
     def head(self, x: Tensor) -> Tensor:
         return self.weights.head(x)
 
-    def decode(self, rows: RowFields, cache: Tensor) -> Tensor:
+    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
         if self.decoded is None or self.decoded[0] is not rows or self.decoded[1] is not cache:
-            step = Forward(self.weights, {"ids": rows.last, "pos": rows.pos}, cache.unbind())
+            fields = {"ids": rows.last, "pos": rows.pos, "start": rows.start, "shared": rows.shared}
+            step = Forward(self.weights, fields, _layers(cache), _layers(starts))
             self.decoded = rows, cache, step
         return self.decoded[2]()
 
@@ -131,3 +139,7 @@ class CpuBackend(TorchBackend):
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         step(*args)
+
+
+def _layers(cache: Tensor | None) -> tuple[Tensor, ...] | None:
+    return None if cache is None else cache.unbind()

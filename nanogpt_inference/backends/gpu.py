@@ -13,11 +13,12 @@ from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters
 from nanogpt_inference.backends.torch_form import TorchBackend
 from nanogpt_inference.kernels import forward, sampler, tiles
 from nanogpt_inference.kernels.launch import compile_together
-from nanogpt_inference.kernels.operands import Packed, RowFields
-from nanogpt_inference.model import Sampling, generating
+from nanogpt_inference.kernels.operands import Packed, RowFields, Sharing
+from nanogpt_inference.model import GPT, Decoder, Sampling, generating
 
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
+LEAST_SAVING = 4096  # sharing adds a kernel to each layer, which fewer tokens would not pay for
 
 
 def engine() -> FusedEngine:
@@ -34,33 +35,52 @@ def engine() -> FusedEngine:
 
 
 class GpuBackend(TorchBackend):
+    def __init__(self, decoder: Decoder, model: GPT) -> None:
+        super().__init__(decoder, model)
+        self.traits = self.traits._replace(least_saving=LEAST_SAVING)
+
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         if cache is not None and wanted is None and self.engine.graphs:
             self._replay_fill(tokens, cache)
             return None
-        layers = None if cache is None else list(cache)
         with generating(self.device):
-            return forward.packed(self.model, tokens.ids, tokens.row, tokens.pos, layers, wanted)
+            return self._forward(tokens, cache, wanted)
+
+    def _forward(self, t: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
+        layers = None if cache is None else list(cache)
+        return forward.packed(self.model, t.ids, t.row, t.pos, layers, wanted, t.sharing)
 
     @cached_property
     @torch.inference_mode(False)
     def _inputs(self) -> Tensor:
-        """Where the prefill's graphs find their tokens: ids, positions and rows."""
+        """Where the prefill's graphs find the six fields of their tokens."""
         most = max(PREFILL_TOKENS, self.model.config.block_size)
-        return torch.zeros(3, most, dtype=torch.long, device=self.device)
+        return torch.zeros(6, most, dtype=torch.long, device=self.device)
 
     def _replay_fill(self, tokens: Packed, cache: Tensor) -> None:
+        sharing = tokens.sharing
+        fields = [tokens.ids, tokens.pos, tokens.row]
+        if sharing:
+            fields += [sharing.start, sharing.shared, sharing.slot]
         n = len(tokens.ids)
         size = min(size for size in (*PACKED_SIZES, self._inputs.size(1)) if size >= n)
-        ids, pos, row = self._inputs[:, :size]
-        self._inputs[:, :n] = torch.stack([tokens.ids, tokens.pos, tokens.row])
+        ids, pos, row, start, shared, slot = self._inputs[:, :size]
+        self._inputs[: len(fields), :n] = torch.stack(fields)
         self._inputs[:, n:size] = 0
         row[n:] = -1  # padding is not cached
+        padded_sharing = Sharing(sharing.cache, start, shared, slot) if sharing else None
 
-        def fill(size: int) -> None:
-            forward.packed(self.model, ids, row, pos, list(cache))
+        def fill(size: int, cache_address: int, shares: bool) -> None:
+            self._forward(Packed(ids, pos, row, tokens.lengths, padded_sharing), cache, None)
 
-        self.run(fill, size)
+        self.run(fill, size, cache.data_ptr(), sharing is not None)  # these tell the graphs apart
+
+    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
+        sharing = None
+        if starts is not None:
+            shared = rows.shared.minimum(rows.pos)  # which is 0 once a row has parked itself
+            sharing = Sharing(starts, rows.start, shared, rows.pos - shared, rows.order)
+        return forward.decode(self.model, rows.last, rows.pos, list(cache), sharing)
 
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
         """These kernels read only the slots that a row has written."""

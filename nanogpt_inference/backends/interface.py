@@ -3,6 +3,7 @@
 A cache here is one tensor (layers, 2, B, H, S, D).
 """
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
@@ -23,12 +24,24 @@ class Traits(NamedTuple):
     slot_multiple: int  # a cache's length is rounded up to this, so that the next job can keep it
     scoring_tokens: int  # between two reads of scores
     flops: float  # a second, roughly
+    start_bytes: int  # the most for shared starts that no row needs at the moment
+    least_saving: float = math.inf  # tokens that a job must save for starts to be shared
 
 
 GPU_TRAITS = Traits(
-    batch_size=1024, slot_multiple=64, scoring_tokens=16 * PREFILL_TOKENS, flops=1e14
+    batch_size=1024,
+    slot_multiple=64,
+    scoring_tokens=16 * PREFILL_TOKENS,
+    flops=1e14,
+    start_bytes=2**33,
 )
-CPU_TRAITS = Traits(batch_size=64, slot_multiple=8, scoring_tokens=4096, flops=1e11)
+CPU_TRAITS = Traits(
+    batch_size=64,
+    slot_multiple=8,
+    scoring_tokens=4096,
+    flops=1e11,
+    start_bytes=2**30,
+)
 
 
 class Filters(NamedTuple):
@@ -56,8 +69,8 @@ class Backend(Protocol):
     def head(self, x: Tensor) -> Tensor:
         """Logits for what `extend` returned."""
 
-    def decode(self, rows: RowFields, cache: Tensor) -> Tensor:
-        """Run each row's newest token, and return the logits (B, V)."""
+    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
+        """Run each row's newest token, and return the logits (B, V). `starts` is a cache too."""
 
     def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
         """Run whole windows (B, T) with no cache, and return the logits (B, V) at `pos`."""
@@ -82,7 +95,7 @@ class Backend(Protocol):
         """The most steps to take before the host reads their tokens."""
 
     def width_for(self, longest: int, limit: int) -> int:
-        """How many slots `decode` should see. No window of this job will grow beyond `limit`."""
+        """How many slots `decode` should see. No row of this job will need over `limit`."""
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         """Take a step that is made of the calls above. It may be compiled first, and replayed."""

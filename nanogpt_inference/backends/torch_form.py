@@ -84,7 +84,7 @@ class TorchBackend:
     def head(self, x: Tensor) -> Tensor:
         return self.model.lm_head(x)
 
-    def decode(self, rows: RowFields, cache: Tensor) -> Tensor:
+    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
         return self.engine.decode(self.model, rows.last, rows.pos, list(cache))
 
     def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ class UncachedBackend(TorchBackend):
     def _fill(self, tokens: Packed, cache: Tensor) -> None:
         pass
 
-    def decode(self, rows: RowFields, cache: Tensor) -> Tensor:
+    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
         logits = cache.new_zeros(len(rows.pos), self.model.config.vocab_size)
         live = rows.left.nonzero()[:, 0]
         lengths = rows.length[live].cpu().numpy()

@@ -1,40 +1,69 @@
 """From entries to the fields that their rows get on the device."""
 
-from itertools import chain
+from array import array
+from typing import NamedTuple
 
 import numpy as np
 
 from nanogpt_inference.batching.collector import Entry
+from nanogpt_inference.batching.held_starts import HeldStarts
 from nanogpt_inference.batching.memory import window_size
 from nanogpt_inference.batching.rows import Floats, Ints
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
+NO_START = -1
 
-def window_of(entry: Entry, block_size: int, stride: int) -> list[int]:
-    """The tokens that the model sees. An entry that lost its row has made some of them itself."""
-    if not entry.sample.tokens:
-        return entry.ids
-    text = entry.ids + entry.sample.tokens
-    return text[-window_size(len(text), block_size, stride) :]
+
+class Arrival(NamedTuple):
+    """An entry on its way to a row."""
+
+    entry: Entry
+    start: int  # its row among the held starts
+    shared: int  # that start's length
+    own: array  # the rest of its window
+
+    def has_the_window_of(self, other: "Arrival") -> bool:
+        if self.own != other.own or self.shared != other.shared:
+            return False
+        return self.shared == 0 or self.entry.start is other.entry.start
+
+
+def arrival_of(entry: Entry, starts: HeldStarts, window: int, stride: int) -> Arrival | None:
+    """None if there is no room for its start."""
+    text = entry.ids
+    if entry.sample.tokens:  # it has lost a row before
+        text = text + array("i", entry.sample.tokens)
+    if len(text) > window:
+        return Arrival(entry, NO_START, 0, text[-window_size(len(text), window, stride) :])
+    if entry.start is None:
+        return Arrival(entry, NO_START, 0, text)
+    row = starts.hold(entry.start, entry.sample.prompt_index)
+    if row is None:
+        return None
+    return Arrival(entry, row, entry.start.length, text[entry.start.length :])
 
 
 def fields_of(
-    entries: list[Entry], windows: list[list[int]], tokenizer: Tokenizer, vocab_size: int
+    arrivals: list[Arrival], tokenizer: Tokenizer, vocab_size: int
 ) -> tuple[np.ndarray, Ints, Floats]:
-    """The windows end to end, and the rows' fields."""
+    """Their own tokens end to end, and the rows' fields."""
+    entries, starts, shared, owns = zip(*arrivals, strict=True)
     requests = [entry.request for entry in entries]
     samplings = [request.sampling for request in requests]
     top_k, top_p = zip(*[sampling.limits(vocab_size) for sampling in samplings], strict=True)
     made = np.array([len(entry.sample.tokens) for entry in entries])
-    length = np.array([len(window) for window in windows])
-    ids = np.fromiter(chain.from_iterable(windows), np.int64)
+    own_length = np.array([len(own) for own in owns])
+    length = own_length + shared
+    ids = np.frombuffer(b"".join(owns), np.int32)
     # The device parks a row at the first of the end tokens. The host finds any others.
     end_token = tokenizer.ends[0] if tokenizer.ends else -1
 
     ints = Ints(
         left=np.array([request.max_new_tokens for request in requests]) - made,
         pos=length - 1,
-        last=ids[length.cumsum() - 1],
+        last=ids[own_length.cumsum() - 1],
+        shared=np.array(shared),
+        start=np.array(starts),
         length=length,
         key=np.array([entry.key for entry in entries]) + made,
         top_k=np.array(top_k),

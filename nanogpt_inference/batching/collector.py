@@ -4,6 +4,7 @@ The host has about 2 µs for a token. So the collector gathers tokens in arrays,
 single sample only when that may have ended, or is being shown.
 """
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from nanogpt_inference.batching.request import Request, Sample
 from nanogpt_inference.batching.rows import CHUNK
+from nanogpt_inference.batching.starts import Start
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
 HOLD = 256  # tokens that a seat gathers before its sample gets them
@@ -22,8 +24,9 @@ class Entry:
 
     sample: Sample
     request: Request
-    ids: list[int]  # of the prompt
+    ids: array  # of the prompt
     key: int  # decides its first token's random numbers
+    start: Start | None = None
 
 
 class Collector:

@@ -1,14 +1,21 @@
 """Check and tokenise a job's texts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 
+from nanogpt_inference.batching.passes import packs
 from nanogpt_inference.batching.request import check_text
-from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.loading.tokenizer import Gpt2Encoder, Tokenizer
 
 MAX_PROMPT_CHARACTERS = 1_000_000
+LEAST_HEAD = 200  # characters
+CHARACTERS_IN_A_SHARE = 2**16  # that one thread encodes at a time
 
 
 def named(prompts: Sequence[str] | Mapping[str, str], what: str = "prompt") -> Mapping[str, str]:
@@ -24,39 +31,77 @@ def named(prompts: Sequence[str] | Mapping[str, str], what: str = "prompt") -> M
     return prompts
 
 
-def encode_all(tokenizer: Tokenizer, texts: Mapping[str, str]) -> list[list[int]]:
+def encode_all(tokenizer: Tokenizer, texts: Mapping[str, str]) -> list[array]:
+    """The ids of each text. Equal texts are encoded once, and share one array."""
+    first_names: dict[str, str] = {}
     for name, text in texts.items():
-        check_text(name, text)
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise ValueError(f"{name} is over {MAX_PROMPT_CHARACTERS:,} characters: shorten it")
+        if not isinstance(text, str) or text not in first_names:
+            check_text(name, text)
+            if len(text) > MAX_PROMPT_CHARACTERS:
+                raise ValueError(f"{name} is over {MAX_PROMPT_CHARACTERS:,} characters: shorten it")
+            first_names[text] = name
 
-    def encode(share: list[tuple[str, str]]) -> list[list[int]]:
+    def one_by_one(texts: list[str]) -> list[array]:
         encoded = []
-        for name, text in share:
+        for text in texts:
             try:
-                encoded.append(tokenizer.encode(text))
+                encoded.append(array("i", tokenizer.encode(text)))
             except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
+                raise ValueError(f"{first_names[text]}: {error}") from None
         return encoded
 
-    # Tokenizers let go of Python's lock as they work. On short texts, taking it back costs more.
-    items, average = list(texts.items()), sum(map(len, texts.values())) // max(1, len(texts))
-    threads = min(torch.get_num_threads(), 8, average // 100, len(items) // 64)
-    if threads < 2:
-        return encode(items)
-    shares = [items[first : first + 64] for first in range(0, len(items), 64)]
+    different = list(first_names)
+    if isinstance(tokenizer.encode, Gpt2Encoder):
+        encoded = _sharing_heads(tokenizer.encode, different)
+    else:
+        encoded = _in_threads(one_by_one, different, least_average=200)
+    ids_of = dict(zip(different, encoded, strict=True))
+    return [ids_of[text] for text in texts.values()]
+
+
+def _sharing_heads(encoder: Gpt2Encoder, texts: list[str]) -> list[array]:
+    """Texts that begin alike have a head in common, which is encoded once."""
+    alike = defaultdict(list)
+    for i, text in enumerate(texts):
+        if len(text) > LEAST_HEAD:
+            alike[text[:LEAST_HEAD]].append(i)
+    groups = [group for group in alike.values() if len(group) > 1]
+    heads = []
+    tails = list(texts)
+    for group in groups:
+        common = os.path.commonprefix([texts[i] for i in group])
+        heads.append(common[: encoder.last_cut(common)])
+        for i in group:
+            tails[i] = texts[i][len(heads[-1]) :]
+
+    encoded = _in_threads(encoder.many, tails + heads)
+    for group, head in zip(groups, encoded[len(texts) :], strict=True):
+        for i in group:
+            encoded[i] = head + encoded[i]
+    return encoded[: len(texts)]
+
+
+def _in_threads(
+    encode: Callable[[list[str]], list[array]], texts: list[str], least_average: int = 0
+) -> list[array]:
+    """Tokenizers let go of Python's lock as they work. That pays only in long calls."""
+    lengths = np.array([len(text) for text in texts])
+    shares = [texts[share] for share in packs(lengths, CHARACTERS_IN_A_SHARE)]
+    threads = min(torch.get_num_threads(), 8, len(shares))
+    if threads < 2 or lengths.mean() < least_average:
+        return [ids for share in shares for ids in encode(share)]
     with ThreadPoolExecutor(threads) as pool:
-        return [ids for share in pool.map(encode, shares) for ids in share]
+        return [ids for encoded in pool.map(encode, shares) for ids in encoded]
 
 
-def encode_prompts(tokenizer: Tokenizer, prompts: Mapping[str, str]) -> list[list[int]]:
+def encode_prompts(tokenizer: Tokenizer, prompts: Mapping[str, str]) -> list[array]:
     """As `encode_all`, with end-of-text for an empty prompt."""
     encoded = encode_all(tokenizer, prompts)
-    for name, ids in zip(prompts, encoded, strict=True):
-        if not ids:
+    for i, name in enumerate(prompts):
+        if not encoded[i]:
             if tokenizer.eot is None:
                 raise ValueError(
                     f"{name} is empty, and this model has no end-of-text: give it text"
                 )
-            ids.append(tokenizer.eot)
+            encoded[i] = array("i", [tokenizer.eot])
     return encoded

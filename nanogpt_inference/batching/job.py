@@ -1,18 +1,21 @@
 """From prompts to finished samples, in order."""
 
 import warnings
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 
 from nanogpt_inference.backends.choice import backend_for
-from nanogpt_inference.batching import memory, seeds
+from nanogpt_inference.batching import seeds
 from nanogpt_inference.batching.collector import Entry
 from nanogpt_inference.batching.encoding import encode_prompts, named
+from nanogpt_inference.batching.plan import plan_job
 from nanogpt_inference.batching.request import Request, Sample
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import GPT, Decoder, dtype_of
+from nanogpt_inference.model import GPT, Decoder, Engine, dtype_of
 
 
 class Job:
@@ -29,7 +32,10 @@ class Job:
         prompts: Sequence[str] | Mapping[str, str],
         request: Request,
         own: Mapping[int, Request] | None = None,
+        *,
+        plan: bool = True,
     ) -> None:
+        """Without `plan`, call `plan()` once the decoder has the engine that will run the job."""
         block_size = decoder.model.config.block_size
         if request.stride > block_size:
             raise ValueError(f"`stride` must be at most the model's block_size, {block_size}")
@@ -42,15 +48,13 @@ class Job:
         self.prompts = list(prompts.values())
         self.total = len(prompts) * request.num_samples  # samples
 
-        self.ids = encode_prompts(tokenizer, prompts)
-        self._crop_to(block_size)
-        check_ids(decoder.model, tokenizer, self.names, self.ids)
-        self.length = max(
-            len(ids) + self.request_of(i).max_new_tokens for i, ids in enumerate(self.ids)
-        )
-        self.batch_size = memory.batch_size_for(decoder, request, self.total, self.length)
-        if request.stride == 1 and self.length > block_size + 1:
-            self._mention_stride_if_it_pays()
+        self.window = block_size
+        self.tokens = encode_prompts(tokenizer, prompts)  # of each prompt
+        self._crop()
+        check_ids(decoder.model, tokenizer, self.names, self.tokens)
+        self._planned_for: Engine | None = None
+        if plan:
+            self.plan()
 
         self.seed: int | None = None  # of the latest run
         self.row_steps = 0  # of all runs: the steps taken, times the rows in each
@@ -60,39 +64,52 @@ class Job:
     def request_of(self, prompt_index: int) -> Request:
         return self.own.get(prompt_index, self.request)
 
-    def _crop_to(self, block_size: int) -> None:
-        cropped = [i for i, ids in enumerate(self.ids) if len(ids) > block_size]
+    @property
+    def ids(self) -> list[list[int]]:
+        return [tokens.tolist() for tokens in self.tokens]
+
+    def _crop(self) -> None:
+        cropped = [i for i, tokens in enumerate(self.tokens) if len(tokens) > self.window]
         for i in cropped:
-            self.ids[i] = self.ids[i][-block_size:]
+            self.tokens[i] = self.tokens[i][-self.window :]
         if cropped:
             others = f" and {len(cropped) - 1} more" if len(cropped) > 1 else ""
             which = self.names[cropped[0]] + others
-            message = f"{which}: over {block_size} tokens, so only the end is used"
+            message = f"{which}: over {self.window} tokens, so only the end is used"
             warnings.warn(message, stacklevel=3)
 
-    def _mention_stride_if_it_pays(self) -> None:
-        """Past block_size, every new token runs a whole window."""
+    def plan(self) -> None:
+        """Find the shared starts and the batch size, for the engine that the decoder has now."""
+        new = np.array([self.request_of(i).max_new_tokens for i in range(len(self.tokens))])
+        lengths = new + [len(tokens) for tokens in self.tokens]  # of the finished texts
+        self._plan, self._starts = plan_job(
+            self.decoder, self.tokens, lengths, self.request, self.window
+        )
+        self._planned_for = self.decoder.engine
+        self.batch_size = self._plan.batch_size
+        self.length = int(lengths.max())
+        if self.request.stride == 1 and self.length > self.window + 1:
+            self._mention_stride_if_it_pays(lengths, new)
+
+    def _mention_stride_if_it_pays(self, lengths: np.ndarray, new: np.ndarray) -> None:
+        """Past the window, every new token runs all of it."""
         backend = backend_for(self.decoder)
-        block_size = self.decoder.model.config.block_size
+        slid = np.maximum(0, lengths - 1 - self.window)
         # Both are counted in prefilled tokens, and a cached step costs about as much as 8.
-        sliding = other = 0
-        for i, ids in enumerate(self.ids):
-            new = self.request_of(i).max_new_tokens
-            slid = max(0, len(ids) + new - 1 - block_size)
-            sliding += slid * block_size
-            other += len(ids) + 8 * (new - slid)
+        sliding = int(slid.sum()) * self.window
+        other = (lengths - new + 8 * (new - slid)).sum()
         if not backend.cached_layers or sliding < 3 * other:
             return
         token_seconds = 2 * self.decoder.model.get_num_params() / backend.traits.flops
-        step_seconds = token_seconds * block_size * self.batch_size
+        step_seconds = token_seconds * self.window * self.batch_size
         job_seconds = token_seconds * sliding * self.request.num_samples
         if step_seconds > 1e-3 and job_seconds > 0.2:  # or else nobody would notice the gain
-            stride = max(2, block_size // 4)
+            stride = max(2, self.window // 4)
             warnings.warn(
-                f"past the model's {block_size} positions, each token runs the whole window: "
+                f"past {self.window} positions, each token runs the whole window: "
                 f"`stride`={stride} is several times faster, but the model then sees as few as "
-                f"{block_size - stride + 1} tokens",
-                stacklevel=3,
+                f"{self.window - stride + 1} tokens",
+                stacklevel=4,
             )
 
     def __iter__(self) -> Iterator[Sample]:
@@ -142,6 +159,8 @@ class Job:
 
     def _begin(self, new_run: bool) -> None:
         """A request with no seed takes one from torch for each run."""
+        if self._planned_for is not self.decoder.engine:
+            self.plan()
         if self.seed is not None and (not new_run or self.request.seed is not None):
             return
         seed = seeds.seed_from_torch() if self.request.seed is None else self.request.seed
@@ -149,7 +168,7 @@ class Job:
         self.seed = seed
         self._torch_seed = torch.initial_seed()
         self._keys = seeds.Keys(
-            self.ids, lambda index: own_seeds.get(index, seed), self.request.num_samples
+            self.tokens, lambda index: own_seeds.get(index, seed), self.request.num_samples
         )
 
     def _entry(self, number: int) -> Entry:
@@ -157,30 +176,26 @@ class Job:
         logprobs: list[float] | None = [] if self.request.logprobs else None
         sample = Sample(prompt_index, sample_index, self.prompts[prompt_index], logprobs=logprobs)
         key = self._keys.key(prompt_index, sample_index)
-        return Entry(sample, self.request_of(prompt_index), self.ids[prompt_index], key)
+        request = self.request_of(prompt_index)
+        return Entry(sample, request, self.tokens[prompt_index], key, self._starts[prompt_index])
 
     def _scheduler(self, entries: Iterator[Entry], rows: int, samples: int) -> Scheduler:
-        plan = memory.Plan(
-            rows=rows,
-            spare=self.request.num_samples > 1 and samples > rows,
-            length=self.length,
-            capacity=memory.capacity_for(
-                self.decoder.model, backend_for(self.decoder), self.length
-            ),
-        )
+        plan = self._plan.with_rows(rows, spare=self.request.num_samples > 1 and samples > rows)
         requests = [self.request, *self.own.values()]
         return Scheduler(self.decoder, self.tokenizer, entries, requests, plan)
 
     def _advance(self, scheduler: Scheduler, show_all: bool) -> None:
         if sample := scheduler.overflowed():
             raise overflow(self.decoder.model, self.names[sample.prompt_index])
+        if scheduler.plan.room.starts and self._planned_for is not self.decoder.engine:
+            raise RuntimeError("a job that shares starts must end on the engine that it began on")
         before = scheduler.row_steps
         scheduler.turn(show_all)
         self.row_steps += scheduler.row_steps - before
 
 
 def check_ids(
-    model: GPT, tokenizer: Tokenizer, names: Sequence[str], texts: Sequence[list[int]]
+    model: GPT, tokenizer: Tokenizer, names: Sequence[str], texts: Sequence[array]
 ) -> None:
     known = model.config.unpadded_vocab_size
     if len(tokenizer.pieces) <= known:  # then no id can be out of range

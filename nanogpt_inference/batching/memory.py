@@ -3,25 +3,14 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from nanogpt_inference.backends.choice import backend_for
 from nanogpt_inference.backends.interface import PREFILL_TOKENS, Backend
 from nanogpt_inference.backends.padding import SCRATCH_BYTES
-from nanogpt_inference.batching.request import Request
-from nanogpt_inference.model import GPT, Decoder, round_up
-
-
-class Plan(NamedTuple):
-    """The sizes of a job's table."""
-
-    rows: int
-    spare: bool  # one more row keeps a prompt's cache for its later samples
-    length: int  # of the longest text, once it is finished
-    capacity: int  # slots in a row
+from nanogpt_inference.model import GPT, Decoder, device_of, round_up
 
 
 def window_size(length: Any, block_size: int, stride: int) -> Any:
@@ -37,45 +26,39 @@ def capacity_for(model: GPT, backend: Backend, length: int) -> int:
     return min(round_up(length, backend.traits.slot_multiple), model.config.block_size)
 
 
-def new_cache(model: GPT, backend: Backend, rows: int, capacity: int) -> Tensor:
+def cache_shape(model: GPT, backend: Backend, rows: int, slots: int) -> tuple[int, ...]:
     H = model.config.n_head
-    shape = (backend.cached_layers, 2, rows, H, capacity, model.config.n_embd // H)
-    return torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+    return backend.cached_layers, 2, rows, H, slots, model.config.n_embd // H
 
 
-def batch_size_for(decoder: Decoder, request: Request, samples: int, length: int) -> int:
-    """For a job of so many samples: what the request asks for, or else what suits and fits."""
-    fits = rows_that_fit(decoder, length)
-    if request.num_samples > 1 and 1 < fits < samples:
-        fits -= 1  # for the spare row
-    if fits < 1:
-        raise ValueError("not even one sample fits in memory: lower `max_new_tokens`")
-    size = request.batch_size
-    if size is None:
-        size = min(fits, backend_for(decoder).traits.batch_size)
-        if size > request.num_samples:
-            size -= size % request.num_samples  # so that a prompt's samples start together
-    size = min(size, samples)
-    if size > fits:
-        raise ValueError(f"{size} samples do not fit in memory: lower `batch_size` to {fits}")
-    return size
+def slot_bytes(model: GPT, backend: Backend) -> int:
+    """For one cached token, with its id."""
+    return 2 * backend.cached_layers * model.config.n_embd * backend.dtype.itemsize + 8
 
 
-def rows_that_fit(decoder: Decoder, length: int) -> int:
-    """A cautious estimate of how many texts of `length` tokens can be generated at once."""
-    config = decoder.model.config
+def usable_bytes(decoder: Decoder) -> float:
+    """For a new table, which would replace the decoder's present one."""
+    held = sum(kv.nbytes for kv in decoder.cache)
+    if decoder.table:
+        held += decoder.table.starts.cache.nbytes
+    return 0.9 * free_memory(device_of(decoder.model)) + held
+
+
+def rows_that_fit(decoder: Decoder, length: int, free: float | None = None) -> int:
+    """A cautious estimate of how many rows of `length` slots fit in memory, or in `free` bytes."""
+    model = decoder.model
     backend = backend_for(decoder)
-    capacity = capacity_for(decoder.model, backend, length)
-    free = 0.9 * free_memory(backend.device) + sum(kv.nbytes for kv in decoder.cache)
+    capacity = capacity_for(model, backend, length)
+    free = usable_bytes(decoder) if free is None else free
 
     # In bytes:
-    cached_token = 2 * backend.cached_layers * config.n_embd * backend.dtype.itemsize
-    token_in_a_pass = 16 * config.n_embd * backend.dtype.itemsize  # activations, in one block
-    sampling = 32 * config.vocab_size  # the sampler copies the logits
-    row = sampling + capacity * (cached_token + 8)
+    slot = slot_bytes(model, backend)
+    token_in_a_pass = 16 * model.config.n_embd * backend.dtype.itemsize  # activations in one block
+    sampling = 32 * model.config.vocab_size  # the sampler copies the logits
+    row = sampling + capacity * slot
 
     # A prefill holds the tokens of all rows, or as many as one pass takes if that is less.
-    if_one_pass_takes_all = free // (row + capacity * (token_in_a_pass + cached_token))
+    if_one_pass_takes_all = free // (row + capacity * (token_in_a_pass + slot))
     largest_pass = 2 * (PREFILL_TOKENS * token_in_a_pass + SCRATCH_BYTES)
     return int(max(if_one_pass_takes_all, (free - largest_pass) // row))
 

@@ -1,8 +1,14 @@
 """Lay texts end to end, and cut them into passes through the model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from nanogpt_inference.backends.transfers import put
+from nanogpt_inference.kernels.operands import Packed, Sharing
 
 
 def packs(lengths: np.ndarray, budget: int) -> Iterator[slice]:
@@ -24,3 +30,37 @@ def spread(labels: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndar
     """
     firsts = lengths.cumsum() - lengths
     return labels.repeat(lengths), np.arange(lengths.sum()) - firsts.repeat(lengths)
+
+
+class StartsOf(NamedTuple):
+    """The start that each of some texts comes after."""
+
+    cache: Tensor  # of the starts
+    rows: np.ndarray  # in that cache
+    lengths: np.ndarray  # 0 for a text that has none
+
+    def of(self, texts: slice | np.ndarray) -> "StartsOf":
+        return StartsOf(self.cache, self.rows[texts], self.lengths[texts])
+
+
+def packed(
+    ids: Callable[[Tensor, Tensor], Tensor],
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    device: torch.device,
+    starts: StartsOf | None = None,
+) -> Packed:
+    """Texts of these lengths, for these rows of a cache. `ids(row, pos)` gives their tokens."""
+    fields = list(spread(rows, lengths))
+    if starts is None or not starts.lengths.any():
+        row, pos = put(np.stack(fields), device)
+        return Packed(ids(row, pos), pos, row, lengths)
+    fields += [starts.rows.repeat(lengths), starts.lengths.repeat(lengths)]
+    row, own, start, shared = put(np.stack(fields), device)
+    pos = shared + own
+    return Packed(ids(row, pos), pos, row, lengths, Sharing(starts.cache, start, shared, own))
+
+
+def widened(cache: Tensor) -> Tensor:
+    """A view for copying slots, which is faster with wider elements."""
+    return cache.view(torch.int64) if cache.size(-1) % 4 == 0 else cache

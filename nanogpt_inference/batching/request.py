@@ -1,7 +1,6 @@
 """What is asked of each prompt, and the sample that comes of it."""
 
 import codecs
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +11,6 @@ from nanogpt_inference.model import Sampling, check
 
 MAX_NEW_TOKENS = 1_000_000
 MAX_BATCH_SIZE = 16_384
-SURROGATES = "[\ud800-\udfff]"  # what Python makes of bytes that are not text
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,10 @@ class Request:
 def check_text(name: str, text: Any) -> None:
     if not isinstance(text, str):
         raise ValueError(f"{name} must be a string, not {type(text).__name__}")
-    if not text.isascii() and re.search(SURROGATES, text):
-        raise ValueError(f"{name} is not valid Unicode: write it as UTF-8")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} is not valid Unicode: write it as UTF-8") from None
 
 
 @dataclass(repr=False)

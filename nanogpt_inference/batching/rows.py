@@ -22,6 +22,8 @@ class Ints(NamedTuple):
     left: Any
     pos: Any
     last: Any
+    shared: Any
+    start: Any
     length: Any
     key: Any
     top_k: Any
@@ -35,7 +37,7 @@ class Floats(NamedTuple):
     penalty: Any
 
 
-ZERO_WHEN_PARKED = slice(Ints._fields.index("last") + 1)  # left, pos and last
+ZERO_WHEN_PARKED = slice(Ints._fields.index("shared") + 1)  # the fields up to that one
 
 
 class Rows(RowFields):
@@ -48,6 +50,7 @@ class Rows(RowFields):
         aligned = round_up(size, 16)  # or Triton would compile again for each alignment of a field
         self.ints = self.tokens.new_zeros(len(Ints._fields), aligned)
         self.floats = self.tokens.new_zeros(len(Floats._fields), aligned, dtype=torch.float32)
+        self.order = self.tokens.new_zeros(size)
         self.made = self.tokens.new_zeros(size, CHUNK)
         self.logprobs = self.floats.new_zeros(size, CHUNK)  # of the tokens in `made`
         self._name_the_fields(size)
@@ -61,14 +64,16 @@ class Rows(RowFields):
         """A view of the first `n` rows."""
         view = copy.copy(self)
         view.tokens = self.tokens[:n]
+        view.order = self.order[:n]
         view.made = self.made[:n]
         view.logprobs = self.logprobs[:n]
         view._name_the_fields(n)
         return view
 
     def admit(self, rows: np.ndarray, ids: np.ndarray, ints: Ints, floats: Floats) -> None:
-        """Give these rows new owners, whose windows lie end to end in `ids`."""
-        row, pos = spread(rows, ints.length)
+        """Give these rows new owners, whose tokens after any start lie end to end in `ids`."""
+        row, own = spread(rows, ints.length - ints.shared)
+        pos = own + ints.shared.repeat(ints.length - ints.shared)
         places, tokens = put(np.stack([row * self.tokens.size(1) + pos, ids]), self.device)
         self.tokens.view(-1).index_copy_(0, places, tokens)
 
@@ -89,12 +94,13 @@ class Rows(RowFields):
         self.park(sources)
 
     def slide(self, block_size: int, stride: int) -> None:
-        """Drop the oldest tokens of every window that has outgrown the block."""
+        """Each window that has outgrown the block drops its oldest tokens, and leaves its start."""
         dropped = (self.pos == block_size) * stride
         kept = self.read(back=self.length - dropped, n=self.tokens.size(1))
         self.tokens.copy_(kept)
         self.pos -= dropped
         self.length -= dropped
+        self.shared *= dropped == 0
 
     def draw(self, x: Tensor) -> Tensor:
         return draws.draw(x, self.key)

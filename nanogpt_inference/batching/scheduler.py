@@ -2,11 +2,13 @@
 
 Follow one prompt through. The job makes an `Entry` for each of its samples. When a row is free, the
 entry is admitted to it: its tokens and settings go to the device, and all but its last token are
-prefilled. From then on it takes the same steps as every other row, and each step adds a token to it
-on the device. After a chunk of steps the host reads the new tokens, and the collector adds them to
-the sample. At an end token, a stop string or its limit, the sample ends: its row is parked, and is
-free for the next entry. The sample then waits until all before it have ended, and leaves in order.
-When no entries are left, the remaining rows move to the front and the batch shrinks.
+prefilled. If it shares a start with other prompts, that part is prefilled only once, in a cache of
+starts, and the row's own cache holds the rest. From then on it takes the same steps as every other
+row, and each step adds a token to it on the device. After a chunk of steps the host reads the new
+tokens, and the collector adds them to the sample. At an end token, a stop string or its limit, the
+sample ends: its row is parked, and is free for the next entry. The sample then waits until all
+before it have ended, and leaves in order. When no entries are left, the remaining rows move to the
+front and the batch shrinks.
 
 Every decision goes by counts, never by the clock, so that a job repeats exactly.
 """
@@ -18,9 +20,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanogpt_inference.batching.admission import fields_of, window_of
+from nanogpt_inference.batching.admission import NO_START, Arrival, arrival_of, fields_of
 from nanogpt_inference.batching.collector import Collector, Entry
-from nanogpt_inference.batching.memory import Plan
+from nanogpt_inference.batching.passes import StartsOf
+from nanogpt_inference.batching.plan import Plan
 from nanogpt_inference.batching.request import Request, Sample
 from nanogpt_inference.batching.rows import CHUNK
 from nanogpt_inference.batching.table import Table, Wait, table_of
@@ -59,17 +62,19 @@ class Scheduler:
 
         self.entries = entries
         self.upcoming = next(entries, None)
-        self.displaced: deque[Entry] = deque()  # those that lost their row to another job
+        self.delayed: deque[Entry] = deque()  # they lost their row, or wait for room for a start
         self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
-        self.collector = Collector(2 * plan.rows, tokenizer, requests, requests[0].logprobs)
+        self.collector = Collector(2 * plan.batch_size, tokenizer, requests, requests[0].logprobs)
         self.unread: Chunk | None = None
         self.mark = object()  # shows that the table is still ours
-        self.in_spare_row: list[int] = []  # the prompt that is cached there
+        self.in_spare_row: Arrival | None = None  # whose cache is there
 
         # For each row, as it will be once the queued steps have run:
-        self.seat = np.full(plan.rows, FREE)  # in the collector
-        self.length = np.zeros(plan.rows, np.int64)  # of its window
-        self.left = np.zeros(plan.rows, np.int64)  # steps until its limit
+        self.seat = np.full(plan.batch_size, FREE)  # in the collector
+        self.length = np.zeros(plan.batch_size, np.int64)  # of its window
+        self.left = np.zeros(plan.batch_size, np.int64)  # steps until its limit
+        self.start = np.full(plan.batch_size, NO_START)  # its row among the held starts
+        self.shared = np.zeros(plan.batch_size, np.int64)  # that start's length
 
     @property
     def busy(self) -> bool:
@@ -81,7 +86,7 @@ class Scheduler:
         Afterwards the first waiting sample is up to date, or with `show_all` every one.
         """
         with self.decoder.claim():
-            table = table_of(self.decoder, self.plan.rows + self.plan.spare, self.plan.capacity)
+            table = table_of(self.decoder, self.plan.room)
             if table.user is not self.mark:
                 self._take_over(table)
             self._admit(table)
@@ -112,18 +117,18 @@ class Scheduler:
 
     def _take_over(self, table: Table) -> None:
         """The table is new, or another job has used it. Rows in progress are admitted again."""
-        table.reset(self.decoder, self.mark, self.requests, self.plan.length)
-        self.in_spare_row = []
+        table.reset(self.decoder, self.mark, self.requests, self.plan)
+        self.in_spare_row = None
         self.seat[:] = FREE
         if self.unread:
             self.collector.absorb(self.unread.seats, self.unread.wait(), shown=None)
             self.unread = None
-        self.displaced.extend(self.collector.unseat_all())
+        self.delayed.extend(self.collector.unseat_all())
 
     def _next_entries(self) -> Iterator[Entry]:
-        while self.displaced:
-            yield self.displaced.popleft()
-        most_waiting = BACKLOG * max(self.plan.rows, 64)
+        while self.delayed:
+            yield self.delayed.popleft()
+        most_waiting = BACKLOG * max(self.plan.batch_size, 64)
         while self.upcoming and len(self.waiting) < most_waiting:
             entry = self.upcoming
             self.upcoming = next(self.entries, None)
@@ -133,39 +138,57 @@ class Scheduler:
             else:
                 entry.sample.finish_reason = "length"
 
+    def _arrivals(self, table: Table, most: int) -> list[Arrival]:
+        """The next entries, as far as there are rows for them and room for their starts."""
+        table.starts.unpin(but=self.start[(self.seat != FREE) & (self.start != NO_START)])
+        arrivals: list[Arrival] = []
+        for entry in islice(self._next_entries(), most):
+            arrival = arrival_of(entry, table.starts, self.plan.window, self.stride)
+            if arrival is None:
+                self.delayed.appendleft(entry)
+                break
+            arrivals.append(arrival)
+        return arrivals
+
     def _admit(self, table: Table) -> None:
         free = np.flatnonzero(self.seat == FREE)
-        entries = list(islice(self._next_entries(), len(free)))
-        if not entries:
+        arrivals = self._arrivals(table, len(free))
+        if not arrivals:
             return
-        rows = free[: len(entries)]
-        windows = [window_of(entry, self.config.block_size, self.stride) for entry in entries]
-        ids, ints, floats = fields_of(entries, windows, self.tokenizer, self.config.vocab_size)
-        table.rows.admit(rows, ids, ints, floats)
-        self.seat[rows] = self.collector.seat(entries, ints.left)
+        rows = free[: len(arrivals)]
+        ids, ints, floats = fields_of(arrivals, self.tokenizer, self.config.vocab_size)
+        self.seat[rows] = self.collector.seat([arrival.entry for arrival in arrivals], ints.left)
         self.length[rows] = ints.length
         self.left[rows] = ints.left
-        self._prefill_once_each(table, rows, windows)
+        self.start[rows] = ints.start
+        self.shared[rows] = ints.shared
 
-    def _prefill_once_each(self, table: Table, rows: np.ndarray, windows: list[list[int]]) -> None:
-        """Of equal neighbours, only the first is prefilled. The others copy its cache.
+        if len(sharing := rows[ints.shared > 0]):
+            table.fill_starts()
+            table.begin_with_starts(sharing, self.start[sharing], int(ints.shared.max()))
+        table.rows.admit(rows, ids, ints, floats)
+        self._prefill_once_each(table, rows, arrivals)
 
-        If the last prompt has more samples to come, the spare row keeps its cache for them.
+    def _prefill_once_each(self, table: Table, rows: np.ndarray, arrivals: list[Arrival]) -> None:
+        """Of equal neighbours, only the first is prefilled. The others copy its own cache.
+
+        If the last prompt has more samples to come, the spare row keeps that for them.
         """
-        spare_row = self.plan.rows
+        spare_row = self.plan.batch_size
         source, cached = spare_row, self.in_spare_row
         sources = rows.copy()
-        for i, window in enumerate(windows):
-            if window != cached:
-                source, cached = rows[i], window
+        for i, arrival in enumerate(arrivals):
+            if not (cached and arrival.has_the_window_of(cached)):
+                source, cached = rows[i], arrival
             sources[i] = source
 
-        lengths = self.length[rows] - 1  # the last token is left to the ordinary step
+        lengths = self.length[rows] - self.shared[rows] - 1  # the last token is left to the step
         first = sources == rows
-        table.fill(rows[first], lengths[first])
+        after = StartsOf(table.starts.cache, self.start[rows], self.shared[rows])
+        table.fill(rows[first], lengths[first], after.of(first))
         table.copy(sources[~first], rows[~first], lengths[~first])
-        more_to_come = self.upcoming and self.upcoming.ids == cached
-        if self.plan.spare and more_to_come and source != spare_row:
+        more_to_come = self.upcoming and self.upcoming.ids == arrivals[-1].entry.ids
+        if self.plan.spare_row and more_to_come and source != spare_row:
             table.copy(sources[-1:], np.array([spare_row]), lengths[-1:])
             self.in_spare_row = cached
 
@@ -175,12 +198,17 @@ class Scheduler:
         live = int((self.seat != FREE).sum())
         if live == 0:
             return None
-        most = min(table.backend.steps_between_reads(live), BUSY_CHUNK if self.upcoming else CHUNK)
+        most = min(
+            table.backend.steps_between_reads(live),
+            BUSY_CHUNK if self.upcoming or self.delayed else CHUNK,
+        )
         if self.row_steps == 0:
             most = 1  # to show the first token soon
 
-        n = table.backend.batch_size_for(live, self.plan.rows)
+        n = table.backend.batch_size_for(live, self.plan.batch_size)
         self._move_into_first(table, n)
+        if self.plan.room.starts:
+            table.sort_by(self.start[:n])
         steps = 0
         while steps < most and len(going := np.flatnonzero((self.seat != FREE) & (self.left > 0))):
             taken = self._take_steps(table, n, going, most - steps)
@@ -200,26 +228,29 @@ class Scheduler:
             return
         targets = np.flatnonzero(self.seat == FREE)[: len(sources)]
         table.rows.move(sources, targets)
-        table.copy(sources, targets, self.length[sources] - 1)
-        for field in (self.seat, self.length, self.left):
+        table.copy(sources, targets, self.length[sources] - self.shared[sources] - 1)
+        for field in (self.seat, self.length, self.left, self.start, self.shared):
             field[targets] = field[sources]
         self.seat[sources] = FREE
 
     def _take_steps(self, table: Table, n: int, going: np.ndarray, most: int) -> int:
         """Queue steps until a window must slide, or `most` are taken. Return how many."""
-        block_size = self.config.block_size
-        full = going[self.length[going] > block_size]
+        window = self.plan.window
+        full = going[self.length[going] > window]
         self.length[full] -= self.stride
+        self.start[full] = NO_START
+        self.shared[full] = 0
         if self.stride == 1 and len(full) == len(going) and len(full) > 0.8 * n:
             table.slide_and_recompute(n)  # these rows will never read the cache again
             return 1
         if len(full):  # every position has moved, so those windows are prefilled again
-            table.rows.slide(block_size, self.stride)
+            table.rows.slide(window, self.stride)
             table.fill(full, self.length[full] - 1)
 
         longest = int(self.length[going].max())
-        steps = min(most, block_size + 1 - longest, int(self.left[going].max()))
-        table.written[going] = np.maximum(table.written[going], self.length[going] + steps)
+        steps = min(most, window + 1 - longest, int(self.left[going].max()))
+        own = self.length[going] - self.shared[going]
+        table.written[going] = np.maximum(table.written[going], own + steps)
         for step in range(steps):
             table.decode(n, longest + step)
         return steps

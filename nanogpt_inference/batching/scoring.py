@@ -1,6 +1,7 @@
 """Log-probabilities of given texts."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,14 @@ from typing import Any
 from nanogpt_inference.backends.choice import backend_for
 from nanogpt_inference.batching.encoding import encode_all, encode_prompts, named
 from nanogpt_inference.batching.job import check_ids, overflow
+from nanogpt_inference.batching.plan import shared_starts
 from nanogpt_inference.batching.request import shortened
 from nanogpt_inference.batching.scorer import Scorer, Window
+from nanogpt_inference.batching.starts import Worth, distinct
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
+
+WORTH = Worth(least_length=8, parent_cost=0.1)
 
 
 @dataclass(repr=False)
@@ -55,7 +60,8 @@ class Scoring:
         self.continuations = [None] * self.total if continuations is None else list(continuations)
         if len(self.continuations) != self.total:
             raise ValueError(f"{self.total} prompts need as many continuations")
-        self.ids = encode_prompts(tokenizer, prompts)
+        self.prompt_tokens = encode_prompts(tokenizer, prompts)
+        self.tokens = list(self.prompt_tokens)
         self.given = [1] * self.total  # how many of each text's ids are not scored
         continued = [i for i, text in enumerate(self.continuations) if text is not None]
         texts: Any = {
@@ -64,13 +70,19 @@ class Scoring:
         for i, ids, text in zip(
             continued, encode_all(tokenizer, texts), texts.values(), strict=True
         ):
-            self.given[i] = len(self.ids[i])
-            # It begins each text with a space or a token.
-            if tokenizer.to_bytes(ids) != text.encode():
-                whole = tokenizer.encode(self.prompts[i] + text)
-                ids = whole[self.given[i] :] if whole[: self.given[i]] == self.ids[i] else ids
-            self.ids[i] += ids
-        check_ids(decoder.model, tokenizer, self.names, self.ids)
+            self.given[i] = len(self.tokens[i])
+            if tokenizer.to_bytes(ids) != text.encode():  # it begins with a space or a token
+                whole = array("i", tokenizer.encode(self.prompts[i] + text))
+                ids = whole[self.given[i] :] if whole[: self.given[i]] == self.tokens[i] else ids
+            self.tokens[i] = self.tokens[i] + ids
+        check_ids(decoder.model, tokenizer, self.names, self.tokens)
+
+    @property
+    def ids(self) -> list[list[int]]:
+        return [tokens.tolist() for tokens in self.tokens]
+
+    def plan(self) -> None:
+        """Scoring finds its starts when it runs."""
 
     def __iter__(self) -> Iterator[Score]:
         for batch in self.batches(range(self.total)):
@@ -79,12 +91,20 @@ class Scoring:
     def batches(
         self, numbers: Iterable[int], watch: Callable[[Sequence[Any]], None] | None = None
     ) -> Iterator[list[Score]]:
-        scorer = Scorer(self.decoder)
+        block = self.decoder.model.config.block_size
+        pairs = zip(self.prompt_tokens, self.tokens, strict=True)
+        texts = [
+            prompt[: len(whole) - 1] if len(whole) <= block + 1 else prompt[:0]
+            for prompt, whole in pairs
+        ]
+        work = sum(map(len, self.tokens))
+        self.starts = shared_starts(backend_for(self.decoder), texts, 1, WORTH, work)
+        scorer = Scorer(self.decoder, distinct(self.starts), None in self.continuations, 0)
         scores: list[Score] = []
         windows: list[tuple[Score, Window]] = []
         tokens = 0
         for i in numbers:
-            scored = self.ids[i][self.given[i] :]
+            scored = self.tokens[i][self.given[i] :].tolist()
             score = Score(i, self.prompts[i], self.continuations[i], scored, [])
             for window in self._windows(i):
                 if tokens >= scorer.backend.traits.scoring_tokens:
@@ -99,24 +119,24 @@ class Scoring:
 
     def _windows(self, index: int) -> Iterator[Window]:
         """Each token is scored once, after all before it, or at least half a block of that."""
-        ids = self.ids[index]
+        ids = self.tokens[index]
+        start = self.starts[index]
         done = self.given[index]
         block = self.decoder.model.config.block_size
         while done < len(ids):
             end = min(len(ids), max(block + 1, done + max(1, block // 2)))
-            yield Window(ids[max(0, end - 1 - block) : end], end - done)
+            first = start.length if start else max(0, end - 1 - block)
+            yield Window(ids[first:end], end - done, start, index)
             done = end
 
     def _finish(
         self, scorer: Scorer, windows: list[tuple[Score, Window]], scores: list[Score]
     ) -> Iterator[list[Score]]:
         """Run the windows, which completes the scores."""
-        logprobs, greedy = scorer.run([window for _, window in windows]) if windows else ([], [])
-        at = 0
-        for score, window in windows:
-            score.logprobs += logprobs[at : at + window.scored]
-            score.greedy &= all(greedy[at : at + window.scored])
-            at += window.scored
+        results = scorer.run([window for _, window in windows]) if windows else []
+        for (score, _), judged in zip(windows, results, strict=True):
+            score.logprobs += judged.logprobs.tolist()
+            score.greedy &= bool(judged.greedy.all())
         for i, score in enumerate(scores):
             if not math.isfinite(sum(score.logprobs)):
                 yield scores[:i]

@@ -15,7 +15,7 @@ class Keys:
     """
 
     def __init__(
-        self, prompts: Sequence[list[int]], seed_of: Callable[[int], int], num_samples: int
+        self, prompts: Sequence[array], seed_of: Callable[[int], int], num_samples: int
     ) -> None:
         self.prompts = prompts
         self.seed_of = seed_of  # by a prompt's index
@@ -33,7 +33,7 @@ class Keys:
 
     def _hash_next_prompt(self) -> None:
         index = len(self.hashes)
-        source = f"{self.seed_of(index)} ".encode() + array("i", self.prompts[index]).tobytes()
+        source = f"{self.seed_of(index)} ".encode() + self.prompts[index].tobytes()
         digest = hashlib.blake2b(source, digest_size=16).digest()
         self.hashes.append(digest)
         self.earlier.append(self.samples_of[digest])

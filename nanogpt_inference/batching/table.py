@@ -1,5 +1,6 @@
 """The table of rows on the device: their fields, their cache, and the steps that run on them."""
 
+import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,10 +14,11 @@ from nanogpt_inference.backends.choice import backend_for
 from nanogpt_inference.backends.interface import Filters
 from nanogpt_inference.backends.transfers import fetch_later, put
 from nanogpt_inference.batching import draws, memory
-from nanogpt_inference.batching.passes import packs, spread
+from nanogpt_inference.batching.held_starts import HeldStarts
+from nanogpt_inference.batching.passes import StartsOf, packed, packs, widened
+from nanogpt_inference.batching.plan import Plan, Room
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.rows import Rows
-from nanogpt_inference.kernels.operands import Packed
 from nanogpt_inference.model import GPT, Decoder
 
 Wait = Callable[[], list[np.ndarray]]
@@ -26,22 +28,24 @@ class Mode(NamedTuple):
     """What all rows of a job have in common, and so what a graph may freeze."""
 
     filters: Filters
+    window: int
+    sharing: bool
     penalty: bool
     logprobs: bool
 
 
 class Table:
-    def __init__(self, decoder: Decoder, size: int, capacity: int) -> None:
-        """Room for `size` rows of `capacity` tokens."""
+    def __init__(self, decoder: Decoder, room: Room) -> None:
         self.model = decoder.model
-        self.size = size
-        self.capacity = capacity
+        self.room = room
         self.backend = backend_for(decoder)
         self.device = self.backend.device
-        self.rows = Rows(size, capacity, self.device)
-        self.cache = memory.new_cache(self.model, self.backend, size, capacity)
-        self.written = np.zeros(size, np.int64)  # how many slots of each row have been used
-        self.view_size = (size, capacity)
+        self.rows = Rows(room.rows, room.tokens, self.device)
+        shape = memory.cache_shape(self.model, self.backend, room.rows, room.slots)
+        self.cache = torch.zeros(shape, dtype=self.backend.dtype, device=self.device)
+        self.starts = HeldStarts(self.model, self.backend, room.starts, room.start_slots)
+        self.written = np.zeros(room.rows, np.int64)  # how many slots of each row have been used
+        self.view_size = (0, 0)
         self.view = self.rows, self.cache  # the part that the latest step used
         self.user: object = None  # marks the scheduler whose rows these are
         # With a repetition penalty, steps run on a view of the model that has more logits.
@@ -49,14 +53,18 @@ class Table:
         self.shifted_backend = self.backend
 
     def reset(
-        self, decoder: Decoder, user: object, requests: Sequence[Request], length: int
+        self, decoder: Decoder, user: object, requests: Sequence[Request], plan: Plan
     ) -> None:
-        """Start afresh, for a job with these requests and texts of up to `length` tokens."""
+        """Start afresh, for a job with these requests."""
         self.user = user
-        self.length = length
+        self.plan = plan
+        self.starts.clear()
+        self.view_size = (0, 0)
         self.rows.ints.zero_()
         self.mode = Mode(
             filters=self.backend.filters({request.sampling for request in requests}),
+            window=plan.window,
+            sharing=plan.room.starts > 0,
             penalty=any(request.repetition_penalty != 1 for request in requests),
             logprobs=bool(requests[0].logprobs),
         )
@@ -67,22 +75,39 @@ class Table:
 
     # ---- The cache ----
 
-    def fill(self, rows: np.ndarray, lengths: np.ndarray) -> None:
-        """Cache the first `lengths` tokens of these rows."""
+    def fill_starts(self) -> None:
+        """Cache the starts that were newly held."""
+        for _, tokens in self.starts.passes():
+            self.backend.extend(tokens, self.starts.cache, wanted=None)
+
+    def begin_with_starts(self, rows: np.ndarray, starts: np.ndarray, width: int) -> None:
+        """Give these rows their starts' tokens, which sliding and the penalty need."""
+        target, source = put(np.stack([rows, starts]), self.device)
+        self.rows.tokens[target, :width] = self.starts.tokens[source, :width]
+
+    def fill(self, rows: np.ndarray, lengths: np.ndarray, after: StartsOf | None = None) -> None:
+        """Cache the first `lengths` tokens that these rows have after their starts."""
         self._forget(rows)
-        rows = rows[lengths > 0]
-        lengths = lengths[lengths > 0]
-        for pack in packs(lengths, memory.PREFILL_TOKENS):
-            row, pos = put(np.stack(spread(rows[pack], lengths[pack])), self.device)
-            tokens = Packed(self.rows.tokens[row, pos], pos, row, lengths[pack])
+        texts = np.flatnonzero(lengths > 0)
+        if after:
+            texts = texts[after.rows[texts].argsort(kind="stable")]  # so that tiles share a start
+        for pack in packs(lengths[texts], memory.PREFILL_TOKENS):
+            some = texts[pack]
+            starts = after.of(some) if after else None
+            tokens = packed(self._ids, rows[some], lengths[some], self.device, starts)
             self.backend.extend(tokens, self.cache, wanted=None)
+
+    def _ids(self, row: Tensor, pos: Tensor) -> Tensor:
+        return self.rows.tokens[row, pos]
+
+    def sort_by(self, starts: np.ndarray) -> None:
+        """Tell the device which of the first rows have the same start."""
+        self.rows.order[: len(starts)] = put(starts.argsort(kind="stable"), self.device)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
         """Copy the first `lengths` slots of some rows to others."""
         self._forget(targets)
-        cache = self.cache
-        if cache.size(5) % 4 == 0:
-            cache = cache.view(torch.int64)  # wider elements copy faster
+        cache = widened(self.cache)
         pairs = np.stack([sources, targets])[:, lengths > 0]
         lengths = lengths[lengths > 0]
         for group in padding.groups(lengths, padding.scratch_tokens(self.model), self.device):
@@ -99,7 +124,7 @@ class Table:
     # ---- Steps, each of which adds a token to the first `n` rows ----
 
     def decode(self, n: int, longest: int) -> None:
-        width = min(self.backend.width_for(longest, self.length), self.capacity)
+        width = min(self.backend.width_for(longest, self.plan.longest_own), self.room.slots)
         self.stepper.run(self._decode_rows, n, width, self.mode)
 
     def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
@@ -107,19 +132,19 @@ class Table:
             self.view_size = (n, width)
             self.view = self.rows.first(n), self.cache[:, :, :n, :, :width]
         rows, cache = self.view
-        self._sample(self.stepper.decode(rows, cache), rows, mode)
+        starts = self.starts.cache if mode.sharing else None
+        self._sample(self.stepper.decode(rows, cache, starts), rows, mode)
 
     def slide_and_recompute(self, n: int) -> None:
         """A step with no cache, for when every window is full and slides by one token."""
         self.stepper.run(self._recompute_rows, n, self.mode)
 
     def _recompute_rows(self, n: int, mode: Mode) -> None:
-        block_size = self.model.config.block_size
         rows = self.rows.first(n)
-        rows.slide(block_size, 1)
+        rows.slide(mode.window, 1)
         parts = []
-        for pack in packs(np.full(n, block_size), memory.PREFILL_TOKENS):
-            parts.append(self.stepper.recompute(rows.tokens[pack, :block_size], rows.pos[pack]))
+        for pack in packs(np.full(n, mode.window), memory.PREFILL_TOKENS):
+            parts.append(self.stepper.recompute(rows.tokens[pack, : mode.window], rows.pos[pack]))
         self._sample(torch.cat(parts), rows, mode)
 
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
@@ -149,15 +174,15 @@ class Table:
         return lambda: [array[:, :steps] for array in wait()]
 
 
-def table_of(decoder: Decoder, size: int, capacity: int) -> Table:
-    """The decoder's table, if it has room for `size` rows of `capacity` tokens, or a new one."""
-    if decoder.table and decoder.table.size >= size and decoder.table.capacity >= capacity:
+def table_of(decoder: Decoder, room: Room) -> Table:
+    """The decoder's table, if it has this much room, or else a new one."""
+    if decoder.table and all(map(operator.ge, decoder.table.room, room)):
         return decoder.table
     began_at = time.perf_counter()
     decoder.release()
     torch.cuda.empty_cache()  # or small tensors would settle in the old cache's place, and pin it
     with torch.inference_mode(False):
-        decoder.table = Table(decoder, size, capacity)
+        decoder.table = Table(decoder, room)
     decoder.cache = list(decoder.table.cache)
     decoder.setup_seconds += time.perf_counter() - began_at
     return decoder.table

@@ -40,3 +40,23 @@ def sum_of_warps(t: Value) -> Value:
             even, odd = t.reshape(t.shape[0], t.shape[1] // 2, 2).split()
             t = even + odd
     return t
+
+
+@triton.jit
+def fold(
+    q: Value,
+    k: Value,
+    v: Value,
+    visible: Value,
+    top: Value,
+    total: Value,
+    values: Value,
+    D: constexpr,
+) -> Value:
+    """Add a tile of keys to each query's running softmax: top score, total weight, values."""
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (D**-0.5 * LOG2_E)
+    scores = tl.where(visible, scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    fade, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
+    values = tl.dot(weights.to(v.dtype), v, values * fade[:, None], input_precision="ieee")
+    return new_top, total * fade + tl.sum(weights, 1), values

@@ -521,7 +521,7 @@ static Token token_at(const Tokens *tokens, Int i) {
     Token token = {.id = tokens->ids[i], .pos = tokens->pos[i]};
     token.row = tokens->row ? tokens->row[i] : i;
     token.shared = tokens->shared ? MIN(tokens->shared[i], token.pos) : 0;  // a parked row has none
-    token.start = token.shared ? tokens->start[i] : 0;
+    token.start = token.shared ? tokens->start[i] : -1;
     token.slot = tokens->slot ? tokens->slot[i] : token.pos - token.shared;
     return token;
 }
@@ -533,6 +533,7 @@ typedef struct {
     Int n, n_wanted;
     Token *tokens;
     Int *every;     // the tokens' numbers: 0, 1, 2 and so on
+    Int *by_start;  // the same, sorted by start
     Int *wanted;    // the numbers of those whose output is wanted
     float *output;  // (n_wanted, C)
     float *x, *y, *qkv, *wide;  // (n, C), (n, C), (n, 3C) and (n, the MLP's width)
@@ -597,16 +598,17 @@ static void attention(Worker *worker, const Pass *pass, Int layer, const Int *qu
         Int count = MIN(LANES, n - first);
         Query queries[LANES];
         const float *keys[LANES];
+        const Int *places = (n == pass->n ? pass->by_start : pass->every) + first;  // in `queried`
         for (Int i = 0; i < count; i++) {  // first the starts
-            Int token = queried[first + i];
+            Int token = queried[places[i]];
             Int shared = tokens[token].shared;
-            float *y = memset(pass->y + (first + i) * C + head * D, 0, D * sizeof(float));
+            float *y = memset(pass->y + places[i] * C + head * D, 0, D * sizeof(float));
             queries[i] = (Query){pass->qkv + token * 3 * C + head * D, y, -1e30f, 0, shared};
             keys[i] = shared ? key_at(pass->starts, layer, tokens[token].start, head, 0, D) : NULL;
         }
         attend_part(queries, count, keys, pass->starts->to_values, D);
         for (Int i = 0; i < count; i++) {  // then the texts' own tokens
-            Int token = queried[first + i];
+            Int token = queried[places[i]];
             Int earlier = tokens[token].pos - tokens[token].shared;
             queries[i].count = earlier + 1;
             keys[i] = own_key(pass, layer, token, head, D) - earlier * D;
@@ -663,6 +665,17 @@ static bool in_range(const Pass *pass, Int i) {
     return earlier <= token.slot && token.slot < cache->slots;
 }
 
+// One step of an insertion sort, which keeps the tokens of a text together.
+static void insert_by_start(Pass *pass, Int token) {
+    Int *sorted = pass->by_start;
+    Int place = token;
+    while (place > 0 && pass->tokens[sorted[place - 1]].start > pass->tokens[token].start) {
+        sorted[place] = sorted[place - 1];
+        place--;
+    }
+    sorted[place] = token;
+}
+
 // Give a pass of `n` tokens its memory, in one block that begins at `x`.
 static bool allocate(Pass *pass) {
     Int n = pass->n, C = pass->model->wte.inputs, width = 2 * C;
@@ -670,13 +683,14 @@ static bool allocate(Pass *pass) {
         width = MAX(width, pass->model->blocks[layer].mlp_in.outputs);
     }
     Int floats = divide_up(n * (5 * C + width), 2) * 2;
-    Int bytes = floats * sizeof(float) + n * (sizeof(Token) + 2 * sizeof(Int));
+    Int bytes = floats * sizeof(float) + n * (sizeof(Token) + 3 * sizeof(Int));
     if (posix_memalign((void **)&pass->x, 64, bytes)) return false;
     pass->y = pass->x + n * C;
     pass->qkv = pass->y + n * C;
     pass->wide = pass->qkv + 3 * n * C;
     pass->every = (Int *)(pass->x + floats);
-    pass->wanted = pass->every + n;
+    pass->by_start = pass->every + n;
+    pass->wanted = pass->by_start + n;
     pass->tokens = (Token *)(pass->wanted + n);
     return true;
 }
@@ -699,6 +713,7 @@ int forward(const Model *model, const Tokens *tokens, const Cache *cache, const 
             pass.every[i] = i;
             pass.tokens[i] = token_at(tokens, first + i);
             fine &= in_range(&pass, i);
+            insert_by_start(&pass, i);
             if (found < n_wanted && (!wanted || wanted[found] == first + i)) {
                 pass.wanted[pass.n_wanted++] = i;
                 found++;

@@ -19,28 +19,32 @@ import triton
 from torch import Tensor, nn
 
 from nanogpt_inference.kernels import tiles
-from nanogpt_inference.kernels.attention import attend, attend_packed
+from nanogpt_inference.kernels.attention import attend
+from nanogpt_inference.kernels.operands import Sharing
+from nanogpt_inference.kernels.packed_attention import attend_packed
 from nanogpt_inference.kernels.products import product
 from nanogpt_inference.kernels.rows import add_norm, embed
 from nanogpt_inference.model import GPT, Block, Cache, device_of, dtype_of
 
 
-def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
+def decode(
+    model: GPT, idx: Tensor, pos: Tensor, cache: Cache, sharing: Sharing | None = None
+) -> Tensor:
     """As `GPT.decode`: seven kernels a layer, or five for the smallest batches."""
     c, ln_f, plan = model.config, model.transformer.ln_f, _plan(model, len(idx))
     x, arrived = embed(model, idx, pos)
     parts = bias = None
-    for (block, following), kv in zip(_layers(model), cache, strict=True):
+    for i, (block, following) in enumerate(_layers(model)):
         attn, mlp = block.attn, block.mlp
         if plan.folded:
             qkv = product(x, attn.c_attn, plan.qkv, attn.c_proj, norm=block.ln_1)
-            y = attend(qkv, kv, pos, arrived, plan.attention, mlp.c_fc)
+            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i)
             product(y, attn.c_proj, plan.projection, mlp.c_fc, add_to=x)
             y = product(x, mlp.c_fc, plan.mlp_in, mlp.c_proj, norm=block.ln_2, gelu=c.gelu)
             product(y, mlp.c_proj, plan.mlp_out, following, add_to=x)
         else:
             qkv = _before_attention(x, parts, bias, block, plan)
-            y = attend(qkv, kv, pos, arrived, plan.attention, mlp.c_fc)
+            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i)
             parts, bias = _after_attention(x, y, block, following, plan), mlp.c_proj.bias
     return product(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
 
@@ -82,6 +86,7 @@ def packed(
     pos: Tensor,
     cache: Cache | None,
     wanted: Tensor | None = None,
+    sharing: Sharing | None = None,
 ) -> Tensor | None:
     """Run texts that lie end to end. Each token has its position, and its cache row in `row`.
 
@@ -93,9 +98,9 @@ def packed(
     parts = bias = None
     for i, (block, following) in enumerate(_layers(model)):
         qkv = _before_attention(x, parts, bias, block, plan)
-        y = attend_packed(qkv, c.n_head, row, pos, cache[i] if cache else None)
+        y = attend_packed(qkv, c.n_head, row, pos, cache[i] if cache else None, sharing, i)
         if i == c.n_layer - 1:
-            if wanted is None:
+            if wanted is None or len(wanted) == 0:
                 return None
             x, y = x[wanted], y[wanted]
         parts, bias = _after_attention(x, y, block, following, plan), block.mlp.c_proj.bias

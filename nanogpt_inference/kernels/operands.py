@@ -10,6 +10,16 @@ from torch import Tensor
 from nanogpt_inference.model import Batch
 
 
+class Sharing(NamedTuple):
+    """For n tokens: the shared start that each one's text comes after."""
+
+    cache: Tensor  # of the starts
+    start: Tensor  # (n,): a row of that cache
+    shared: Tensor  # (n,): the start's length; 0 if there is none
+    slot: Tensor  # (n,): where in its own row the token's key and value go
+    order: Tensor | None = None  # (n,): the tokens' numbers sorted by start, if they are not
+
+
 class Packed(NamedTuple):
     """Texts that lie end to end, with no padding between them: n tokens in all."""
 
@@ -17,6 +27,7 @@ class Packed(NamedTuple):
     pos: Tensor  # (n,): each token's position
     row: Tensor  # (n,): the row of the cache that gets its key and value
     lengths: np.ndarray  # of each text, on the host
+    sharing: Sharing | None = None
 
 
 class RowFields(Batch):
@@ -27,6 +38,9 @@ class RowFields(Batch):
 
     left: Tensor  # tokens still to make; 0 if the row is parked
     end: Tensor  # the token that parks the row, or -1
+    start: Tensor  # as in `Sharing`. The row's own cache begins at position `shared`.
+    shared: Tensor
+    order: Tensor
     key: Tensor  # decides the next token's random numbers
     temperature: Tensor  # 0 is greedy
     top_k: Tensor

@@ -168,6 +168,7 @@ DECODE_ATTENTION = {
 # fmt: on
 # Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
+START_ATTENTION = {1024: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
@@ -217,10 +218,22 @@ def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, i
         if long == (slots > SHORT) and heads <= most * gpu.sms:
             R, warps = tile
             break
-    splits = 8 if slots > SHORT else 1
-    while splits > 1 and splits * heads > gpu.sms:
-        splits //= 2
-    return R, warps, splits
+    return R, warps, splits(heads, 8 if slots > SHORT else 1, gpu)
+
+
+def start_attention(tokens: int, fast: bool) -> tuple[int, int, int, int]:
+    """Tokens, slots, warps and stages. `fast` heads are 16-bit and up to 128 wide."""
+    if not fast:
+        return 16, 16, 8, 1
+    return next(tile for most, tile in START_ATTENTION.items() if tokens <= most)
+
+
+def splits(programs: int, most: int, gpu: Hardware) -> int:
+    """Into how many parts, a power of two, each program can split before they overfill the chip."""
+    parts = min(most, 8)
+    while parts > 1 and parts * programs > gpu.sms:
+        parts //= 2
+    return parts
 
 
 def norm_warps(rows: int) -> int:

@@ -4,9 +4,11 @@ import hashlib
 import pickle
 import re
 import warnings
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -48,6 +50,34 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")
+
+
+class Gpt2Encoder:
+    """GPT-2's own `encode`. Two facts about it make many texts faster to encode.
+
+    No token reaches across end-of-text. And none reaches from a word into the space after it.
+    """
+
+    def __init__(self, encoding: Any) -> None:
+        self.encoding = encoding  # tiktoken's
+
+    def __call__(self, text: str) -> list[int]:
+        return self.encoding.encode(text, allowed_special="all")
+
+    def many(self, texts: list[str]) -> list[array]:
+        """Encode them in one call, with end-of-text between them."""
+        ids = self.encoding.encode_to_numpy(END_OF_TEXT.join(texts), allowed_special="all")
+        ends = (ids == self.encoding.eot_token).nonzero()[0].tolist() + [len(ids)]
+        if len(ends) != len(texts):  # some have an end-of-text of their own
+            return [array("i", self(text)) for text in texts]
+        joined = array("i", ids.tobytes())
+        return [joined[before + 1 : end] for before, end in pairwise([-1, *ends])]
+
+    @staticmethod
+    def last_cut(text: str) -> int:
+        """The last place where the text can be cut, and the parts encoded apart. 0 if none."""
+        found = re.match(r"(?s).*\S(?=[ \n])", text)
+        return found.end() if found else 0
 
 
 def from_pretrained(name: str) -> Tokenizer:
@@ -105,7 +135,7 @@ def _gpt2s_own(file: Path) -> Tokenizer:
     encoding = tiktoken.Encoding(
         "gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens=special
     )
-    return Tokenizer(lambda text: encoding.encode(text, allowed_special="all"), pieces, 50256)
+    return Tokenizer(Gpt2Encoder(encoding), pieces, 50256)
 
 
 def _by_transformers(file: Path, names_class: bool) -> Tokenizer:

@@ -8,3 +8,4 @@ from nanogpt_inference.batching.memory import rows_that_fit  # noqa: F401
 from nanogpt_inference.batching.request import *  # noqa: F403
 
 SLOTS = defaultdict(lambda: 64, cuda=1024)
+SURROGATES = "[\ud800-\udfff]"

@@ -84,6 +84,7 @@ def choose_seed(s: Settings) -> int:
 def make_job(
     s: Settings, decoder: Decoder, tokenizer: Tokenizer, lines: dict[str, Line], seed: int | None
 ) -> Job | Scoring:
+    """Checked, and not yet planned."""
     prompts = {place: line.prompt for place, line in lines.items()}
     if s.score:
         continuations = [line.fields.get("continuation") for line in lines.values()]
@@ -97,7 +98,7 @@ def make_job(
                 ignored |= settings.keys()
     if ignored:
         notice(f"ignoring the prompts' own {', '.join(sorted(ignored))}: --per_prompt applies them")
-    return Job(decoder, tokenizer, prompts, replace(s.request(), seed=seed), own)
+    return Job(decoder, tokenizer, prompts, replace(s.request(), seed=seed), own, plan=False)
 
 
 def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:

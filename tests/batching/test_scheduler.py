@@ -17,7 +17,7 @@ from helpers import (
     GREEDY,
     NUMBERS,
     ROOT,
-    alone,
+    assert_as_alone,
     decoder,
     engine,
     needs_gpu,
@@ -42,18 +42,6 @@ def run(d, prompts, request, own=None):
 
 def tokens(d, prompts, request, own=None):
     return [sample.tokens for sample in run(d, prompts, request, own)]
-
-
-def assert_as_alone(job, name):
-    samples, plain = list(job), Decoder(job.decoder.model, job.decoder.engine)
-    assert [(s.prompt_index, s.sample_index) for s in samples] == [
-        divmod(number, job.request.num_samples) for number in range(job.total)
-    ]
-    for number, sample in enumerate(samples):
-        assert (sample.tokens, sample.data, sample.finish_reason) == alone(plain, job, number), (
-            name,
-            number,
-        )
 
 
 @pytest.mark.parametrize("name", ENGINES)

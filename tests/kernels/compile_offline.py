@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from model import GPT, Batch, GPTConfig, Sampling
 from nanogpt_inference.batching.rows import Rows
 from nanogpt_inference.kernels import attention, forward, products, sampler, tiles
+from nanogpt_inference.kernels.operands import Sharing
 
 gc.disable()  # a short process that makes many objects
 architecture = int(sys.argv[1])
@@ -58,3 +59,9 @@ for rows, dtype, gelu in [
     if rows == 8:
         sampler.sample_rows(logits, Rows(rows, 8, torch.device("cpu")))
         attention.attend_packed(logits.new_empty(rows, 3 * 768), 12, batch.pos, batch.pos, cache[0])
+        sharing = Sharing(torch.stack(cache), *[batch.pos] * 4)
+        qkv = logits.new_empty(rows, 3 * 768)
+        attention.attend_packed(
+            qkv, 12, batch.pos, batch.pos, cache[0], sharing._replace(order=None)
+        )
+        attention.attend(qkv, cache[0], batch.pos, batch.pos.int(), sharing=sharing)

@@ -8,6 +8,7 @@ from helpers import NUMBERS, collect, engine, random_prompts, spelled, tiny_mode
 from model import Decoder, Sampling
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.scoring import Scoring
 
 model = tiny_model(dtype=torch.float16, n_head=3, n_embd=144, vocab_size=5003, block_size=136)
 decoder = Decoder(model, replace(engine("fused", model), graphs=False))
@@ -17,4 +18,10 @@ collect(decoder, random_prompts([2]), 6)
 prompts = spelled(random_prompts([132, 1, 9, 70] * 5))
 request = Request(2, 7, Sampling(1, 20, 0.9), stride=2, batch_size=12)
 list(Job(decoder, replace(NUMBERS, pieces=[b"x"] * 5003), prompts, request))
+heads = random_prompts([120, 41])
+prompts = spelled([[*heads[i % 2], i % 7] for i in range(70)])
+job = Job(decoder, replace(NUMBERS, pieces=[b"x"] * 5003), prompts, request)
+assert all(job._starts)
+list(job)
+list(Scoring(decoder, job.tokenizer, prompts))
 print("finished")

@@ -286,6 +286,7 @@ def test_the_kernels_compile(architecture):
         "_add_norm",
         "_attend",
         "_attend_packed",
+        "_attend_starts",
         "_maxima",
         "_sample",
         "_sample_rows",

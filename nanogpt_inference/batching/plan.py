@@ -1,0 +1,130 @@
+"""Decide a job's sizes: how many rows it gets, and how many shared starts it holds."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nanogpt_inference.backends.choice import backend_for
+from nanogpt_inference.backends.interface import Backend
+from nanogpt_inference.batching import memory
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.starts import (
+    Start,
+    Worth,
+    distinct,
+    find_starts,
+    most_at_once,
+    saving,
+)
+from nanogpt_inference.model import Decoder
+
+# A longer start is read at every step, with its parent's part, so it must save as much as that.
+WORTH = Worth(least_length=32, parent_cost=1)
+LEAST_SHARE = 0.02  # of a job's tokens that sharing must save
+
+
+class Room(NamedTuple):
+    """What a table has room for."""
+
+    rows: int
+    tokens: int  # in a row's window
+    slots: int  # in a row's own cache
+    starts: int
+    start_slots: int
+
+
+class Plan(NamedTuple):
+    batch_size: int
+    window: int  # the most tokens that the model sees
+    longest_own: int  # the most tokens that a row has after its start
+    room: Room
+
+    @property
+    def spare_row(self) -> bool:
+        """One more row keeps a prompt's cache for its later samples."""
+        return self.room.rows > self.batch_size
+
+    def with_rows(self, rows: int, spare: bool) -> "Plan":
+        return self._replace(batch_size=rows, room=self.room._replace(rows=rows + spare))
+
+
+def shared_starts(
+    backend: Backend, texts: Sequence[array], copies: int, worth: Worth, work: int
+) -> list[Start | None]:
+    """For each text, its start. None has one unless the job, of `work` tokens, gains enough."""
+    least = max(backend.traits.least_saving, LEAST_SHARE * work)
+    if least < work:
+        starts = find_starts(texts, copies, worth)
+        if saving(starts, copies) >= least:
+            return starts
+    return [None] * len(texts)
+
+
+def depth_of(starts: set[Start]) -> int:
+    """How many rows it takes to make the most deeply nested start."""
+    return max((start.depth for start in starts), default=0)
+
+
+def _largest(most: int, holds: Callable[[int], bool]) -> int:
+    """The largest number up to `most` for which this holds, or 0."""
+    if holds(most):
+        return most
+    return bisect_left(range(1, most), True, key=lambda n: not holds(n))
+
+
+def plan_job(
+    decoder: Decoder, prompts: Sequence[array], lengths: np.ndarray, request: Request, window: int
+) -> tuple[Plan, list[Start | None]]:
+    """The plan, and each prompt's start. `lengths` are those of the finished texts."""
+    model = decoder.model
+    backend = backend_for(decoder)
+    copies = request.num_samples
+    samples = copies * len(prompts)
+    starts = shared_starts(backend, prompts, copies, WORTH, work=copies * int(lengths.sum()))
+    every_start = distinct(starts)
+    shared = np.array([start.length if start else 0 for start in starts])
+    slides = lengths > window + 1  # such a row leaves its start, and holds its whole window
+    longest_own = int(np.where(slides, window, lengths - shared).max())
+
+    start_slots = memory.capacity_for(model, backend, int(shared.max()))
+    start_bytes = start_slots * memory.slot_bytes(model, backend)
+    free = memory.usable_bytes(decoder)
+
+    def starts_needed(rows: int) -> int:
+        """So that no row has to wait for room for its start."""
+        prompts_at_once = math.ceil(rows / copies)
+        most = prompts_at_once + depth_of(every_start) - 1
+        return min(most_at_once(every_start, prompts_at_once), most)
+
+    def fits(rows: int, held: int) -> bool:
+        spare = copies > 1 and 1 < rows < samples
+        return rows + spare <= memory.rows_that_fit(decoder, longest_own, free - held * start_bytes)
+
+    asked = min(request.batch_size or backend.traits.batch_size, samples)
+    rows = _largest(asked, lambda rows: fits(rows, starts_needed(rows)))
+    if rows == 0:
+        raise ValueError("not even one sample fits in memory: lower `max_new_tokens`")
+    if request.batch_size and rows < asked:
+        raise ValueError(f"{asked} samples do not fit in memory: lower `batch_size` to {rows}")
+    if not request.batch_size and rows > copies:
+        rows -= rows % copies  # so that a prompt's samples start together
+
+    # More starts help when a slow sample keeps its own, or when later prompts come back to one.
+    held = starts_needed(rows)
+    if every_start:
+        useful = most_at_once(every_start, min(rows + 1, 4 * rows // copies + 1))
+        extra = min(useful - held, backend.traits.start_bytes // start_bytes)
+        held += _largest(extra, lambda extra: fits(rows, held + extra))
+
+    room = Room(
+        rows=rows,
+        tokens=memory.capacity_for(model, backend, min(window, int(lengths.max()))),
+        slots=memory.capacity_for(model, backend, longest_own),
+        starts=held,
+        start_slots=start_slots,
+    )
+    return Plan(rows, window, longest_own, room), starts

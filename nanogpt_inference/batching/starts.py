@@ -1,0 +1,135 @@
+"""Find the starts that a job's texts share.
+
+A job knows all its texts before it begins. Sorting them makes neighbours of those that begin alike,
+so no paging and no radix cache are needed. Starts nest: the examples that all questions begin with
+are one start, and the examples with one question are a longer one, whose parent is the first.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+@dataclass(eq=False, slots=True)
+class Start:
+    """The first `length` tokens of several texts.
+
+    They also have the next token in common. That one is left to each text, so that every text has a
+    token of its own to run, and a start's last token has one thing to predict.
+    """
+
+    text: array  # any of them
+    length: int
+    parent: Start | None
+    users: list[int]  # the indices of the texts, rising
+
+    @property
+    def inherited(self) -> int:
+        """How many of its tokens are its parent's."""
+        return self.parent.length if self.parent else 0
+
+    @property
+    def depth(self) -> int:
+        return 1 + self.parent.depth if self.parent else 1
+
+    def lineage(self) -> Iterator[Start]:
+        """Itself, its parent, and so on."""
+        start: Start | None = self
+        while start:
+            yield start
+            start = start.parent
+
+
+class Worth(NamedTuple):
+    """When a start pays. It saves what it adds to its parent, for each user but the first."""
+
+    least_length: int  # of what it adds
+    parent_cost: float  # the saving must exceed this share of the parent, which it holds again
+
+
+def find_starts(texts: Sequence[array], copies: int, worth: Worth) -> list[Start | None]:
+    """For each text, which is run `copies` times: the longest start that it shares, if any pays."""
+    by_beginning = defaultdict(list)
+    for i, text in enumerate(texts):
+        if len(text) > worth.least_length:
+            by_beginning[text[: worth.least_length + 1].tobytes()].append(i)
+
+    found: list[Start | None] = [None] * len(texts)
+    for indices in by_beginning.values():
+        if len(indices) * copies > 1:
+            indices.sort(key=lambda i: texts[i].tobytes())
+            for start in _starts_of_sorted(texts, indices, copies, worth):
+                for i in start.users:  # a child comes after its parent, and replaces it
+                    found[i] = start
+    return found
+
+
+def _starts_of_sorted(
+    texts: Sequence[array], indices: list[int], copies: int, worth: Worth
+) -> Iterator[Start]:
+    common = _common_lengths([texts[i] for i in indices])
+    runs: list[tuple[int, int, Start | None]] = [(0, len(indices), None)]  # first, end, parent
+    while runs:
+        first, end, parent = runs.pop()
+        text = texts[indices[first]]
+        length = min(common[first : end - 1], default=len(text)) - 1
+        inherited = parent.length if parent else 0
+        saving = (length - inherited) * ((end - first) * copies - 1)
+        if length - inherited >= worth.least_length and saving > worth.parent_cost * inherited:
+            parent = Start(text, length, parent, sorted(indices[first:end]))
+            inherited = length
+            yield parent
+        if end - first == 1:
+            continue
+
+        # Within the run, look for shorter runs that have enough more in common.
+        enough = max(length + 2, inherited + worth.least_length + 1)
+        for at in range(first + 1, end + 1):
+            if at == end or common[at - 1] < enough:
+                if (at - first) * copies > 1 and len(texts[indices[first]]) >= enough:
+                    runs.append((first, at, parent))
+                first = at
+
+
+def _common_lengths(texts: list[array]) -> list[int]:
+    """How many first tokens each text has in common with the next."""
+    common: list[int] = []
+    for first in range(0, len(texts) - 1, 256):
+        some = texts[first : first + 257]
+        lengths = np.array([len(text) for text in some])
+        table = np.zeros((len(some), lengths.max() + 1), np.int32)
+        for row, text in zip(table, some, strict=True):
+            row[: len(text)] = text
+        differs = table[1:] != table[:-1]
+        differs[:, -1] = True
+        shorter = np.minimum(lengths[1:], lengths[:-1])
+        common += np.minimum(differs.argmax(1), shorter).tolist()
+    return common
+
+
+def distinct(starts: Sequence[Start | None]) -> set[Start]:
+    """With their parents."""
+    return {older for start in set(starts) if start for older in start.lineage()}
+
+
+def saving(starts: Sequence[Start | None], copies: int) -> int:
+    """How many fewer tokens are run, and read at each step, if texts share these starts."""
+    with_sharing = sum(start.length - start.inherited for start in distinct(starts))
+    return copies * sum(start.length for start in starts if start) - with_sharing
+
+
+def most_at_once(starts: set[Start], span: int) -> int:
+    """How many starts are needed at the same time, if `span` neighbouring texts are in progress.
+
+    A start is needed from its first user until its last has ended.
+    """
+    begins = np.sort([start.users[0] for start in starts])
+    ends = np.sort([start.users[-1] + span for start in starts])
+    begun = np.arange(1, len(starts) + 1)
+    return int((begun - ends.searchsorted(begins, "right")).max(initial=0))
