@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import GPT2, ROOT
+from helpers import GPT2, ROOT, engine, needs_gpu, tiny_model
 
 import bench
 import sample
@@ -50,14 +50,23 @@ def test_a_program_on_load_prints_the_same_seeded_text(tmp_path):
     assert out == (SAVED / "0.2.0/cpu.txt").read_text()
 
 
+@needs_gpu
+def test_it_does_so_with_every_engine_on_a_gpu(tmp_path):
+    engine("sampling", tiny_model())  # which skips this without FlashInfer
+    engines = ["auto", "baseline", "kv_cache", "sampling", "cuda_graphs"]
+    out = python(tmp_path, SAVED / "0.2.0/program.py", SAVED, "cuda", *engines)
+    assert out == (SAVED / "0.2.0/cuda.txt").read_text()
+
+
 def test_real_gpt2_gives_the_same_seeded_text(cli):
     arguments = ["--start=The sea", "--num_samples=3", "--max_new_tokens=24", "--top_p=0.9"]
     out = cli(sample, f"--init_from={GPT2}", "--device=cpu", "--format=jsonl", *arguments)[1]
     assert out == (SAVED / "0.2.0/gpt2.jsonl").read_text()
 
 
-def test_a_half_finished_output_file_goes_on_to_the_same_rows(cli, tmp_path):
-    finished = (SAVED / "0.2.0/rows-cpu.jsonl").read_bytes()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_half_finished_output_file_goes_on_to_the_same_rows(device, cli, tmp_path):
+    finished = (SAVED / f"0.2.0/rows-{device}.jsonl").read_bytes()
     file = tmp_path / "rows.jsonl"
     file.write_bytes(finished[: len(finished) // 2 - 50])
     status, _, err = cli(
@@ -65,7 +74,7 @@ def test_a_half_finished_output_file_goes_on_to_the_same_rows(cli, tmp_path):
         f"--out_dir={SAVED}",
         f"--prompts={SAVED / '0.2.0/prompts.txt'}",
         f"--output={file}",
-        "--device=cpu",
+        f"--device={device}",
         "--num_samples=2",
         "--max_new_tokens=20",
         "--temperature=4",

@@ -157,7 +157,7 @@ EDITS = {
     "prefill": ("x = self.hidden(idx, cache)  #", "x = self.hidden(idx * 0, cache)  #"),
     "decode": (
         "return self.head(self.hidden(idx, cache, S",
-        "return -self.head(self.hidden(idx, cache, S",
+        "return self.head(self.hidden(idx * 0, cache, S",
     ),
     "sample_by_sorting": ("x = logits.float() /", "x = -logits.float() /"),
     "sample_by_rejection": ("flashinfer.softmax(x,", "flashinfer.softmax(-logits,"),

@@ -168,7 +168,7 @@ DECODE_ATTENTION = {
 # fmt: on
 # Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
-START_ATTENTION = {1024: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
+START_ATTENTION = {128: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once

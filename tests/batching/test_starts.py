@@ -244,14 +244,14 @@ def test_random_trees_of_scores_against_transformers(name, seed, share_everythin
 
 def test_scoring_runs_the_examples_once_and_each_question_once(extended):
     (examples,) = random_prompts([300])
-    questions = [[i, *question] for i, question in enumerate(random_prompts([29] * 9, seed=1))]
+    questions = [[i, *question] for i, question in enumerate(random_prompts([29] * 15, seed=1))]
     prompts = [examples + question for _ in range(4) for question in questions]
     d = decoder(FAST, tiny_model(block_size=512, n_layer=1))
-    list(Scoring(d, NUMBERS, spelled(prompts), spelled(random_prompts([5] * 36))))
-    assert sum(extended) == 299 + 9 * 30 + 36 * 5
+    list(Scoring(d, NUMBERS, spelled(prompts), spelled(random_prompts([5] * 60))))
+    assert sum(extended) == 299 + 15 * 30 + 60 * 5
     extended.clear()
-    list(Scoring(d, NUMBERS, spelled(prompts[:9])))  # the texts themselves
-    assert sum(extended) == 299 + 9 * 30
+    list(Scoring(d, NUMBERS, spelled(prompts[:15])))  # the texts themselves
+    assert sum(extended) == 299 + 15 * 30
 
 
 def test_a_file_with_shared_starts_goes_on_to_the_same_rows(
