@@ -1,3 +1,3 @@
 """A released name for nanogpt_inference/loading/checkpoint.py."""
 
-from nanogpt_inference.loading.checkpoint import *  # noqa: F403
+from nanogpt_inference.old_names._checkpoint import *  # noqa: F403

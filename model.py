@@ -856,7 +856,8 @@ def _centred_like(model: GPT, state: Any) -> tuple[Any, Tensor]:
     if wte.shape[1:] != model.centre.shape or len(wte) < config.unpadded_vocab_size:
         return state, model.centre  # torch will say what does not fit
     mean = wte[: config.n_tokens].mean(0)
-    if mean.norm().item() < model.centre.norm().item() / 8:  # centred already: this model's own
+    rounding = max(torch.finfo(state[wte_key].dtype).eps, torch.finfo(torch.float16).eps) / 2
+    if mean.norm() < rounding * wte.norm() / len(wte) ** 0.5:  # centred already: this model's own
         return state, model.centre
     wte = wte - mean
     if round_up(len(wte), 64) == config.vocab_size:

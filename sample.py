@@ -21,7 +21,7 @@ from nanogpt_inference import cpu, engines, old_names
 from nanogpt_inference.batching.ranks import Ranks
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint
-from nanogpt_inference.terminal import session
+from nanogpt_inference.terminal import flags, session
 
 # ---- Sampling without a sort ----
 #
@@ -64,69 +64,61 @@ ENGINES = {
 class Settings:
     """Generate text from GPT-2 or a nanoGPT checkpoint."""
 
-    init_from: str = setting(
-        "auto", "a hub name, folder or file; auto: out_dir's, else gpt2", path=True
-    )
-    out_dir: str = setting(
-        "out", "the folder with nanoGPT's ckpt.pt, or a model's folder or file", path=True
-    )
+    init_from: str = setting("auto", "hub name, folder or file; auto: out_dir or gpt2", path=True)
+    out_dir: str = setting("out", "nanoGPT's folder, or a model's folder or file", path=True)
     start: str = setting("\n", "the prompt, or FILE:path to read it from a file")
-    prompts: str = setting(
-        "", "a file of prompts: one a line, or JSON Lines; - for stdin", path=True
-    )
+    prompts: str = setting("", "a file: text, JSON, CSV or val.bin; - for stdin", path=True)
     interactive: bool = setting(False, "load once, then answer each line of standard input")
     num_samples: int = setting(10, "samples for each prompt (1 if interactive)")
     max_new_tokens: int = setting(500, "the most tokens in a sample")
     temperature: float = setting(0.8, "lower is safer, higher is wilder; 0 is greedy")
     top_k: int | None = setting(200, "keep the k likeliest tokens; 0 or None keeps all")
     top_p: float | None = setting(None, "then keep the likeliest that add up to this probability")
-    stop: str | list[str] = setting(
-        "", "end a sample at this text; may be repeated; a newline is $'\\n'"
-    )
+    stop: str | list[str] = setting("", "end a sample here; may be repeated; a newline is $'\\n'")
     stop_at_eot: bool = setting(True, "end a sample at end-of-text")
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
     format: str = setting("text", "text, or jsonl for one object a sample")
-    batch_size: int | None = setting(
-        None, "samples made at once; None: what fits, up to 1,024 on a GPU"
-    )
-    seed: int | None = setting(
-        1337, "with a prompt, it decides the random numbers; None takes a new one"
-    )
+    batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 1,024")
+    seed: int | None = setting(1337, "decides the random numbers; None takes a new one")
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first there is")
-    dtype: str = setting(
-        "auto", "float16, bfloat16 or float32; auto: float16, with float32 sums on a CPU"
-    )
+    dtype: str = setting("auto", "float16, bfloat16 or float32; auto: float16 weights")
     engine: str = setting("auto", f"{', '.join(ENGINES)}; auto takes the fastest")
-    compile: bool = setting(False, "use torch.compile (on a GPU: with cuda_graphs, not fused)")
-    repetition_penalty: float = setting(
-        1.0, "above 1, tokens already in the text become less likely"
-    )
+    compile: bool = setting(False, "use torch.compile, on another engine than fused")
+    repetition_penalty: float = setting(1.0, "above 1, tokens in the text become less likely")
     logprobs: bool = setting(False, "write JSON Lines, with each token's log-probability")
     score: bool = setting(False, "generate nothing: score each line's continuation, or its prompt")
-    prompt_field: str = setting("prompt", "the field of a JSON line that holds its prompt")
-    per_prompt: bool = setting(False, "apply each JSON line's own length, sampling, stop and seed")
+    prompt_field: str = setting("prompt", "the field or column with the prompt; a.b is nested")
+    per_prompt: bool = setting(False, "apply each line's own length, sampling, stop and seed")
     output: str = setting("", "write JSON Lines to this file, or go on where it stops", path=True)
+    window: int | None = setting(None, "use at most this many positions; None: block_size")
+    overlap: int | None = setting(None, "of scoring's windows; None: half, or 0 for val.bin")
+    continuation_field: str = setting("continuation", "the field to score: a text, or choices")
+    keep: str = setting("", "fields to copy from each line to its rows, like label,topic")
+    top_logprobs: int = setting(0, "also give this many likeliest tokens at each position")
+    logit_bias: str | list[str] = setting("", "ID:BIAS, added to that logit; may be repeated")
 
     def request(self) -> Request:
-        sampling = Sampling(self.temperature, self.top_k, self.top_p)
         return Request(
-            self.num_samples,
-            self.max_new_tokens,
-            sampling,
-            self.stop,
-            self.stop_at_eot,
-            self.stride,
-            self.batch_size,
-            self.seed,
-            self.repetition_penalty,
-            self.logprobs,
+            num_samples=self.num_samples,
+            max_new_tokens=self.max_new_tokens,
+            sampling=Sampling(self.temperature, self.top_k, self.top_p),
+            stop=self.stop,
+            stop_at_eot=self.stop_at_eot,
+            stride=self.stride,
+            batch_size=self.batch_size,
+            seed=self.seed,
+            repetition_penalty=self.repetition_penalty,
+            logprobs=self.logprobs,
+            window=self.window,
+            top_logprobs=self.top_logprobs,
+            logit_bias=flags.logit_bias_of(self.logit_bias),
         )
 
 
 def read_settings(argv: list[str], ranks: Ranks) -> Settings:
     given = parse(Settings, argv)
     settings = Settings(**given)
-    session.resolve(settings, given, ranks)
+    flags.resolve(settings, given, ranks)
     return settings
 
 
@@ -135,24 +127,23 @@ def generate(s: Settings, ranks: Ranks) -> None:
         given = (session.given_lines(s), session.choose_seed(s)) if ranks.rank == 0 else ({}, 0)
     lines, seed = ranks.gather(given)[0]
     with ranks.together():
-        model, tokenizer = checkpoint.load(s.init_from, s.out_dir, s.device, s.dtype)
+        model, tokenizer, loss = checkpoint.load_with_loss(
+            s.init_from, s.out_dir, s.device, s.dtype
+        )
         # Getting an engine ready can take long, so the prompts are checked first.
         decoder = Decoder(model, Engine())
         job = None if s.interactive else session.make_job(s, decoder, tokenizer, lines, seed)
         name, decoder.engine = engines.choose(s.engine, model, s.compile)
         if s.dtype == "auto" and not s.compile:
             cpu.use_half_weights(model, store=name == "fused")
-        if job:
-            job.plan()
     torch.manual_seed(seed)  # each interactive answer draws a seed of its own from this
 
     def respond(line: dict) -> None:
         job = session.make_job(s, decoder, tokenizer, line, None)
-        job.plan()
         session.answer(s, job, line, name, seed, ranks)
 
     if job:
-        session.answer(s, job, lines, name, seed, ranks)
+        session.answer(s, job, lines, name, seed, ranks, loss)
     else:
         session.converse(respond)
 

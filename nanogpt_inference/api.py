@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
+from torch import Tensor, nn
 
 from nanogpt_inference import cpu, engines
+from nanogpt_inference.batching.encoding import Text, are_ids
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request, Sample, TextStream, check_text
 from nanogpt_inference.batching.scoring import Score, Scoring
-from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.loading import checkpoint, live
 from nanogpt_inference.model import Decoder, Sampling
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = ["LanguageModel", "Sample", "Score", "load"]
+
+Path = str | os.PathLike[str]
 
 
 class Options(TypedDict, total=False):
@@ -30,71 +34,122 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     repetition_penalty: float
+    logit_bias: Mapping[int, float] | None
     stop: str | Sequence[str]
     stop_at_eot: bool
+    window: int | None
     stride: int
     batch_size: int | None
     seed: int | None
     logprobs: bool
+    top_logprobs: int
 
 
 def load(
-    name: str | os.PathLike[str] = "gpt2",
+    name: Path | nn.Module = "gpt2",
     *,
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     engine: str = "auto",
+    tokenizer: Path | None = None,
 ) -> LanguageModel:
-    """A GPT-2 by its hub name, or any folder or checkpoint file that sample.py takes."""
-    return LanguageModel(name, str(device), str(dtype).removeprefix("torch."), engine)
+    """A GPT-2 by its hub name, any folder or file that sample.py takes, or a copy of a live model.
+
+    `tokenizer` is a folder, a meta.pkl or a hub name, in place of the one that the model has.
+    """
+    return LanguageModel(name, str(device), str(dtype).removeprefix("torch."), engine, tokenizer)
 
 
 class LanguageModel:
     """A model with its tokenizer and engine. It keeps its cache and graphs between calls."""
 
-    def __init__(self, name: str | os.PathLike[str], device: str, dtype: str, engine: str) -> None:
-        self.name = name
-        self.model, self.tokenizer = checkpoint.load(name, device=device, dtype=dtype)
+    def __init__(
+        self,
+        name: Path | nn.Module,
+        device: str,
+        dtype: str,
+        engine: str,
+        tokenizer: Path | None = None,
+    ) -> None:
+        self.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else name
+        self.model, self.tokenizer = checkpoint.load(name, None, device, dtype, tokenizer)
         self.engine, parts = engines.choose(engine, self.model)
-        if dtype == "auto":
-            cpu.use_half_weights(self.model, store=self.engine == "fused")
+        self._dtype = dtype
+        self._round_weights()
         self.decoder = Decoder(self.model, parts)
+
+    def _round_weights(self) -> None:
+        if self._dtype == "auto":
+            cpu.use_half_weights(self.model, store=self.engine == "fused")
 
     def __repr__(self) -> str:
         device = str(self.decoder.device)
         return f"LanguageModel({str(self.name)!r}, device={device!r}, engine={self.engine!r})"
 
-    def generate(self, prompts: str | Sequence[str], **options: Unpack[Options]) -> list[Sample]:
-        """`num_samples` samples for each prompt, in order."""
-        return list(self._job(_as_list(prompts), {**options}))
+    def update(self, model: nn.Module | Mapping[str, Tensor]) -> None:
+        """Take new weights from a model or a state dict, in place: the graphs stay."""
+        with self.decoder.lock:
+            live.update(self.model, model)
+            self._round_weights()
+            if self.decoder.table:  # a stream that goes on must not use what the old weights cached
+                self.decoder.table.user = None
 
-    def stream(self, prompt: str, **options: Unpack[Options]) -> Iterator[str]:
+    def generate(self, prompts: Text | Sequence[Text], **options: Unpack[Options]) -> list[Sample]:
+        """`num_samples` samples for each prompt, in order."""
+        return list(self._job([prompts] if _is_one(prompts) else prompts, {**options}))
+
+    def stream(self, prompt: Text, **options: Unpack[Options]) -> Iterator[str]:
         """One sample's text, in pieces as it is made."""
-        check_text("prompt", prompt)
+        if not _is_one(prompt):
+            check_text("prompt", prompt)
+        self.tokenizer.encode("")  # which fails if there is no tokenizer
         job = self._job([prompt], {**options})
         if job.total > 1:
             raise ValueError("stream makes one sample: use generate for `num_samples`")
         return _pieces(job)
 
     def score(
-        self, prompts: str | Sequence[str], continuations: str | Sequence[str | None] | None = None
+        self,
+        prompts: Text | Sequence[Text],
+        continuations: Text | Sequence[Text | Sequence[Text] | None] | None = None,
+        *,
+        window: int | None = None,
+        overlap: int | None = None,
+        top_logprobs: int = 0,
     ) -> list[Score]:
-        """Log-probabilities of each continuation after its prompt, or else of the prompt itself."""
-        return list(
-            Scoring(self.decoder, self.tokenizer, _as_list(prompts), _as_list(continuations))
-        )
+        """Log-probabilities of each continuation after its prompt, or else of the prompt itself.
 
-    def _job(self, prompts: Sequence[str], options: dict[str, Any]) -> Job:
+        A list in the place of one continuation holds choices, and each of those gets a score.
+        """
+        texts: Any = [prompts] if _is_one(prompts) else prompts
+        endings: Any = continuations
+        has_choices = _is_one(prompts) and isinstance(endings, list | tuple) and len(endings) > 1
+        if _is_one(continuations) or has_choices:
+            endings = [continuations]
+        scoring = Scoring(
+            self.decoder,
+            self.tokenizer,
+            texts,
+            endings,
+            window=window,
+            overlap=overlap,
+            top_logprobs=top_logprobs,
+        )
+        return list(scoring)
+
+    def _job(self, prompts: Any, options: dict[str, Any]) -> Job:
         known = Options.__annotations__.keys()
         if unknown := options.keys() - known:
             raise TypeError(f"unknown keyword {min(unknown)!r}: choose from {', '.join(known)}")
-        temperature, top_k = options.pop("temperature", 0.8), options.pop("top_k", 200)
-        sampling = Sampling(temperature, top_k, options.pop("top_p", None))
+        sampling = Sampling(
+            options.pop("temperature", 0.8), options.pop("top_k", 200), options.pop("top_p", None)
+        )
         return Job(self.decoder, self.tokenizer, prompts, Request(sampling=sampling, **options))
 
 
-def _as_list(texts: Any) -> Any:
-    return [texts] if isinstance(texts, str) else texts
+def _is_one(texts: Any) -> bool:
+    """Is it one text, and not a list of them?"""
+    return isinstance(texts, str) or are_ids(texts)
 
 
 def _pieces(job: Job) -> Iterator[str]:

@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import pickle
 import sys
@@ -124,5 +125,25 @@ def cli(monkeypatch, capsys):
             status = stop.code
         out, err = capsys.readouterr()
         return status, out, err.splitlines()
+
+    return run
+
+
+@pytest.fixture
+def run(cli, out_dir, tmp_path):
+    """Run sample.py on these JSON Lines."""
+    import sample
+
+    def run(lines, *arguments):
+        (tmp_path / "p.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        given = [
+            f"--out_dir={out_dir}",
+            f"--prompts={tmp_path / 'p.jsonl'}",
+            "--dtype=float32",
+            "--format=jsonl",
+        ]
+        return cli(
+            sample, *given, "--num_samples=2", "--max_new_tokens=9", "--temperature=3", *arguments
+        )
 
     return run

@@ -94,7 +94,7 @@ def test_other_mistakes(out_dir):
         (lambda: gpt.stream(["a"]), "must be a string"),
         (lambda: gpt.stream("a", num_samples=2), "one sample"),
         (lambda: gpt.score(["a", "b"], "c"), "as many continuations"),
-        (lambda: gpt.score("a", [1]), "continuation of prompt 0"),
+        (lambda: gpt.score("a", [{}]), "continuation of prompt 0"),
         (lambda: gpt.score("a", {"x": "c"}), "continuations must be a list"),
         (lambda: load(7), "name or a path"),
     ]:

@@ -175,5 +175,5 @@ def test_output_on_a_file_system_without_locks(cli, out_dir, tmp_path, monkeypat
 
 @pytest.mark.parametrize("allocate", [torch.empty, bytearray])
 def test_running_out_of_memory_is_refused(allocate, cli, monkeypatch):
-    monkeypatch.setattr(checkpoint, "load", lambda *_, **__: allocate(2**50))
+    monkeypatch.setattr(checkpoint, "load_with_loss", lambda *_, **__: allocate(2**50))
     assert_refused(cli(sample), "out of memory", "smaller model")

@@ -5,7 +5,7 @@ single sample only when that may have ended, or is being shown.
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,9 +32,7 @@ class Entry:
 class Collector:
     """A sample has a seat here until its last token is read, which can outlast its row."""
 
-    def __init__(
-        self, seats: int, tokenizer: Tokenizer, requests: Iterable[Request], logprobs: bool
-    ) -> None:
+    def __init__(self, seats: int, tokenizer: Tokenizer, requests: Sequence[Request]) -> None:
         self.tokenizer = tokenizer
         self.may_end = _may_end(tokenizer, requests)
         self.free = list(range(seats))
@@ -43,9 +41,14 @@ class Collector:
         self.overflowed: set[int] = set()  # the id() of each such sample
 
         # For each seat: the tokens that its sample has not got yet, and any log-probabilities.
-        self.held = [np.zeros((seats, HOLD + CHUNK), np.int32)]
-        if logprobs:
-            self.held.append(np.zeros((seats, HOLD + CHUNK), np.float32))
+        top = requests[0].top_logprobs
+        self.hold = CHUNK if top else HOLD  # top log-probabilities are too many to hold for long
+        shape = (seats, self.hold + CHUNK)
+        self.held = [np.zeros(shape, np.int32)]
+        if requests[0].wants_logprobs:
+            self.held.append(np.zeros(shape, np.float32))
+        if top:
+            self.held += [np.zeros((*shape, top), np.int32), np.zeros((*shape, top), np.float32)]
         self.count = np.zeros(seats, np.int64)  # of those
         self.awaited = np.zeros(seats, np.int64)  # tokens until the sample's limit
 
@@ -77,7 +80,7 @@ class Collector:
         if shown is not None:
             due = self.may_end[tokens].any(1)
             due |= self.awaited[seats] == 0
-            due |= self.count[seats] >= HOLD
+            due |= self.count[seats] >= self.hold
             due |= seats == self.seat_of.get(id(shown), -1)
             seats = seats[due]
         return [seat for seat in seats.tolist() if self.settle(seat)]

@@ -85,4 +85,5 @@ def penalised(logits: Tensor, shift: Tensor, rows: RowFields) -> Tensor:
     original = centred + shift
     penalty = rows.penalty[:, None]
     factor = penalty.where(original < 0, 1 / penalty)
-    return logits.scatter(1, seen, centred + original * (factor - 1))
+    change = (original * (factor - 1)).nan_to_num(0, 0, 0)  # a banned token stays at -inf
+    return logits.scatter(1, seen, centred + change)

@@ -1,7 +1,7 @@
 """From prompts to finished samples, in order."""
 
+import math
 import warnings
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -10,12 +10,19 @@ import torch
 from nanogpt_inference.backends.choice import backend_for
 from nanogpt_inference.batching import seeds
 from nanogpt_inference.batching.collector import Entry
-from nanogpt_inference.batching.encoding import encode_prompts, named
+from nanogpt_inference.batching.encoding import (
+    Text,
+    as_given,
+    check_ids,
+    encode_prompts,
+    named,
+    some_of,
+)
 from nanogpt_inference.batching.plan import plan_job
-from nanogpt_inference.batching.request import Request, Sample
+from nanogpt_inference.batching.request import Request, Sample, check_top, window_for
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import GPT, Decoder, Engine, dtype_of
+from nanogpt_inference.model import GPT, Decoder, Engine, check, dtype_of
 
 
 class Job:
@@ -29,27 +36,24 @@ class Job:
         self,
         decoder: Decoder,
         tokenizer: Tokenizer,
-        prompts: Sequence[str] | Mapping[str, str],
+        prompts: Sequence[Text] | Mapping[str, Text],
         request: Request,
         own: Mapping[int, Request] | None = None,
         *,
         plan: bool = True,
     ) -> None:
         """Without `plan`, call `plan()` once the decoder has the engine that will run the job."""
-        block_size = decoder.model.config.block_size
-        if request.stride > block_size:
-            raise ValueError(f"`stride` must be at most the model's block_size, {block_size}")
-        prompts = named(prompts)
+        given = as_given(named(prompts))
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.request = request
         self.own = own or {}
-        self.names = list(prompts)
-        self.prompts = list(prompts.values())
-        self.total = len(prompts) * request.num_samples  # samples
-
-        self.window = block_size
-        self.tokens = encode_prompts(tokenizer, prompts)  # of each prompt
+        self.window = window_for(decoder.model.config, request.window)
+        self._check_request()
+        self.names = list(given)
+        self.prompts = list(given.values())
+        self.total = len(given) * request.num_samples  # samples
+        self.tokens = encode_prompts(tokenizer, given)  # of each prompt
         self._crop()
         check_ids(decoder.model, tokenizer, self.names, self.tokens)
         self._planned_for: Engine | None = None
@@ -64,6 +68,10 @@ class Job:
     def request_of(self, prompt_index: int) -> Request:
         return self.own.get(prompt_index, self.request)
 
+    def place_of(self, number: int) -> tuple[int, int]:
+        """A sample's prompt index and sample index."""
+        return divmod(number, self.request.num_samples)
+
     @property
     def ids(self) -> list[list[int]]:
         return [tokens.tolist() for tokens in self.tokens]
@@ -73,10 +81,32 @@ class Job:
         for i in cropped:
             self.tokens[i] = self.tokens[i][-self.window :]
         if cropped:
-            others = f" and {len(cropped) - 1} more" if len(cropped) > 1 else ""
-            which = self.names[cropped[0]] + others
+            which = some_of([self.names[i] for i in cropped])
             message = f"{which}: over {self.window} tokens, so only the end is used"
+            if self.request.window is None and self.window > 1:
+                # Some models, such as distilgpt2, never trained their last position.
+                message += f" (if samples come out empty, try `window`={self.window - 1})"
             warnings.warn(message, stacklevel=3)
+
+    def _check_request(self) -> None:
+        """As far as that depends on the model."""
+        config = self.decoder.model.config
+        request = self.request
+        if request.stride > self.window:
+            limit = "`window`" if request.window else "the model's block_size"
+            raise ValueError(f"`stride` must be at most {limit}, {self.window}")
+        check_top(config, request.top_logprobs)
+        known = config.unpadded_vocab_size
+        for token, _ in request.logit_bias:
+            check("a token id in `logit_bias`", token, 0, known - 1)
+        if sum(bias == -math.inf for _, bias in request.logit_bias) == known:
+            raise ValueError("`logit_bias` bans every token: leave one")
+        if any(own.logit_bias not in ((), request.logit_bias) for own in self.own.values()):
+            raise ValueError(
+                "`logit_bias` is the same for all prompts: set it in the job's request"
+            )
+        if request.stops and not any(self.tokenizer.pieces):
+            raise ValueError("`stop` needs a tokenizer: load the model with `tokenizer`")
 
     def plan(self) -> None:
         """Find the shared starts and the batch size, for the engine that the decoder has now."""
@@ -172,9 +202,16 @@ class Job:
         )
 
     def _entry(self, number: int) -> Entry:
-        prompt_index, sample_index = divmod(number, self.request.num_samples)
-        logprobs: list[float] | None = [] if self.request.logprobs else None
-        sample = Sample(prompt_index, sample_index, self.prompts[prompt_index], logprobs=logprobs)
+        prompt_index, sample_index = self.place_of(number)
+        prompt = self.prompts[prompt_index]
+        sample = Sample(
+            prompt_index,
+            sample_index,
+            self.tokenizer.as_text(prompt),
+            logprobs=[] if self.request.wants_logprobs else None,
+            prompt_ids=None if isinstance(prompt, str) else prompt.tolist(),
+            top_logprobs=[] if self.request.top_logprobs else None,
+        )
         key = self._keys.key(prompt_index, sample_index)
         request = self.request_of(prompt_index)
         return Entry(sample, request, self.tokens[prompt_index], key, self._starts[prompt_index])
@@ -192,17 +229,6 @@ class Job:
         before = scheduler.row_steps
         scheduler.turn(show_all)
         self.row_steps += scheduler.row_steps - before
-
-
-def check_ids(
-    model: GPT, tokenizer: Tokenizer, names: Sequence[str], texts: Sequence[array]
-) -> None:
-    known = model.config.unpadded_vocab_size
-    if len(tokenizer.pieces) <= known:  # then no id can be out of range
-        return
-    for name, ids in zip(names, texts, strict=True):
-        if ids and max(ids) >= known:
-            raise ValueError(f"{name} has the token id {max(ids)}, and the model only {known} ids")
 
 
 def overflow(model: GPT, name: str) -> FloatingPointError:

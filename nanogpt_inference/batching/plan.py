@@ -35,6 +35,7 @@ class Room(NamedTuple):
     slots: int  # in a row's own cache
     starts: int
     start_slots: int
+    top_logprobs: int
 
 
 class Plan(NamedTuple):
@@ -126,5 +127,6 @@ def plan_job(
         slots=memory.capacity_for(model, backend, longest_own),
         starts=held,
         start_slots=start_slots,
+        top_logprobs=request.top_logprobs,
     )
     return Plan(rows, window, longest_own, room), starts

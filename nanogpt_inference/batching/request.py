@@ -1,16 +1,19 @@
 """What is asked of each prompt, and the sample that comes of it."""
 
 import codecs
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import Sampling, check
+from nanogpt_inference.model import GPTConfig, Sampling, check
 
 MAX_NEW_TOKENS = 1_000_000
 MAX_BATCH_SIZE = 16_384
+MAX_TOP_LOGPROBS = 1024
+FIELDS = ("prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Request:
     seed: int | None = None  # None: drawn from torch's generator when the job starts
     repetition_penalty: float = 1.0
     logprobs: bool = False
+    window: int | None = None  # None: the model's block_size
+    top_logprobs: int = 0
+    logit_bias: Any = None  # a mapping from ids to biases, which is kept as sorted pairs
 
     def __post_init__(self) -> None:
         check("num_samples", self.num_samples, 1)
@@ -46,6 +52,12 @@ class Request:
             object.__setattr__(self, "stop", tuple(self.stop))
         for stop in self._stop_strings():
             check_text("`stop`", stop)
+        check("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        object.__setattr__(self, "logit_bias", _as_sorted_pairs(self.logit_bias))
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return bool(self.logprobs or self.top_logprobs)
 
     def _stop_strings(self) -> tuple:
         return self.stop if isinstance(self.stop, tuple) else (self.stop,)
@@ -53,6 +65,28 @@ class Request:
     @cached_property
     def stops(self) -> tuple[bytes, ...]:
         return tuple(stop.encode() for stop in self._stop_strings() if stop)
+
+
+def _as_sorted_pairs(logit_bias: Any) -> tuple[tuple[int, float], ...]:
+    if logit_bias is None:
+        return ()
+    if not isinstance(logit_bias, Mapping | tuple):
+        raise ValueError(f"`logit_bias` must map token ids to numbers, not {logit_bias!r}")
+    pairs = []
+    for token, bias in dict(logit_bias).items():
+        check("a token id in `logit_bias`", token, 0)
+        check("a bias in `logit_bias`", bias, -math.inf, 1e30, whole=False)
+        pairs.append((int(token), float(bias)))
+    return tuple(sorted(pairs))
+
+
+def window_for(config: GPTConfig, window: int | None) -> int:
+    return config.block_size if window is None else check("`window`", window, 1, config.block_size)
+
+
+def check_top(config: GPTConfig, top_logprobs: int) -> int:
+    most = min(MAX_TOP_LOGPROBS, config.unpadded_vocab_size)
+    return check("`top_logprobs`", top_logprobs, 0, most)
 
 
 def check_text(name: str, text: Any) -> None:
@@ -73,6 +107,10 @@ class Sample:
     data: bytes = b""  # the continuation; while it grows, it may end inside a character
     finish_reason: str | None = None
     logprobs: list[float] | None = None  # one for each of `tokens`, if they were asked for
+    prompt_ids: list[int] | None = None  # if the prompt was given as ids
+    top_logprobs: list[list[list]] | None = None  # for each of `tokens`: [id, logprob] pairs
+    stop: str | int | None = None  # the stop string, or the end token's id, that ended it
+    stop_logprob: float | None = None  # of that end token, with `logprobs`
 
     @property
     def text(self) -> str:
@@ -83,12 +121,22 @@ class Sample:
         """In the job's order."""
         return self.prompt_index, self.sample_index
 
+    def as_dict(self) -> dict[str, Any]:
+        """Its row of JSON Lines."""
+        return as_row(self, always=FIELDS)
+
     def __repr__(self) -> str:
         prompt, text = shortened(self.prompt), shortened(self.text)
         return f"Sample(prompt={prompt}, text={text}, finish_reason={self.finish_reason!r})"
 
     def extend(
-        self, ids: list[int], tokenizer: Tokenizer, request: Request, logprobs: Sequence[float] = ()
+        self,
+        ids: list[int],
+        tokenizer: Tokenizer,
+        request: Request,
+        logprobs: Sequence[float] = (),
+        top_ids: Sequence[list[int]] = (),
+        top_logprobs: Sequence[list[float]] = (),
     ) -> None:
         """Add tokens, and end the sample if they call for it. Any chunks give the same result."""
         end_tokens = tokenizer.ends if request.stop_at_eot else ()
@@ -96,6 +144,8 @@ class Sample:
             if end_token in ids:
                 ids = ids[: ids.index(end_token)]
                 self.finish_reason = "stop"
+                self.stop = end_token
+                self.stop_logprob = logprobs[len(ids)] if logprobs else None
         searched = len(self.data)
         self.tokens += ids
         self.data += tokenizer.to_bytes(ids)
@@ -106,6 +156,9 @@ class Sample:
         if self.logprobs is not None:
             self.logprobs += logprobs
             del self.logprobs[len(self.tokens) :]
+        if self.top_logprobs is not None:
+            self.top_logprobs += as_pairs(top_ids, top_logprobs)
+            del self.top_logprobs[len(self.tokens) :]
 
     def _cut_at_a_stop_string(
         self, stops: tuple[bytes, ...], searched: int, tokenizer: Tokenizer
@@ -118,7 +171,9 @@ class Sample:
                 found.append((start + len(stop), start))
         if not found:
             return
-        _, cut = min(found)
+        stop_end, cut = min(found)
+        self.stop = self.data[cut:stop_end].decode()
+        self.stop_logprob = None
         end = len(self.data)
         while self.tokens:  # drop the tokens that begin at the cut or after it
             end -= len(tokenizer.pieces[self.tokens[-1]])
@@ -160,6 +215,30 @@ class TextStream:
         new = self.sample.settled(self.request)[self.bytes_read :]
         self.bytes_read += len(new)
         return self.characters.decode(new, final=bool(self.sample.finish_reason))
+
+
+def as_pairs(ids: Sequence[list[int]], logprobs: Sequence[list[float]]) -> list[list[list]]:
+    """For each position: its [id, logprob] pairs."""
+    positions = zip(ids, logprobs, strict=True)
+    return [[list(pair) for pair in zip(*position, strict=True)] for position in positions]
+
+
+def as_row(result: Any, always: Sequence[str]) -> dict[str, Any]:
+    """A sample or a score: these fields, and then any others that it has. Numbers are rounded."""
+    row = {name: getattr(result, name) for name in always}
+    for name in (entry.name for entry in fields(result)):
+        if name != "data" and getattr(result, name) is not None:
+            row[name] = getattr(result, name)
+    if "logprobs" in row:
+        row["logprobs"] = [round(logprob, 6) for logprob in row["logprobs"]]
+    if "stop_logprob" in row:
+        row["stop_logprob"] = round(row["stop_logprob"], 6)
+    if "top_logprobs" in row:
+        row["top_logprobs"] = [
+            [[token, round(logprob, 6)] for token, logprob in pairs]
+            for pairs in row["top_logprobs"]
+        ]
+    return row
 
 
 def shortened(text: str) -> str:

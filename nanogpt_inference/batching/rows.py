@@ -43,7 +43,7 @@ ZERO_WHEN_PARKED = slice(Ints._fields.index("shared") + 1)  # the fields up to t
 class Rows(RowFields):
     """The fields lie in two tensors, so that a row comes, moves or parks in few operations."""
 
-    def __init__(self, size: int, capacity: int, device: torch.device) -> None:
+    def __init__(self, size: int, capacity: int, device: torch.device, top: int = 0) -> None:
         self.device = device
         self.tokens = torch.zeros(size, capacity + 1, dtype=torch.long, device=device)
         self.seed = self.tokens.new_zeros(1)
@@ -53,6 +53,8 @@ class Rows(RowFields):
         self.order = self.tokens.new_zeros(size)
         self.made = self.tokens.new_zeros(size, CHUNK)
         self.logprobs = self.floats.new_zeros(size, CHUNK)  # of the tokens in `made`
+        self.top_ids = self.tokens.new_zeros(size, CHUNK, top)  # the likeliest in their place
+        self.top_logprobs = self.floats.new_zeros(size, CHUNK, top)
         self._name_the_fields(size)
 
     def _name_the_fields(self, n: int) -> None:
@@ -67,6 +69,8 @@ class Rows(RowFields):
         view.order = self.order[:n]
         view.made = self.made[:n]
         view.logprobs = self.logprobs[:n]
+        view.top_ids = self.top_ids[:n]
+        view.top_logprobs = self.top_logprobs[:n]
         view._name_the_fields(n)
         return view
 

@@ -64,7 +64,7 @@ class Scheduler:
         self.upcoming = next(entries, None)
         self.delayed: deque[Entry] = deque()  # they lost their row, or wait for room for a start
         self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
-        self.collector = Collector(2 * plan.batch_size, tokenizer, requests, requests[0].logprobs)
+        self.collector = Collector(2 * plan.batch_size, tokenizer, requests)
         self.unread: Chunk | None = None
         self.mark = object()  # shows that the table is still ours
         self.in_spare_row: Arrival | None = None  # whose cache is there

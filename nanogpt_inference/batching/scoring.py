@@ -1,22 +1,24 @@
 """Log-probabilities of given texts."""
 
 import math
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nanogpt_inference.backends.choice import backend_for
-from nanogpt_inference.batching.encoding import encode_all, encode_prompts, named
-from nanogpt_inference.batching.job import check_ids, overflow
+from nanogpt_inference.batching.encoding import Text, named
+from nanogpt_inference.batching.job import overflow
+from nanogpt_inference.batching.passages import Passage, TokenFile, passages_of
 from nanogpt_inference.batching.plan import shared_starts
-from nanogpt_inference.batching.request import shortened
+from nanogpt_inference.batching.request import as_pairs, as_row, check_top, shortened, window_for
 from nanogpt_inference.batching.scorer import Scorer, Window
-from nanogpt_inference.batching.starts import Worth, distinct
+from nanogpt_inference.batching.starts import Start, Worth, distinct
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import Decoder
+from nanogpt_inference.model import Decoder, check
 
+# A longer start saves running its tokens again, and costs only a copy of its parent.
 WORTH = Worth(least_length=8, parent_cost=0.1)
+SCORE_FIELDS = ("prompt_index", "prompt", "continuation", "tokens", "logprobs", "greedy")
 
 
 @dataclass(repr=False)
@@ -27,11 +29,18 @@ class Score:
     tokens: list[int]  # of the continuation, or without one, of the prompt after its first token
     logprobs: list[float]  # one for each of them
     greedy: bool = True  # each was the likeliest
+    choice_index: int | None = None  # if the continuation is one of several
+    prompt_ids: list[int] | None = None  # if the prompt was given as ids
+    top_logprobs: list[list[list]] | None = None  # for each of `tokens`: [id, logprob] pairs
 
     @property
     def place(self) -> tuple[int, int]:
         """In the job's order."""
-        return self.prompt_index, 0
+        return self.prompt_index, self.choice_index or 0
+
+    def as_dict(self) -> dict[str, Any]:
+        """Its row of JSON Lines."""
+        return as_row(self, always=SCORE_FIELDS)
 
     def __repr__(self) -> str:
         text = shortened(self.prompt if self.continuation is None else self.continuation)
@@ -40,49 +49,46 @@ class Score:
 
 
 class Scoring:
-    """As `Job`, but nothing is generated. A continuation of None scores the prompt itself."""
+    """As `Job`, but nothing is generated.
+
+    Each prompt has a continuation, or a list of choices, or None to score the prompt itself.
+    A text that is longer than `window` is scored in windows that `overlap`, by default by half.
+    """
 
     def __init__(
         self,
         decoder: Decoder,
         tokenizer: Tokenizer,
-        prompts: Sequence[str] | Mapping[str, str],
-        continuations: Sequence[str | None] | None = None,
+        prompts: Sequence[Text] | Mapping[str, Text] | TokenFile,
+        continuations: Sequence[Text | Sequence[Text] | None] | None = None,
+        *,
+        window: int | None = None,
+        overlap: int | None = None,
+        top_logprobs: int = 0,
     ) -> None:
-        prompts = named(prompts)
-        self.decoder, self.names, self.prompts = decoder, list(prompts), list(prompts.values())
-        self.total = len(prompts)
-        self.batch_size = 4 * backend_for(decoder).traits.batch_size  # that a rank takes at once
-        if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
-            raise ValueError(
-                f"continuations must be a list of strings, not {type(continuations).__name__}"
+        self.decoder = decoder
+        self.tokenizer = tokenizer
+        self.window = window_for(decoder.model.config, window)
+        self.top_logprobs = check_top(decoder.model.config, top_logprobs)
+        if overlap is None:  # a file of ids is scored as nanoGPT's train.py does it
+            overlap = (
+                0
+                if isinstance(prompts, TokenFile)
+                else min(self.window - 1, math.ceil(self.window / 2))
             )
-        self.continuations = [None] * self.total if continuations is None else list(continuations)
-        if len(self.continuations) != self.total:
-            raise ValueError(f"{self.total} prompts need as many continuations")
-        self.prompt_tokens = encode_prompts(tokenizer, prompts)
-        self.tokens = list(self.prompt_tokens)
-        self.given = [1] * self.total  # how many of each text's ids are not scored
-        continued = [i for i, text in enumerate(self.continuations) if text is not None]
-        texts: Any = {
-            f"the continuation of {self.names[i]}": self.continuations[i] for i in continued
-        }
-        for i, ids, text in zip(
-            continued, encode_all(tokenizer, texts), texts.values(), strict=True
-        ):
-            self.given[i] = len(self.tokens[i])
-            if tokenizer.to_bytes(ids) != text.encode():  # it begins with a space or a token
-                whole = array("i", tokenizer.encode(self.prompts[i] + text))
-                ids = whole[self.given[i] :] if whole[: self.given[i]] == self.tokens[i] else ids
-            self.tokens[i] = self.tokens[i] + ids
-        check_ids(decoder.model, tokenizer, self.names, self.tokens)
+        self.overlap = check("`overlap`", overlap, 0, self.window - 1)
 
-    @property
-    def ids(self) -> list[list[int]]:
-        return [tokens.tolist() for tokens in self.tokens]
+        self.passages: Sequence[Passage]  # one for each score
+        if isinstance(prompts, TokenFile):
+            self.passages = prompts.in_windows(decoder.model.config, self.window, self.overlap)
+        else:
+            self.passages = passages_of(decoder.model, tokenizer, named(prompts), continuations)
+        self.total = len(self.passages)
+        self.batch_size = 4 * backend_for(decoder).traits.batch_size  # that a rank takes at once
 
-    def plan(self) -> None:
-        """Scoring finds its starts when it runs."""
+    def place_of(self, number: int) -> tuple[int, int]:
+        passage = self.passages[number]
+        return passage.prompt_index, passage.choice_index or 0
 
     def __iter__(self) -> Iterator[Score]:
         for batch in self.batches(range(self.total)):
@@ -91,22 +97,19 @@ class Scoring:
     def batches(
         self, numbers: Iterable[int], watch: Callable[[Sequence[Any]], None] | None = None
     ) -> Iterator[list[Score]]:
-        block = self.decoder.model.config.block_size
-        pairs = zip(self.prompt_tokens, self.tokens, strict=True)
-        texts = [
-            prompt[: len(whole) - 1] if len(whole) <= block + 1 else prompt[:0]
-            for prompt, whole in pairs
-        ]
-        work = sum(map(len, self.tokens))
-        self.starts = shared_starts(backend_for(self.decoder), texts, 1, WORTH, work)
-        scorer = Scorer(self.decoder, distinct(self.starts), None in self.continuations, 0)
-        scores: list[Score] = []
+        """The scores with these rising numbers, as they become ready."""
+        starts = self._shared_starts()
+        scores_starts = any(self.passages[number].given == 1 for number in starts)
+        every_start = distinct(list(starts.values()))
+        scorer = Scorer(self.decoder, every_start, scores_starts, self.top_logprobs)
+
+        scores: list[tuple[str, Score]] = []  # with their names; all their windows are in `windows`
         windows: list[tuple[Score, Window]] = []
         tokens = 0
-        for i in numbers:
-            scored = self.tokens[i][self.given[i] :].tolist()
-            score = Score(i, self.prompts[i], self.continuations[i], scored, [])
-            for window in self._windows(i):
+        for number in numbers:
+            passage = self.passages[number]
+            score = self._empty_score(passage)
+            for window in self._windows(passage, starts.get(number), number):
                 if tokens >= scorer.backend.traits.scoring_tokens:
                     yield from self._finish(scorer, windows, scores)
                     scores, windows, tokens = [], [], 0
@@ -114,31 +117,61 @@ class Scoring:
                         watch(())
                 windows.append((score, window))
                 tokens += len(window.ids)
-            scores.append(score)
+            scores.append((passage.name, score))
         yield from self._finish(scorer, windows, scores)
 
-    def _windows(self, index: int) -> Iterator[Window]:
-        """Each token is scored once, after all before it, or at least half a block of that."""
-        ids = self.tokens[index]
-        start = self.starts[index]
-        done = self.given[index]
-        block = self.decoder.model.config.block_size
+    def _shared_starts(self) -> dict[int, Start]:
+        """By the passage's number. Only a passage that fits in one window can have one."""
+        if not isinstance(self.passages, list):  # a file of ids
+            return {}
+        shareable = []
+        for passage in self.passages:
+            ids = passage.ids
+            end = passage.given if passage.continuation is not None else len(ids) - 1
+            shareable.append(ids[:end] if len(ids) <= self.window + 1 else ids[:0])
+        work = sum(len(passage.ids) for passage in self.passages)
+        starts = shared_starts(backend_for(self.decoder), shareable, 1, WORTH, work)
+        return {number: start for number, start in enumerate(starts) if start}
+
+    def _empty_score(self, passage: Passage) -> Score:
+        prompt, continuation = passage.prompt, passage.continuation
+        return Score(
+            prompt_index=passage.prompt_index,
+            prompt=self.tokenizer.as_text(prompt),
+            continuation=None if continuation is None else self.tokenizer.as_text(continuation),
+            tokens=passage.ids[passage.given :].tolist(),
+            logprobs=[],
+            choice_index=passage.choice_index,
+            prompt_ids=None if isinstance(prompt, str) else prompt.tolist(),
+            top_logprobs=[] if self.top_logprobs else None,
+        )
+
+    def _windows(self, passage: Passage, start: Start | None, number: int) -> Iterator[Window]:
+        """Each token is scored once, after all that comes before it or `overlap` tokens of that."""
+        ids = passage.ids
+        done = passage.given
         while done < len(ids):
-            end = min(len(ids), max(block + 1, done + max(1, block // 2)))
-            first = start.length if start else max(0, end - 1 - block)
-            yield Window(ids[first:end], end - done, start, index)
+            end = min(len(ids), max(self.window + 1, done + self.window - self.overlap))
+            first = start.length if start else max(0, end - 1 - self.window)
+            yield Window(ids[first:end], end - done, start, number)
             done = end
 
     def _finish(
-        self, scorer: Scorer, windows: list[tuple[Score, Window]], scores: list[Score]
+        self, scorer: Scorer, windows: list[tuple[Score, Window]], scores: list[tuple[str, Score]]
     ) -> Iterator[list[Score]]:
         """Run the windows, which completes the scores."""
         results = scorer.run([window for _, window in windows]) if windows else []
         for (score, _), judged in zip(windows, results, strict=True):
             score.logprobs += judged.logprobs.tolist()
             score.greedy &= bool(judged.greedy.all())
-        for i, score in enumerate(scores):
+            if score.top_logprobs is not None:
+                score.top_logprobs += as_pairs(
+                    judged.top_ids.tolist(), judged.top_logprobs.tolist()
+                )
+        finished: list[Score] = []
+        for name, score in scores:
             if not math.isfinite(sum(score.logprobs)):
-                yield scores[:i]
-                raise overflow(self.decoder.model, self.names[score.prompt_index])
-        yield scores
+                yield finished
+                raise overflow(self.decoder.model, name)
+            finished.append(score)
+        yield finished

@@ -31,7 +31,9 @@ class Mode(NamedTuple):
     window: int
     sharing: bool
     penalty: bool
+    bias: bool
     logprobs: bool
+    top_logprobs: int
 
 
 class Table:
@@ -40,10 +42,11 @@ class Table:
         self.room = room
         self.backend = backend_for(decoder)
         self.device = self.backend.device
-        self.rows = Rows(room.rows, room.tokens, self.device)
+        self.rows = Rows(room.rows, room.tokens, self.device, room.top_logprobs)
         shape = memory.cache_shape(self.model, self.backend, room.rows, room.slots)
         self.cache = torch.zeros(shape, dtype=self.backend.dtype, device=self.device)
         self.starts = HeldStarts(self.model, self.backend, room.starts, room.start_slots)
+        self.bias = self.rows.floats.new_zeros(self.model.config.vocab_size)
         self.written = np.zeros(room.rows, np.int64)  # how many slots of each row have been used
         self.view_size = (0, 0)
         self.view = self.rows, self.cache  # the part that the latest step used
@@ -66,8 +69,16 @@ class Table:
             window=plan.window,
             sharing=plan.room.starts > 0,
             penalty=any(request.repetition_penalty != 1 for request in requests),
-            logprobs=bool(requests[0].logprobs),
+            bias=bool(requests[0].logit_bias),
+            logprobs=requests[0].wants_logprobs,
+            top_logprobs=requests[0].top_logprobs,
         )
+        if self.mode.bias:
+            ids, biases = zip(*requests[0].logit_bias, strict=True)
+            self.bias.zero_()
+            self.bias[put(np.array(ids), self.device)] = put(
+                np.array(biases, np.float32), self.device
+            )
         if self.mode.penalty:
             self.shifted_model = draws.with_shift_column(self.model, self.shifted_model)
             self.shifted_backend = backend_for(decoder, self.shifted_model)
@@ -148,13 +159,14 @@ class Table:
         self._sample(torch.cat(parts), rows, mode)
 
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
-        adjusted = logits
         if mode.penalty:
             config = self.model.config
             shift = logits[:, -2:].sum(1, keepdim=True)
             logits = logits[:, : config.vocab_size].to(torch.float32, copy=True)
             logits[:, config.unpadded_vocab_size :] = -torch.inf
-            adjusted = draws.penalised(logits, shift, rows)
+        adjusted = logits + self.bias if mode.bias else logits
+        if mode.penalty:
+            adjusted = draws.penalised(adjusted, shift, rows)
         if not mode.logprobs:
             return self.backend.sample(adjusted, rows, mode.filters)
 
@@ -163,12 +175,19 @@ class Table:
         self.backend.sample(adjusted, rows, mode.filters)
         token = rows.made.gather(1, column).clamp(min=0)
         rows.logprobs.scatter_(1, column, logprobs.gather(1, token))
+        if k := mode.top_logprobs:
+            top = logprobs.topk(k)
+            places = column[:, :, None].expand(-1, 1, k)
+            rows.top_ids.scatter_(1, places, top.indices[:, None])
+            rows.top_logprobs.scatter_(1, places, top.values[:, None])
 
     def read_later(self, n: int, steps: int) -> Wait:
-        """Queue a copy of the new tokens (n, steps) and any log-probabilities."""
+        """Queue a copy of the new tokens (n, steps), and of what else `Sample.extend` is to get."""
         wanted = [self.rows.made[:n]]
         if self.mode.logprobs:
             wanted.append(self.rows.logprobs[:n])
+        if k := self.mode.top_logprobs:
+            wanted += [self.rows.top_ids[:n, :steps, :k], self.rows.top_logprobs[:n, :steps, :k]]
         wait = fetch_later(wanted)
         self.rows.cursor.zero_()
         return lambda: [array[:, :steps] for array in wait()]

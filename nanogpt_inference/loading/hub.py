@@ -7,7 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nanogpt_inference.loading.weights import adopt, read_tensors
+from nanogpt_inference.loading.weights import (
+    adopt,
+    copies,
+    read_tensors,
+    state_dict_in,
+    unwrapped_weights,
+)
 from nanogpt_inference.model import GELUS, GPT, GPTConfig
 
 WEIGHTS = [
@@ -57,40 +63,48 @@ FIELDS = {  # ours: theirs, with its default, and the alias that overrides it
 UNUSED = ("crossattention.", "ln_cross_attn.", "multiple_choice_head.")
 
 
-def read_model(name: str, file: Path | None = None) -> GPT:
-    """What `GPT.from_pretrained` gives. `file` holds the weights, if they have an unusual name."""
-    hf = read_json(config_file := pretrained_file(name, "config.json"))
+def has_their_config(folder: Path) -> bool:
+    """Is there a config.json of Hugging Face's? One with only nanoGPT's fields is not."""
+    file = folder / "config.json"
+    if not file.is_file():
+        return False
+    keys = read_json(file).keys()
+    return "n_head" not in keys or bool(keys & {"model_type", "n_positions", "activation_function"})
+
+
+def read_config(name: str) -> GPTConfig:
+    config_file = pretrained_file(name, "config.json")
+    hf = read_json(config_file)
     for key, values in SUPPORTED.items():
         if hf.get(key, values[0]) not in values:
             raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
     if config_file.with_name("adapter_config.json").exists():
-        raise ValueError(
-            f"expected a whole GPT-2, but {name} has an adapter: merge it into the weights"
-        )
-    fields: Any = {
-        ours: hf.get(alias, hf.get(key, usual)) for ours, (key, usual, alias) in FIELDS.items()
-    }
-    files = [file or pretrained_file(name, *WEIGHTS)]
-    if files[0].suffix == ".json":
-        shards = set(read_json(files[0]).get("weight_map", {}).values())
-        files = [pretrained_file(name, shard) for shard in shards]
-    weights = {}
-    for shard in files:
-        for key, w in read_tensors(shard).items():
-            # The blocks' matrices are stored (in, out), and nn.Linear wants (out, in). The rest is
-            # copied too, or the whole file would stay mapped.
-            if not any(part in key for part in UNUSED):
-                key = key if key.startswith(("transformer.", "lm_head.")) else f"transformer.{key}"
-                weights[key] = w.T.contiguous() if ".c_" in key and w.dim() == 2 else w.clone()
-    if not hf.get("tie_word_embeddings", True) and "lm_head.weight" not in weights:
-        raise ValueError(
-            f"expected a GPT-2 with tie_word_embeddings=True, since {name} has no lm_head"
-        )
-    if hf.get("tie_word_embeddings", True) and "lm_head.weight" in weights:
-        weights.setdefault("transformer.wte.weight", weights["lm_head.weight"])
-    return adopt(
-        GPTConfig(**fields, gelu=ACTIVATIONS[hf.get("activation_function", "gelu_new")]), weights
-    )
+        problem = f"expected a whole GPT-2, but {name} has an adapter"
+        raise ValueError(f"{problem}: merge it into the weights")
+    fields: Any = {}
+    for ours, (key, usual, alias) in FIELDS.items():
+        fields[ours] = hf.get(alias, hf.get(key, usual))
+    return GPTConfig(**fields, gelu=ACTIVATIONS[hf.get("activation_function", "gelu_new")])
+
+
+def read_model(name: str, file: Path | None = None) -> GPT:
+    """What `GPT.from_pretrained` gives. `file` holds the weights, if they have an unusual name."""
+    config = read_config(name)
+    first = file or pretrained_file(name, *WEIGHTS)
+    if first.suffix == ".json":
+        state: Any = {}
+        for shard in set(read_json(first).get("weight_map", {}).values()):
+            state |= read_tensors(pretrained_file(name, shard))
+    else:
+        state = state_dict_in(read_tensors(first), str(first))
+    used = {key: w for key, w in state.items() if not any(part in key for part in UNUSED)}
+    weights = unwrapped_weights(used, name)
+    tied = read_json(pretrained_file(name, "config.json")).get("tie_word_embeddings", True)
+    has_both = all(any(part in key for key in used) for part in ("wte.", "lm_head."))
+    if not tied and not has_both:
+        problem = "expected a GPT-2 with tie_word_embeddings=True"
+        raise ValueError(f"{problem}, since {name} has no lm_head beside its wte")
+    return adopt(config, copies(weights))
 
 
 def pretrained_file(name: str, *choices: str) -> Path:

@@ -51,6 +51,18 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")
 
+    def as_text(self, given: str | Iterable[int]) -> str:
+        return given if isinstance(given, str) else self.decode(given)
+
+
+def ids_only(vocab_size: int) -> Tokenizer:
+    """For a model that has no tokenizer: every id stands for no text."""
+
+    def encode(text: str) -> list[int]:
+        raise ValueError("this model has no tokenizer: give token ids, or load it with `tokenizer`")
+
+    return Tokenizer(encode, [b""] * vocab_size)
+
 
 class Gpt2Encoder:
     """GPT-2's own `encode`. Two facts about it make many texts faster to encode.

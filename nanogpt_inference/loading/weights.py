@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,29 +11,36 @@ from torch import Tensor
 
 from nanogpt_inference.model import GPT, GPTConfig
 
+# Where training scripts put the state dict, in the order in which we look.
+HOLDERS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")
+WRAPPERS = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."  # at any depth
+MASKS = (".attn.bias", ".attn.masked_bias")  # causal masks, which old checkpoints hold
+LLMC_MODEL = (20240326).to_bytes(4, "little")
+
 
 class SavedConfig:
-    """Stands in for a pickled GPTConfig, as build-nanogpt saves it. It only holds the fields."""
+    """Stands in for a pickled GPTConfig or argparse.Namespace. It only holds the fields."""
 
 
 def read_tensors(path: Path) -> Any:
     """What safetensors or `torch.save` wrote. No code runs, and tensors are read when used."""
     from safetensors.torch import load_file
 
+    with open(path, "rb") as file:
+        if file.read(4) == LLMC_MODEL:
+            raise ValueError(f"{path} is llm.c's: convert it with its dev/eval/export_hf.py")
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
         if not zipfile.is_zipfile(path):  # torch's format before 1.6, which has no checksums
             return torch.load(path, "cpu", weights_only=True)
-        with zipfile.ZipFile(
-            path
-        ) as archive:  # torch does not check them, and can be told to write zeros
+        # torch does not check the checksums, and can be told to write zeros for them.
+        with zipfile.ZipFile(path) as archive:
             if any(part.CRC for part in archive.infolist()) and (part := archive.testzip()):
                 raise zipfile.BadZipFile(f"the checksum of {part} is wrong")
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals(
-            [(SavedConfig, n) for n in names if n.endswith(".GPTConfig")]
-        ):
+        stand_ins: Any = [(SavedConfig, n) for n in names if n.endswith(("Config", ".Namespace"))]
+        with torch.serialization.safe_globals(stand_ins):
             return torch.load(path, "cpu", weights_only=True, mmap=True)
     except Exception as error:  # each format has errors of its own
         if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
@@ -44,6 +52,89 @@ def read_tensors(path: Path) -> Any:
             f"expected weights in {path}, but they cannot be read: it is damaged, cut short "
             f"or of another kind ({cause or type(error).__name__})"
         ) from error
+
+
+def _embedding_key(state: Any) -> str | None:
+    keys = state if isinstance(state, Mapping) else ()
+    found = [key for key in keys if re.search(r"(^|\.)(wte|lm_head)\.weight$", str(key))]
+    return min(found, key=lambda key: "wte" not in key, default=None)
+
+
+def _keys_of(saved: Any) -> str:
+    if not isinstance(saved, Mapping):
+        return f"a {type(saved).__name__}"
+    return f"the keys {', '.join(map(str, list(saved)[:6]))}" + ", ..." * (len(saved) > 6)
+
+
+def state_dict_in(saved: Any, name: str) -> Mapping[str, Any]:
+    """The dict that holds the weights: `saved` itself, or one inside it."""
+    candidates = [saved]
+    for _ in range(4):  # levels
+        holding = [candidate for candidate in candidates if _embedding_key(candidate)]
+        if len(holding) == 1:
+            return holding[0]
+        if holding:
+            raise ValueError(f"{name} holds several models: keep one, under the key 'model'")
+        dicts = [candidate for candidate in candidates if isinstance(candidate, Mapping)]
+        usual = [holder[key] for holder in dicts for key in HOLDERS if key in holder]
+        if found := next(filter(_embedding_key, usual), None):
+            return found
+        candidates = [value for holder in dicts for value in holder.values()]
+    inner = next(
+        (saved[key] for key in HOLDERS if isinstance(saved, Mapping) and key in saved), saved
+    )
+    raise ValueError(f"expected GPT-2's wte.weight in {name}, but it has {_keys_of(inner)}")
+
+
+def unwrapped_weights(state: Any, name: str) -> dict[str, Tensor]:
+    """Under nanoGPT's names and in its layout, whatever prefix the keys share."""
+    key = _embedding_key(state)
+    if key is None:
+        raise ValueError(f"expected GPT-2's wte.weight in {name}, but it has {_keys_of(state)}")
+    prefix = re.sub(r"(transformer\.)?(wte|lm_head)\.weight$", "", re.sub(WRAPPERS, "", key))
+    weights = {}
+    for key, weight in state.items():
+        key = re.sub(WRAPPERS, "", str(key)).removeprefix(prefix)
+        if not isinstance(weight, Tensor):
+            raise ValueError(f"expected GPT-2 weights in {name}, but {key} is no tensor")
+        if not key.endswith(MASKS):
+            is_whole = key.startswith(("transformer.", "lm_head."))
+            weights[key if is_whole else f"transformer.{key}"] = weight
+    if "transformer.wte.weight" not in weights:  # safetensors saves tied weights only once
+        weights["transformer.wte.weight"] = weights["lm_head.weight"]
+
+    # transformers stores the blocks' matrices as (in, out), and nn.Linear wants (out, in).
+    qkv = weights.get("transformer.h.0.attn.c_attn.weight")
+    if qkv is not None and qkv.dim() == 2 and qkv.size(0) < qkv.size(1):
+        for key, weight in weights.items():
+            if ".c_" in key and weight.dim() == 2:
+                weights[key] = weight.T
+    return weights
+
+
+def copies(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In float32, and apart from a mapped file or a model that training may go on to change."""
+    return {
+        key: weight.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        for key, weight in weights.items()
+    }
+
+
+def sizes_of(weights: dict[str, Tensor]) -> dict[str, Any]:
+    """The fields of GPTConfig that the weights show."""
+    needed = [f"transformer.{name}.weight" for name in ("wte", "wpe", "h.0.mlp.c_fc")]
+    for name in needed:
+        if name not in weights or weights[name].dim() != 2:
+            raise ValueError(f"expected GPT-2 weights, but there is no matrix {name}")
+    (V, C), (block_size, _), (n_inner, _) = (weights[name].shape for name in needed)
+    return {
+        "block_size": block_size,
+        "vocab_size": V,
+        "n_layer": sum(key.endswith(".ln_1.weight") for key in weights),
+        "n_embd": C,
+        "bias": "transformer.h.0.ln_1.bias" in weights,
+        "n_inner": None if n_inner == 4 * C else n_inner,
+    }
 
 
 def adopt(config: GPTConfig, weights: dict[str, Tensor], kind: type[GPT] = GPT) -> GPT:
@@ -60,8 +151,8 @@ def adopt(config: GPTConfig, weights: dict[str, Tensor], kind: type[GPT] = GPT) 
     head = weights.get("lm_head.weight")
     if head is not None and not torch.equal(head.nan_to_num(), wte.nan_to_num()):
         raise ValueError("expected GPT-2 weights, whose lm_head is tied to wte")
-    for name in weights:  # old checkpoints hold their causal masks; nothing else may be dropped
-        if name not in wanted and not name.endswith((".attn.bias", ".attn.masked_bias")):
+    for name in weights:
+        if name not in wanted and not name.endswith(MASKS):
             raise ValueError(f"expected GPT-2 weights, but found {name}")
     model.load_state_dict({name: weights.get(name, wte) for name in wanted}, assign=True)
     model.lm_head.weight = model.transformer.wte.weight

@@ -1,7 +1,6 @@
 """What the command prints: samples to standard output or a file, the rest to standard error."""
 
 import json
-import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -10,21 +9,18 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import FIELDS as FIELDS
 from nanogpt_inference.batching.request import Sample, TextStream
+from nanogpt_inference.batching.scoring import SCORE_FIELDS as SCORE_FIELDS
 from nanogpt_inference.batching.scoring import Scoring
+from nanogpt_inference.terminal.summary import Summary
 
 FORMATS = ("text", "jsonl")
-FIELDS = ("prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason")
-SCORE_FIELDS = ("prompt_index", "prompt", "continuation", "tokens", "logprobs", "greedy")
 SEPARATOR = "\n---------------\n"
 
 
 class Output:
-    """Writes one job's samples or scores. In text, the next sample appears as it is made.
-
-    `ids` are the prompts' own, by index. `run` marks the rows of a `file`.
-    `remarks` join the last line.
-    """
+    """Writes one job's samples or scores. In text, the next sample appears as it is made."""
 
     def __init__(
         self,
@@ -37,16 +33,23 @@ class Output:
         run: str = "",
         remarks: Sequence[str] = (),
     ) -> None:
-        self.job, self.format, self.engine, self.remarks = job, format, engine, remarks
-        self.ids, self.file, self.run = ids or {}, file, run
+        self.job = job
+        self.engine = engine
         self.streaming = format == "text"
+        self.file = file
+        self.run = run  # marks the rows of `file`
+        self.remarks = remarks  # join the last line
+        self.copied = {index: {"id": id} for index, id in (ids or {}).items()}  # by prompt index
+        self.left_out: Sequence[str] = ()  # fields
+        self.summary = Summary(job.tokenizer) if isinstance(job, Scoring) else None
+
+        self.rows = 0  # with those that the file held before
+        self.tokens = 0  # written by this command
+        self.unwritten: Sequence[Sample] = ()
         self.appearing: TextStream | None = None
         self.setup_before = job.decoder.setup_seconds
-        self.started, self.first_token = time.perf_counter(), 0.0
-        self.tokens = self.samples = 0  # written by this command
-        self.rows = self.greedy_rows = self.scored = 0  # with those that the file held before
-        self.log_likelihood = 0.0
-        self.unwritten: Sequence[Sample] = ()
+        self.started = time.perf_counter()
+        self.first_token = 0.0
         hidden = not sys.stderr.isatty() or (self.streaming and sys.stdout.isatty())
         self.bar = tqdm(total=job.total, unit="row", leave=False, disable=hidden, miniters=0)
 
@@ -68,10 +71,9 @@ class Output:
         sys.stdout.write(self.appearing.read())
 
     def write(self, batch: Sequence[Any]) -> None:
-        file, self.unwritten = (
-            self.file or sys.stdout,
-            () if batch is self.unwritten else self.unwritten,
-        )
+        file = self.file or sys.stdout
+        if batch is self.unwritten:
+            self.unwritten = ()
         if file.isatty():
             self.bar.clear()
         for sample in batch:
@@ -82,7 +84,7 @@ class Output:
             else:
                 file.write(json.dumps(row := self._row(sample)) + "\n")
                 self.count(row)
-            self.samples, self.tokens = self.samples + 1, self.tokens + len(sample.tokens)
+            self.tokens += len(sample.tokens)
         file.flush()
 
     def _end_text(self) -> None:
@@ -92,21 +94,15 @@ class Output:
     def _row(self, sample: Any) -> dict[str, Any]:
         # `run` comes first, so that even a torn line shows whose it is.
         row = {"run": self.run} if self.run else {}
-        for name in FIELDS if isinstance(sample, Sample) else SCORE_FIELDS:
-            row[name] = getattr(sample, name)
-        extras: dict[str, Any] = {}
-        if sample.logprobs is not None:
-            extras["logprobs"] = [round(logprob, 6) for logprob in sample.logprobs]
-        if sample.prompt_index in self.ids:
-            extras["id"] = self.ids[sample.prompt_index]
-        return row | extras
+        row |= sample.as_dict() | self.copied.get(sample.prompt_index, {})
+        for name in self.left_out:
+            row.pop(name, None)
+        return row
 
     def count(self, row: dict[str, Any]) -> None:
         self.rows += 1
-        if "greedy" in row:
-            self.greedy_rows += row["greedy"]
-            self.scored += len(row["tokens"])
-            self.log_likelihood += sum(row["logprobs"])
+        if self.summary:
+            self.summary.count(row)
 
     def __enter__(self) -> "Output":
         return self
@@ -119,10 +115,10 @@ class Output:
                 print(f"interrupted: sample {self.rows + 1} is cut short", file=sys.stderr)
             self.write([sample for sample in self.unwritten if sample.finish_reason])
         if failure is None:
-            print(
-                f"engine {self.engine}: {', '.join([*self._figures(), *self.remarks])}",
-                file=sys.stderr,
-            )
+            if self.summary and (doubt := self.summary.doubt()):
+                print(doubt, file=sys.stderr)
+            figures = ", ".join([*self._figures(), *self.remarks])
+            print(f"engine {self.engine}: {figures}", file=sys.stderr)
 
     def _setup_seconds(self) -> float:
         return self.job.decoder.setup_seconds - self.setup_before
@@ -137,10 +133,7 @@ class Output:
             f"{self.tokens:,} tokens in {seconds:.2f} s",
             f"{self.tokens / seconds:,.1f} tokens/s",
         ]
-        if isinstance(self.job, Job):
-            figures.append(f"time to first token {self.first_token * 1e3:,.1f} ms")
-            return [*figures, f"{self._setup_seconds():.2f} s more to get ready"]
-        loss = -self.log_likelihood / self.scored if self.scored else math.nan
-        perplexity = math.inf if loss > 700 else math.exp(loss)
-        greedy = self.greedy_rows / self.rows
-        return [*figures, f"perplexity {perplexity:,.2f} a token", f"{greedy:.2%} of rows greedy"]
+        if self.summary:
+            return figures + self.summary.figures()
+        figures.append(f"time to first token {self.first_token * 1e3:,.1f} ms")
+        return [*figures, f"{self._setup_seconds():.2f} s more to get ready"]

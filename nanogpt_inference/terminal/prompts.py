@@ -1,17 +1,22 @@
 """Read prompts from files as people save them."""
 
 import codecs
-import json
+import gzip
 import re
-from itertools import islice
+import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from nanogpt_inference.terminal import records
+from nanogpt_inference.terminal.fields import Line, line_of
+from nanogpt_inference.terminal.records import Record
 
 MAX_FILE_BYTES = 256 * 2**20
-# The settings that a line may have.
-SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "stop", "seed")
-FIELDS = ("id", "continuation", *SETTINGS)
 NO_FIELDS: dict[str, Any] = {}
+JSON = (".jsonl", ".ndjson", ".json")
+TABLES = (".csv", ".tsv", ".tab", ".psv")
+OTHER_RECORDS = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".yaml", ".yml", ".toml", ".xml")
 BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -20,17 +25,26 @@ BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark begins wit
 }
 
 
-def read_text(path: str) -> str:
-    """A file, or standard input for "-", without a byte-order mark and with \\n for line ends."""
+def _read_bytes(path: str) -> bytes:
+    """Unpacked, if the name ends in .gz. It stops soon after the limit."""
+    blocks: list[bytes] = []
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            data = b"".join(
-                islice(iter(lambda: file.read(2**20), b""), MAX_FILE_BYTES // 2**20 + 1)
-            )
+            unpacked = gzip.open(file) if path.lower().endswith(".gz") else file
+            while (block := unpacked.read(2**20)) and len(blocks) * 2**20 <= MAX_FILE_BYTES:
+                blocks.append(block)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged, or not gzip's ({error}): fetch it again") from error
     except OSError as error:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from error
-    if len(data) > MAX_FILE_BYTES:
+    if sum(map(len, blocks)) > MAX_FILE_BYTES:
         raise ValueError(f"{_name(path)} is over {MAX_FILE_BYTES >> 20} MiB: split it")
+    return b"".join(blocks)
+
+
+def read_text(path: str) -> str:
+    """A file, or standard input for "-", without a byte-order mark and with \\n for line ends."""
+    data = _read_bytes(path)
     encoding = next((e for mark, e in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and b"\0" in data:
         raise ValueError(f"{_name(path)} is binary, or UTF-16 without a mark: save it as UTF-8")
@@ -44,58 +58,57 @@ def read_text(path: str) -> str:
     return re.sub("(?m)^\ufeff+", "", text)
 
 
-class Line(NamedTuple):
-    prompt: str
-    fields: dict[str, Any]  # those of FIELDS that it has, unless they are null
-
-
-def read_prompts(path: str) -> dict[str, str]:
-    """The prompts of a plain or JSON Lines file in order, each under the name of its line."""
+def read_prompts(path: str) -> dict[str, Any]:
+    """The prompts of a file in order, each under the name of its place."""
     return {place: line.prompt for place, line in read_lines(path).items()}
 
 
-def read_lines(path: str, field: str = "prompt") -> dict[str, Line]:
+def read_lines(
+    path: str,
+    field: str = "prompt",
+    continuation_field: str = "continuation",
+    keep: Sequence[str] = (),
+) -> dict[str, Line]:
+    name = _name(path)
+    suffix = Path(path.lower().removesuffix(".gz")).suffix
+    if suffix in OTHER_RECORDS:
+        raise ValueError(
+            f"{name} holds records that we cannot read: save them as JSON Lines or CSV"
+        )
     text = read_text(path).removesuffix("\x1a")  # the end-of-file mark of some Windows tools
-    suffix = Path(path).suffix.lower()
-    is_json = (
-        field != "prompt"
-        or suffix in (".jsonl", ".ndjson", ".json")
-        or re.search(r'(?im)^[ \t\[]*\{.*"prompt"\s*:', text)
-        or (suffix != ".txt" and re.match(r'[\s\[]*\{\s*"', text))
-    )
-    lines, number, counted = {}, 1, 0
-    for found in re.finditer(r"(?m)^[^\S\n]*\S.*", text):  # blank lines take no memory
-        number, counted = number + text.count("\n", counted, found.start()), found.start()
-        place = f"{_name(path)} line {number}"
-        lines[place] = _from_json(place, found[0], field) if is_json else Line(found[0], NO_FIELDS)
+    found = _records(name, text, suffix, field)
+    lines = {}
+    if found is None:
+        for number, prompt in records.numbered_lines(text):
+            lines[f"{name} line {number}"] = Line(prompt, NO_FIELDS)
+    for place, record in found or ():
+        try:
+            lines[place] = line_of(record, field, continuation_field, keep)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
     if not lines:
-        raise ValueError(f"{_name(path)} has no prompts: write one on each line")
+        raise ValueError(f"{name} has no prompts: write one on each line")
     return lines
 
 
-class _Object(dict):
-    """A JSON object that remembers its pairs, to show a repeated key."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        super().__init__(pairs)
-        self.pairs = pairs
-
-
-def _from_json(place: str, line: str, field: str) -> Line:
-    expected = f'{place}: expected one JSON object a line, like {{"{field}": "Hello"}}'
-    try:
-        record = json.loads(line, object_pairs_hook=_Object)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{expected} ({getattr(error, 'msg', 'too large')})") from None
-    if not isinstance(record, _Object):
-        raise ValueError(expected)
-    pairs = [(key.strip().lower(), value) for key, value in record.pairs]
-    found = [value for key, value in pairs if key == field.lower()]
-    if len(found) != 1 or not isinstance(found[0], str):
-        remedy = "" if found else f"; --prompt_field can name another, of {', '.join(record)[:100]}"
-        raise ValueError(f'{place}: expected exactly one "{field}" field, holding a string{remedy}')
-    fields = {key: value for key, value in pairs if key in FIELDS and value is not None}
-    return Line(found[0], fields or NO_FIELDS)
+def _records(name: str, text: str, suffix: str, field: str) -> Iterable[tuple[str, Record]] | None:
+    """None if the file has one prompt a line. A .txt file and standard input can be JSON Lines."""
+    is_plain = suffix == ".txt" or name == _name("-")
+    if suffix in TABLES or (
+        not is_plain and suffix not in JSON and records.has_a_header(text, field)
+    ):
+        return records.from_table(name, text, field, tabs=suffix in (".tsv", ".tab"))
+    is_json = (
+        field != "prompt"
+        or suffix in JSON
+        or re.search(r'(?im)^[ \t\[]*\{.*"prompt"\s*:', text)
+        or (suffix != ".txt" and re.match(r'[\s\[]*\{\s*"', text))
+    )
+    if not is_json:
+        return None
+    if not is_plain and re.match(r"\s*\[", text):
+        return records.from_json_array(name, text, field)
+    return records.from_json_lines(name, text, field)
 
 
 def _name(path: str) -> str:

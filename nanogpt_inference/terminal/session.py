@@ -1,76 +1,62 @@
-"""What sample.py does with its settings: check them, read the prompts, and run a job."""
+"""What sample.py does with its settings: read the prompts, make a job, and run it."""
 
 from __future__ import annotations
 
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nanogpt_inference import cpu, engines
+from nanogpt_inference import cpu
 from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.passages import TokenFile
 from nanogpt_inference.batching.ranks import Ranks
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scoring import Scoring
-from nanogpt_inference.loading import checkpoint
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
-from nanogpt_inference.terminal import resume
+from nanogpt_inference.old_names import _runs
+from nanogpt_inference.terminal import fields, resume
 from nanogpt_inference.terminal.command import Terminated, deferred_interrupts, notice
-from nanogpt_inference.terminal.output import FORMATS, Output
-from nanogpt_inference.terminal.prompts import SETTINGS, Line, read_lines, read_text
+from nanogpt_inference.terminal.fields import Line
+from nanogpt_inference.terminal.flags import has_token_file, kept_fields
+from nanogpt_inference.terminal.flags import resolve as resolve
+from nanogpt_inference.terminal.output import Output
+from nanogpt_inference.terminal.prompts import read_lines, read_text
 
 if TYPE_CHECKING:
     from sample import Settings
 
 
-def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
-    """Settle what depends on which settings were given, and check the rest."""
-    if s.init_from == "auto":
-        s.init_from = (
-            "resume" if "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt")) else "gpt2"
-        )
-    if s.interactive and "num_samples" not in given:
-        s.num_samples = 1
-    if ("start" in given) + ("prompts" in given) + s.interactive > 1:
-        raise ValueError("give only one of --start, --prompts and --interactive")
-    if "prompts" in given and not s.prompts:
-        raise ValueError("--prompts needs a file, or - for standard input")
-    if "output" in given and not s.output:
-        raise ValueError("--output needs a file")
-    if not s.prompts and (s.per_prompt or "prompt_field" in given):
-        raise ValueError("--per_prompt and --prompt_field are for a file: give --prompts")
-    if s.interactive and (ranks.size > 1 or s.output):
-        raise ValueError(
-            "--interactive runs in one process and prints: leave out torchrun and --output"
-        )
-    if s.logprobs or s.score or s.output:
-        if given.get("format", "jsonl") != "jsonl":
-            raise ValueError(
-                "--logprobs, --score and --output write JSON Lines: leave out --format"
-            )
-        s.format = "jsonl"
-    for name, choices in (("format", FORMATS), ("engine", ("auto", *engines.table()))):
-        if getattr(s, name) not in choices:
-            raise ValueError(f"--{name} must be one of {', '.join(choices)}")
-    if any(b"\\n" in stop for stop in s.request().stops):
-        notice(
-            "--stop has a backslash and an n, taken as they are; for a newline, type --stop=$'\\n'"
-        )
-    if ranks.size > 1 and str(checkpoint.placement(s.device)[0]) == "cuda":
-        s.device = f"cuda:{ranks.local_rank}"
-
-
 def given_lines(s: Settings) -> dict[str, Line]:
-    if s.prompts:
-        return read_lines(s.prompts, s.prompt_field)
-    if s.start.startswith("FILE:"):
+    if has_token_file(s):
+        return {}  # each rank maps it
+    if s.start.startswith("FILE:") and not s.prompts:
         return {s.start[5:]: Line(read_text(os.path.expanduser(s.start[5:])), {})}
-    return {"--start": Line(s.start, {})}
+    if not s.prompts:
+        return {"--start": Line(s.start, {})}
+
+    lines = read_lines(s.prompts, s.prompt_field, s.continuation_field, kept_fields(s))
+    for name in kept_fields(s):
+        if not any(name in line.kept for line in lines.values()):
+            raise ValueError(f"no line of {s.prompts} has a field {name}: leave it out of --keep")
+    for place, line in lines.items():
+        if s.continuation_field != "continuation" and "continuation" not in line.fields:
+            raise ValueError(f"{place} has no {s.continuation_field}, the --continuation_field")
+        if s.score:
+            _at(place, fields.label_of, line)
+    return lines
+
+
+def _at(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it, and name the place if it refuses. There, a setting is no flag."""
+    try:
+        return read(*arguments)
+    except ValueError as error:
+        raise ValueError(f"{place}: {str(error).replace('`', '')}") from None
 
 
 def choose_seed(s: Settings) -> int:
@@ -84,57 +70,67 @@ def choose_seed(s: Settings) -> int:
 def make_job(
     s: Settings, decoder: Decoder, tokenizer: Tokenizer, lines: dict[str, Line], seed: int | None
 ) -> Job | Scoring:
-    """Checked, and not yet planned."""
+    """Checked, but a `Job` is not yet planned."""
     prompts = {place: line.prompt for place, line in lines.items()}
     if s.score:
-        continuations = [line.fields.get("continuation") for line in lines.values()]
-        return Scoring(decoder, tokenizer, prompts, continuations)
-    own, ignored = {}, set[str]()
+        scoring = Scoring(
+            decoder,
+            tokenizer,
+            TokenFile(s.prompts) if has_token_file(s) else prompts,
+            [line.fields.get("continuation") for line in lines.values()],
+            window=s.window,
+            overlap=s.overlap,
+            top_logprobs=s.top_logprobs,
+        )
+        alone = [line for line in lines.values() if "continuation" not in line.fields]
+        if names := _all(line.endings for line in alone):
+            notice(f"scoring the prompts alone: --continuation_field can name a field, of {names}")
+        return scoring
+
+    own = {}
     for i, (place, line) in enumerate(lines.items()):
-        if settings := {name: value for name, value in line.fields.items() if name in SETTINGS}:
-            if s.per_prompt:
-                own[i] = _own_request(s, place, settings)
-            else:
-                ignored |= settings.keys()
-    if ignored:
-        notice(f"ignoring the prompts' own {', '.join(sorted(ignored))}: --per_prompt applies them")
-    return Job(decoder, tokenizer, prompts, replace(s.request(), seed=seed), own, plan=False)
+        if s.per_prompt and line.fields.keys() & fields.SETTINGS:
+            own[i] = _at(place, _own_request, s, line)
+    job = Job(decoder, tokenizer, prompts, replace(s.request(), seed=seed), own, plan=False)
+    names = _all(line.fields.keys() & fields.SETTINGS for line in lines.values())
+    if names and not s.per_prompt:
+        notice(f"ignoring the prompts' own {names}: --per_prompt applies them")
+    if names := _all(line.unknown_settings for line in lines.values()):
+        notice(f"ignoring the prompts' {names}: a line can set only {', '.join(fields.SETTINGS)}")
+    return job
 
 
-def _own_request(s: Settings, place: str, settings: dict[str, Any]) -> Request:
-    for name in settings.keys() & {"max_new_tokens", "top_k", "seed"}:
-        # pandas writes whole numbers as floats.
-        if isinstance(settings[name], float) and settings[name].is_integer():
-            settings[name] = int(settings[name])
+def _all(names: Any) -> str:
+    return ", ".join(sorted(set().union(*names)))
+
+
+def _own_request(s: Settings, line: Line) -> Request:
+    settings = fields.settings_of(line)
     settings.setdefault("seed", None)  # which means the job's
-    try:
-        return replace(s, **settings).request()
-    except ValueError as error:
-        raise ValueError(f"{place}: {str(error).replace('`', '')}") from None
+    return replace(s, **settings).request()
 
 
 def answer(
-    s: Settings, job: Job | Scoring, lines: dict[str, Line], engine: str, seed: int, ranks: Ranks
+    s: Settings,
+    job: Job | Scoring,
+    lines: dict[str, Line],
+    engine: str,
+    seed: int,
+    ranks: Ranks,
+    val_loss: float | None = None,
 ) -> None:
+    if isinstance(job, Job):
+        with ranks.together():
+            job.plan()
     with ExitStack() as stack:
-        output, done = None, 0
+        output = None
+        done = 0
         with ranks.together():
             if ranks.rank == 0:
-                ids = {
-                    i: line.fields["id"]
-                    for i, line in enumerate(lines.values())
-                    if "id" in line.fields
-                }
-                output = Output(job, s.format, engine, ids=ids)
+                output = _output(s, job, list(lines.values()), engine, val_loss)
             if output and s.output:
                 output.file = stack.enter_context(resume.open_locked(s.output))
-                facts = _facts(job, engine, ids)
-                output.run = resume.run_name(0 if s.score else seed, job.decoder.model, facts)
-                done = resume.catch_up(
-                    output.file, output.run, 1 if s.score else s.num_samples, output.count
-                )
-                if done:
-                    notice(f"{s.output} already has {done:,} of its {job.total:,} rows")
+                done = _catch_up(s, output, list(lines.values()), 0 if s.score else seed)
         check = stack.enter_context(deferred_interrupts())
         if output:
             stack.enter_context(output)
@@ -144,28 +140,44 @@ def answer(
             output.remarks = cpu.remarks(job.decoder.model) + drawn
 
 
-def _facts(job: Job | Scoring, engine: str, ids: dict[int, Any]) -> Iterator[Any]:
-    """What decides the rows, besides the model and the seed. Batch size and ranks do not."""
-    if engine == "fused" and job.decoder.device.type == "cpu":
-        engine = "kv_cache"  # which draws the same random numbers
-    yield from (engine, ids, *job.prompts, *job.ids)
-    if isinstance(job, Scoring):
-        yield job.continuations
-    else:
-        yield job.tokenizer.ends, list(job.own)
-        for r in (job.request, *job.own.values()):
-            sampling = float(r.sampling.temperature), r.sampling.top_k or 0, r.sampling.limits(1)[1]
-            yield (
-                r.num_samples,
-                r.max_new_tokens,
-                sampling,
-                r.stops,
-                r.stop_at_eot,
-                r.stride,
-                r.seed,
-                float(r.repetition_penalty),
-                r.logprobs,
-            )
+def _output(
+    s: Settings, job: Job | Scoring, lines: list[Line], engine: str, val_loss: float | None
+) -> Output:
+    output = Output(job, s.format, engine)
+    keep = kept_fields(s)
+    for i, line in enumerate(lines):
+        copied = {"id": line.fields["id"]} if "id" in line.fields else {}
+        if copied or keep:
+            output.copied[i] = copied | {name: line.kept.get(name) for name in keep}
+    if output.summary:
+        labels = {i: fields.label_of(line) for i, line in enumerate(lines)}
+        output.summary.labels = {i: label for i, label in labels.items() if label is not None}
+        output.summary.val_loss = val_loss if has_token_file(s) else None
+    return output
+
+
+def _catch_up(s: Settings, output: Output, lines: list[Line], seed: int) -> int:
+    """Count the rows that the output file has already, if they are this run's."""
+    job = output.job
+    assert output.file
+    run = resume.Run(
+        job, seed, output.engine, output.copied, s.prompts if has_token_file(s) else None
+    )
+    output.run = run.name
+    ids = {i: line.fields["id"] for i, line in enumerate(lines) if "id" in line.fields}
+    output.file.seek(0)
+    stored = resume.run_in(output.file.read(1000))
+    if stored and not s.keep and _runs.goes_on(stored, job, seed, output.engine, ids):
+        output.run = stored
+        output.left_out = _runs.NEW_FIELDS
+
+    def difference(name: str) -> str | None:
+        return None if name == output.run else run.difference(name)
+
+    done = resume.catch_up(output.file, difference, job, output.count)
+    if done:
+        notice(f"{s.output} already has {done:,} of its {job.total:,} rows")
+    return done
 
 
 def converse(respond: Callable[[dict[str, Line]], None]) -> None:

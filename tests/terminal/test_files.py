@@ -1,31 +1,14 @@
-"""Prompt files with more than prompts in them, scores, and output files that a run goes on with."""
+"""Prompt files with more than prompts in them, and the scores of such files."""
 
-import json
 import math
-import random
+import statistics
 
 import pytest
-import torch
 from helpers import assert_refused, records
 
-import sample
+from nanogpt_inference import load
 
-
-@pytest.fixture
-def run(cli, out_dir, tmp_path):
-    def run(lines, *arguments):
-        (tmp_path / "p.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-        given = [
-            f"--out_dir={out_dir}",
-            f"--prompts={tmp_path / 'p.jsonl'}",
-            "--dtype=float32",
-            "--format=jsonl",
-        ]
-        return cli(
-            sample, *given, "--num_samples=2", "--max_new_tokens=9", "--temperature=3", *arguments
-        )
-
-    return run
+pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 
 
 def test_ids_and_another_prompt_field(run):
@@ -84,75 +67,87 @@ def test_score(run):
     assert f"perplexity {perplexity:,.2f} a token, 50.00% of rows greedy" in err[-1]
 
 
-LINES = [{"prompt": prompt, "id": i} for i, prompt in enumerate(["ab", "你好", "ab", "cd e"])]
-
-
-@pytest.mark.parametrize("more", [["--stop=a"], ["--seed=None"], ["--score"]], ids=str)
-def test_a_run_cut_at_any_byte_ends_with_the_same_file(run, tmp_path, more):
-    file = tmp_path / "rows.jsonl"
-    _, out, err = run(LINES, f"--output={file}", *more)
-    whole, first_line = file.read_bytes(), file.read_bytes().index(b"\n")
-    assert out == "" and len(records(whole.decode())) == (4 if "--score" in more else 8)
-    cuts = [
-        first_line,
-        first_line + 1,
-        len(whole) - 1,
-        len(whole),
-        *random.Random(0).sample(range(30, len(whole)), 4),
-    ]
-    for cut in [*cuts, 0, 5, 11]:
-        file.write_bytes(whole[:cut])
-        status, _, again = run(LINES, f"--output={file}", *more, "--batch_size=3")
-        if "--score" in more:  # whose last digits go with the batch
-            assert [row["tokens"] for row in records(file.read_text())] == [
-                row["tokens"] for row in records(whole.decode())
-            ]
-            assert again[-1].split("perplexity")[1] == err[-1].split("perplexity")[1]
-        elif "--seed=None" in more and cut < 30:  # the seed is lost, so a new run begins
-            assert (status, len(records(file.read_text()))) == (0, 8)
-        else:
-            assert (status, file.read_bytes()) == (0, whole)
-
-
-def test_rows_that_ctrl_c_saved_after_a_gap_are_made_again_in_order(run, tmp_path):
-    file = tmp_path / "rows.jsonl"
-    run(LINES, f"--output={file}")
-    lines = file.read_text().splitlines(keepends=True)
-    file.write_text("".join(lines[:2] + lines[5:7]))
-    assert any("gap at row 3" in line for line in run(LINES, f"--output={file}")[2])
-    assert file.read_text() == "".join(lines)
+def test_other_samplers_names_for_settings(run):
+    line = {"prompt": "ab", "max_tokens": 7, "repetition_penalty": 9, "temperature": "0"}
+    flags = ["--max_new_tokens=7", "--repetition_penalty=9", "--temperature=0"]
+    assert run([line], "--per_prompt")[1] == run([{"prompt": "ab"}], *flags)[1]
+    assert_refused(run([line | {"max_new_tokens": 3}], "--per_prompt"), "line 1", "two values")
 
 
 @pytest.mark.parametrize(
-    "change",
-    [
-        "--seed=1",
-        "--temperature=2",
-        "--num_samples=3",
-        "--stop=b",
-        "--logprobs",
-        "--score",
-        "--repetition_penalty=2",
-        "prompts",
-        "model",
-        "foreign",
-        "damaged",
-    ],
+    "field", [{"min_p": 0.1}, {"topK": 1}, {"temprature": 0}, {"params": {"top_k": 1}}], ids=str
 )
-def test_another_runs_file_is_refused_and_left_untouched(run, out_dir, tmp_path, change):
-    file = tmp_path / "rows.jsonl"
-    run(LINES, f"--output={file}", "--engine=kv_cache")
-    before = {"foreign": b"my notes", "damaged": file.read_bytes().replace(b"]", b"", 1)}.get(
-        change, file.read_bytes()[:-9]
+def test_what_only_looks_like_a_setting_is_named(run, field):
+    err = run([{"prompt": "ab", "topic": "x"} | field], "--per_prompt")[2]
+    (line,) = [line for line in err if "ignoring" in line]
+    assert min(field) in line and "topic" not in line
+
+
+def test_keep_copies_fields_to_each_row(run):
+    lines = [{"prompt": "ab", "label": 1, "about": {"topic": "x"}}, {"prompt": "c", "label": [2]}]
+    for more in ([], ["--score"]):
+        rows = records(run(lines, "--keep=label,about.topic", "--num_samples=1", *more)[1])
+        assert [(row["label"], row["about.topic"]) for row in rows] == [(1, "x"), ([2], None)]
+    assert_refused(run(lines, "--keep=lable"), "lable", "--keep")
+    assert_refused(run([{"prompt": "a", "text": "b"}], "--keep=text"), "text", "of their own")
+
+
+def test_token_ids_in_a_file(run):
+    by_ids, by_text = (records(run([{"prompt": prompt}])[1])[0] for prompt in ([2, 3], "ab"))
+    assert (by_ids["prompt"], by_ids["prompt_ids"], by_ids["text"]) == (
+        "ab",
+        [2, 3],
+        by_text["text"],
     )
-    file.write_bytes(before)
-    if change == "model":
-        saved = torch.load(out_dir / "ckpt.pt")
-        saved["model"]["transformer.h.1.mlp.c_fc.weight"][0, 0] += 1
-        torch.save(saved, out_dir / "ckpt.pt")
-    flags = [change] if change.startswith("--") else []
-    result = run(
-        LINES[: 3 if change == "prompts" else 4], f"--output={file}", "--engine=kv_cache", *flags
+    assert "prompt_ids" not in by_text
+    (score,) = records(run([{"prompt": "a", "continuation": [3, 4]}], "--score")[1])
+    assert (score["continuation"], score["tokens"]) == ("bc", [3, 4])
+    assert_refused(run([{"prompt": [2]}, {"prompt": [99]}]), "line 2", "id 99")
+
+
+def test_rows_are_the_librarys_dicts(run, out_dir):
+    gpt = load(out_dir, dtype="float32")
+    flags = ["--top_logprobs=2", "--logit_bias=2:-inf", "--logit_bias=3:1.5", "--stop=e"]
+    options = {"top_logprobs": 2, "logit_bias": {2: -math.inf, 3: 1.5}, "stop": "e"}
+    made = gpt.generate("ab", num_samples=2, max_new_tokens=9, temperature=3, seed=1337, **options)
+    assert records(run([{"prompt": "ab"}], *flags)[1]) == [sample.as_dict() for sample in made]
+    rows = records(run([{"prompt": "abc"}], "--score", "--top_logprobs=2")[1])
+    assert rows == [gpt.score("abc", top_logprobs=2)[0].as_dict()]
+    assert_refused(run([{"prompt": "ab"}], "--logit_bias=2"), "ID:BIAS")
+
+
+def test_choices_and_accuracy(run, out_dir):
+    endings = ["a", "bcdefg", "你", "hijk"]
+    gpt = load(out_dir, dtype="float32")
+    lines = []
+    right = [0, 0]
+    for i, prompt in enumerate(["ab", "c d", "好", "xyz", "e", "N=1"]):
+        lines.append({"prompt": prompt, "endings": endings, "label": [i % 4, str(i % 4)][i % 2]})
+        logprobs = [gpt.score(prompt, ending)[0].logprobs for ending in endings]
+        for j, measure in enumerate([sum, statistics.mean]):
+            right[j] += max(range(4), key=lambda k: measure(logprobs[k])) == i % 4  # noqa: B023
+    _, out, err = run(lines, "--score", "--continuation_field=endings")
+    assert [row["choice_index"] for row in records(out)] == [0, 1, 2, 3] * 6
+    assert right[0] != right[1]
+    assert f"accuracy {right[0] / 6:.2%} by sum and {right[1] / 6:.2%} by mean" in err[-1]
+
+    assert (
+        sum("--continuation_field" in s and "endings" in s for s in run(lines, "--score")[2]) == 1
     )
-    assert_refused(result, "rows.jsonl line 1", "damaged" if change == "damaged" else "another")
-    assert file.read_bytes() == before
+    wrong = [lines[0] | {"label": 4}]
+    assert_refused(run(wrong, "--score", "--continuation_field=endings"), "line 1", "0 to 3")
+    assert_refused(run(lines, "--score", "--continuation_field=ending"), "line 1", "no ending")
+
+
+def test_the_last_line_gives_the_loss_and_bits_a_byte(run):
+    _, out, err = run([{"prompt": "a", "continuation": "b你🙂"}], "--score")
+    nats = -sum(records(out)[0]["logprobs"])
+    assert f"loss {nats / 3:.4f}, {nats / math.log(2) / 8:.4f} bits a byte" in err[-1]
+
+
+def test_what_cannot_be_scored_is_left_out_with_one_notice(run):
+    lines = [{"prompt": "a"}, {"prompt": "ab", "continuation": ""}, {"prompt": "abcd"}]
+    _, out, err = run(lines, "--score")
+    assert [len(row["tokens"]) for row in records(out)] == [0, 0, 3]
+    assert sum("line 1 and 1 more: nothing to score" in line for line in err) == 1
+    assert ", 0.00% of rows greedy" in err[-1]

@@ -1,0 +1,125 @@
+"""What a record's fields mean: its prompt, its settings, and what goes on to its rows."""
+
+import difflib
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nanogpt_inference.batching.encoding import are_ids
+from nanogpt_inference.terminal.records import MISSING, Record, Row
+
+# The settings that a line may have.
+SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "stop", "seed")
+WHOLE_NUMBERS = ("max_new_tokens", "top_k", "seed")
+SAME_AS = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
+# Ours and other samplers', which a line cannot have.
+OTHER_SETTINGS = (
+    "num_samples stop_at_eot stride window logprobs top_logprobs logit_bias n best_of do_sample "
+    "num_beams num_return_sequences max_length min_length min_tokens min_new_tokens min_p "
+    "presence_penalty frequency_penalty repeat_penalty length_penalty no_repeat_ngram_size "
+    "typical_p stop_sequences stop_token_ids ignore_eos n_predict max_output_tokens temp"
+).split()
+LIKE_A_CONTINUATION = ("completion", "target", "answer", "response", "ending", "continuations")
+
+
+class Line(NamedTuple):
+    prompt: str | list[int]
+    fields: dict[str, Any]  # its id, continuation, label and settings, unless they are null
+    kept: dict[str, Any] = {}  # the fields that --keep names
+    unknown_settings: tuple[str, ...] = ()  # fields that look like settings, and are none of ours
+    endings: tuple[str, ...] = ()  # fields that look like continuations
+
+
+def line_of(
+    record: Record, prompt_field: str, continuation_field: str, keep: Sequence[str]
+) -> Line:
+    prompt = record.find(prompt_field)
+    if not isinstance(prompt, str) and not are_ids(prompt):
+        others = f"; --prompt_field can name another, of {', '.join(record)[:100]}"
+        holding = f'expected exactly one "{prompt_field}" field, holding a string or token ids'
+        raise ValueError(
+            holding + (others if prompt is MISSING or isinstance(prompt, dict) else "")
+        )
+
+    fields: dict[str, Any] = {}
+    for key, value in record.pairs:
+        name = key.strip().lower()
+        name = SAME_AS.get(name, name)
+        if name in ("id", "label", *SETTINGS) and value is not None:
+            if fields.setdefault(name, value) != value:
+                raise ValueError(f"it has two values for {name}: keep one")
+    continuation = record.find(continuation_field)
+    if continuation is not MISSING and continuation is not None:
+        fields["continuation"] = _choices(continuation) if isinstance(record, Row) else continuation
+
+    kept = {name: value for name in keep if (value := record.find(name)) is not MISSING}
+    inner = [
+        (f"{key}.{name}", value)
+        for key, holder in record.pairs
+        if isinstance(holder, Record) and key != "id"
+        for name, value in holder.pairs
+    ]
+    others_ = [pair for pair in record.pairs + inner if pair[1] is not None]
+    unknown = tuple(key for key, _ in others_ if _is_an_unknown_setting(key))
+    endings = tuple(key for key, value in others_ if value is not prompt and _is_ending(key, value))
+    return Line(prompt, fields, kept, unknown, endings)
+
+
+def _choices(cell: str) -> str | list[str]:
+    """A table can hold a list only as text."""
+    if not re.fullmatch(r"""(?s)\[\s*["'].*["']\s*\]""", cell):
+        return cell
+    try:
+        return json.loads(cell)
+    except ValueError:
+        raise ValueError('write its list of choices as JSON, like ["a", "b"]') from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_an_unknown_setting(key: str) -> bool:
+    """Another sampler's, or ours in another spelling or nested in another field."""
+    if key.strip().lower() in (*SETTINGS, *SAME_AS):
+        return False
+    name = re.sub(r"[^a-z]", "", key.rpartition(".")[2].lower())
+    settings = [setting.replace("_", "") for setting in (*SETTINGS, *SAME_AS, *OTHER_SETTINGS)]
+    return name in settings or (
+        len(name) > 6 and bool(difflib.get_close_matches(name, settings, 1, 0.88))
+    )
+
+
+def _is_ending(key: str, value: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) > 1 and key != "stop" and all(isinstance(item, str) for item in value)
+    if isinstance(value, str):
+        return key.lower() in LIKE_A_CONTINUATION or value.startswith(('["', "['"))
+    return False
+
+
+def settings_of(line: Line) -> dict[str, Any]:
+    """With numbers as numbers: a table has them as text, and pandas writes 5 as 5.0."""
+    settings = {name: value for name, value in line.fields.items() if name in SETTINGS}
+    for name, value in settings.items():
+        if name != "stop" and isinstance(value, str):
+            try:
+                value = int(value) if value.strip().lstrip("-").isdecimal() else float(value)
+            except ValueError:
+                raise ValueError(f"{name} must be a number like 5 or 0.5, not {value!r}") from None
+        is_whole = name in WHOLE_NUMBERS and isinstance(value, float) and value.is_integer()
+        settings[name] = int(value) if is_whole else value
+    return settings
+
+
+def label_of(line: Line) -> int | None:
+    """The index of the right choice, if the line has choices and a label."""
+    label = line.fields.get("label", "")
+    choices = line.fields.get("continuation")
+    if label == "" or not isinstance(choices, list) or are_ids(choices):
+        return None
+    indices = {f"{i}{ending}": i for i in range(len(choices)) for ending in ("", ".0")}
+    if str(label).strip() not in indices:
+        raise ValueError(
+            f"label must be a choice's index, from 0 to {len(choices) - 1}, not {label!r}"
+        )
+    return indices[str(label).strip()]

@@ -1,0 +1,96 @@
+"""Settle sample.py's settings that depend on each other, and check the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nanogpt_inference import engines
+from nanogpt_inference.batching.ranks import Ranks
+from nanogpt_inference.batching.request import Sample
+from nanogpt_inference.batching.scoring import Score
+from nanogpt_inference.loading.devices import placement
+from nanogpt_inference.terminal.command import notice
+from nanogpt_inference.terminal.output import FORMATS
+
+if TYPE_CHECKING:
+    from sample import Settings
+
+FOR_RECORDS = ("per_prompt", "prompt_field", "continuation_field", "keep")
+FOR_SCORING = ("overlap", "continuation_field")
+FOR_JSON_LINES = ("logprobs", "top_logprobs", "score", "output", "keep")
+
+
+def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
+    if s.init_from == "auto":
+        has_checkpoint = "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt"))
+        s.init_from = "resume" if has_checkpoint else "gpt2"
+    if s.interactive and "num_samples" not in given:
+        s.num_samples = 1
+    _check_the_input(s, given)
+    _settle_the_output(s, given, ranks)
+    if s.engine not in ("auto", *engines.table()):
+        raise ValueError(f"--engine must be one of auto, {', '.join(engines.table())}")
+    if any(b"\\n" in stop for stop in s.request().stops):
+        taken = "--stop has a backslash and an n, taken as they are"
+        notice(f"{taken}; for a newline, type --stop=$'\\n'")
+    if ranks.size > 1 and str(placement(s.device)[0]) == "cuda":
+        s.device = f"cuda:{ranks.local_rank}"
+
+
+def _check_the_input(s: Settings, given: dict[str, Any]) -> None:
+    if ("start" in given) + ("prompts" in given) + s.interactive > 1:
+        raise ValueError("give only one of --start, --prompts and --interactive")
+    if "prompts" in given and not s.prompts:
+        raise ValueError("--prompts needs a file, or - for standard input")
+    if has_token_file(s) and not s.score:
+        raise ValueError(f"{s.prompts} is a file of token ids, which can be scored: add --score")
+    for name in FOR_RECORDS:
+        if given.get(name) and (not s.prompts or has_token_file(s)):
+            raise ValueError(f"--{name} is for a file of records: give one with --prompts")
+    for name in FOR_SCORING:
+        if given.get(name) is not None and not s.score:
+            raise ValueError(f"--{name} is for scoring: add --score")
+    if s.score and s.logit_bias:
+        raise ValueError("scores are the model's own: leave out --logit_bias")
+
+
+def _settle_the_output(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
+    if "output" in given and not s.output:
+        raise ValueError("--output needs a file")
+    if s.interactive and (ranks.size > 1 or s.output):
+        problem = "--interactive runs in one process and prints"
+        raise ValueError(f"{problem}: leave out torchrun and --output")
+    for name in FOR_JSON_LINES:
+        if getattr(s, name):
+            if given.get("format", "jsonl") != "jsonl":
+                raise ValueError(f"--{name} writes JSON Lines: leave out --format")
+            s.format = "jsonl"
+    if s.format not in FORMATS:
+        raise ValueError(f"--format must be one of {', '.join(FORMATS)}")
+    taken = {"run", *(field.name for field in dataclasses.fields(Score if s.score else Sample))}
+    if not s.score:
+        taken = taken - {"data"} | {"text"}  # a sample's row has its data as text
+    if clashes := taken.intersection(kept_fields(s)):
+        raise ValueError(f"rows have a field {min(clashes)} of their own: leave it out of --keep")
+
+
+def has_token_file(s: Settings) -> bool:
+    return s.prompts.lower().endswith(".bin")
+
+
+def kept_fields(s: Settings) -> list[str]:
+    return [name.strip() for name in s.keep.split(",") if name.strip()]
+
+
+def logit_bias_of(flags: str | list[str]) -> dict[int, float]:
+    """From --logit_bias=ID:BIAS, which may be repeated."""
+    biases = {}
+    for flag in filter(None, [flags] if isinstance(flags, str) else flags):
+        try:
+            token, bias = str(flag).split(":")
+            biases[int(token)] = float(bias)
+        except ValueError:
+            raise ValueError(f"--logit_bias must be ID:BIAS, like 198:-inf, not {flag!r}") from None
+    return biases

@@ -1,0 +1,164 @@
+"""A model in memory: loading it, checking that we compute what it computes, and updating."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import CACHED, CUDA, DEVICE, GPT2, tiny_model
+from their_model import TheirGPT, training
+
+from nanogpt_inference import engines, load
+
+pytestmark = pytest.mark.filterwarnings("ignore:using engine")
+IDS = [5, 8, 11, 1, 30, 2, 2, 39, 7, 10, 13]
+
+
+def trained(edit=None, steps=20, **sizes):
+    torch.manual_seed(0)
+    model = TheirGPT(edit, **sizes).to(DEVICE)
+    list(training(model, steps))
+    return model
+
+
+@torch.no_grad()
+def own_logprobs(model, ids):
+    idx = torch.tensor([ids], device=DEVICE)
+    logits = copy.deepcopy(model).float().eval()(idx, idx)[0][0, :-1]
+    return logits.log_softmax(1).gather(1, idx[0, 1:, None])[:, 0].tolist()
+
+
+def assert_scores_as(model, gpt, tolerance=1e-4):
+    assert gpt.score(IDS)[0].logprobs == pytest.approx(own_logprobs(model, IDS), abs=tolerance)
+
+
+@pytest.mark.parametrize("kind", ["theirs", "with biases", "tanh", "bfloat16", "ours", "loaded"])
+def test_a_live_model_scores_as_it_does_itself(kind):
+    model = {
+        "theirs": trained,
+        "with biases": lambda: trained(bias=True),
+        "tanh": lambda: trained("tanh"),
+        "bfloat16": lambda: trained().bfloat16(),
+        "ours": lambda: tiny_model(gelu="tanh", eps=1e-3),
+        "loaded": lambda: load(tiny_model(), dtype="float32").model,
+    }[kind]()
+    assert_scores_as(model, load(model, dtype="float32"))
+
+
+def test_inside_compile_and_ddp(tmp_path):
+    model = trained()
+    dist.init_process_group("gloo", f"file://{tmp_path}/rendezvous", world_size=1, rank=0)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(torch.compile(model))
+        gpt = load(wrapped, dtype="float32")
+        assert_scores_as(model, gpt)
+        for source in (wrapped, wrapped.state_dict()):
+            model.transformer.wpe.weight.data.normal_(std=0.1)
+            gpt.update(source)
+            assert_scores_as(model, gpt)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_their_model_its_mode_and_the_random_state_are_untouched():
+    model = trained().train()
+    model.transformer.h[0].eval()
+    modes = [part.training for part in model.modules()]
+    weights = copy.deepcopy(model.state_dict())
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if CUDA else [])]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        gpt = load(model)
+        gpt.update(model)
+        inside = gpt.generate(IDS, max_new_tokens=9, seed=0, logprobs=True)
+    assert gpt.generate(IDS, max_new_tokens=9, seed=0, logprobs=True) == inside
+    assert [part.training for part in model.modules()] == modes
+    torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
+    now = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if CUDA else [])]
+    assert all(map(torch.equal, states, now))
+    list(training(model, 1))  # it still trains
+    assert not torch.equal(model.lm_head.weight, weights["lm_head.weight"])
+
+
+@pytest.mark.parametrize("edit", ["relu2", "rotary"])
+def test_an_edit_that_keeps_the_tensors_is_caught(edit):
+    with pytest.raises(ValueError, match="does not compute GPT-2.*differ from ours by"):
+        load(trained(edit))
+
+
+def test_what_is_no_gpt_is_refused():
+    with pytest.raises(ValueError, match="this Linear has no config.n_head"):
+        load(torch.nn.Linear(2, 2))
+    untied = trained(steps=0)
+    untied.lm_head.weight = torch.nn.Parameter(torch.randn_like(untied.lm_head.weight))
+    with pytest.raises(ValueError, match="tied"):
+        load(untied)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "auto"])
+@pytest.mark.parametrize("name", CACHED)
+def test_rollouts_between_optimizer_steps(name, dtype):
+    model = trained(steps=0)
+    try:
+        gpt = load(model, engine=name.removesuffix("_cpu"), dtype=dtype)
+    except engines.Unavailable as error:
+        pytest.skip(str(error))
+    options = {"num_samples": 2, "max_new_tokens": 8, "seed": 0, "logprobs": True}
+    options |= {"repetition_penalty": 1.1, "temperature": 0}
+    gpt.generate([1, 4], **options)
+    graphs = dict(gpt.decoder.graphs)
+    addresses = [p.data_ptr() for p in gpt.model.parameters()]
+    for step in training(model, 120):
+        if step % 40 == 39:
+            gpt.update(model)
+            made = gpt.generate([1, 4], **options)[0]
+            expected = own_logprobs(model, [1, 4, *made.tokens])[1:]
+            assert made.logprobs == pytest.approx(expected, abs=1e-4 if dtype != "auto" else 2e-2)
+    assert made.tokens == list(range(7, 31, 3))  # it has learnt to count
+    assert gpt.decoder.graphs == graphs
+    assert [p.data_ptr() for p in gpt.model.parameters()] == addresses
+
+
+def test_an_update_gives_what_a_new_load_gives_with_a_penalty():
+    """The penalty needs the logits as they were before centring, so the centre must follow."""
+    gpt = load(tiny_model(0), dtype="float32")
+    options = {"max_new_tokens": 20, "temperature": 0, "repetition_penalty": 1.5}
+    gpt.generate(IDS, **options)
+    other = tiny_model(1)
+    other.lm_head.weight.data += torch.randn(64, device=DEVICE)
+    gpt.update(other.state_dict())
+    assert gpt.generate(IDS, **options) == load(other, dtype="float32").generate(IDS, **options)
+
+
+def test_weights_that_do_not_fit_change_nothing():
+    model = trained()
+    gpt = load(model, dtype="float32")
+    zeros = {key: torch.zeros_like(weight) for key, weight in model.state_dict().items()}
+    short = {key: weight for key, weight in zeros.items() if "ln_f" not in key}
+    for wrong, words in [
+        (short, "ln_f.weight"),
+        (zeros | {"transformer.gate": torch.ones(1)}, "transformer.gate"),
+        (TheirGPT(C=64), "of shape"),
+        ({"model": zeros}, "has the keys model"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            gpt.update(wrong)
+    assert_scores_as(model, gpt)
+
+
+def test_the_tokenizer_of_a_live_model(out_dir):
+    model = trained(steps=0)
+    for named in (out_dir, out_dir / "meta.pkl"):
+        assert load(model, tokenizer=named).score("ab")[0].tokens == [3]
+
+    bare = load(model)
+    (made,) = bare.generate([1, 2], max_new_tokens=3)
+    assert (made.prompt, made.text, made.prompt_ids, len(made.tokens)) == ("", "", [1, 2], 3)
+    for call in (bare.generate, bare.score, bare.stream):
+        with pytest.raises(ValueError, match="tokenizer"):
+            call("ab")
+
+    padded = trained(steps=0, vocab_size=50304, C=8)
+    gpt = load(padded, tokenizer=None if GPT2 == "gpt2" else GPT2)
+    assert gpt.score("Hello world")[0].tokens == [995]
+    gpt.update(padded)
+    assert max(gpt.generate("a", max_new_tokens=30, top_k=None)[0].tokens) < 50257

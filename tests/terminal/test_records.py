@@ -1,0 +1,108 @@
+"""Files of records, whatever holds them."""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+
+import pytest
+
+from nanogpt_inference.terminal import prompts
+from nanogpt_inference.terminal.prompts import read_lines
+
+RECORDS = [
+    {"id": "1", "prompt": 'Café, "你好"; yes', "topic": "a"},
+    {"id": "2", "prompt": " two\nlines\tand a tab ", "topic": "b"},
+    {"id": "3", "prompt": "007", "topic": "c"},
+]
+
+
+def table(delimiter):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(RECORDS[0]), delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(RECORDS)
+    return text.getvalue()
+
+
+FILES = {
+    "p.jsonl": "".join(json.dumps(record) + "\n" for record in RECORDS),
+    "p.json": json.dumps(RECORDS, indent=2),
+    "one-line.json": json.dumps(RECORDS),
+    "array.jsonl": json.dumps(RECORDS, indent=2),
+    "array": json.dumps(RECORDS, indent=2),
+    "p.csv": table(","),
+    "excel.CSV": "\ufeff" + table(";").replace("prompt", "Prompt"),
+    "p.tsv": table("\t"),
+    "table": table(","),
+}
+
+
+def read(tmp_path, name, text, *arguments, **options):
+    data = text.encode() if isinstance(text, str) else text
+    (tmp_path / name).write_bytes(data)
+    return list(read_lines(str(tmp_path / name), *arguments, **options).values())
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", FILES)
+def test_each_holder_gives_the_same_records(tmp_path, name, packed):
+    data = gzip.compress(FILES[name].encode()) if packed else FILES[name]
+    lines = read(tmp_path, name + ".gz" * packed, data, keep=["id", "topic"])
+    assert [line.kept | {"prompt": line.prompt} for line in lines] == RECORDS
+    assert [line.prompt for line in read(tmp_path, name + ".gz" * packed, data, "topic")] == [
+        *"abc"
+    ]
+
+
+def test_a_nested_field(tmp_path):
+    line = json.dumps({"turns": [{"text": "a"}, {"text": "b"}], "x.y": "c"})
+    for field, prompt in {"turns.0.text": "a", "turns.-1.text": "b", "x.y": "c"}.items():
+        assert read(tmp_path, "p.jsonl", line, field)[0].prompt == prompt
+
+
+def test_a_txt_file_has_one_prompt_a_line_whatever_it_looks_like(tmp_path):
+    text = "id,prompt\n1,a\n"
+    assert [line.prompt for line in read(tmp_path, "p.txt", text)] == ["id,prompt", "1,a"]
+
+
+def test_a_table_holds_choices_as_json_and_a_long_cell(tmp_path):
+    text = f'prompt,continuation\n{"a" * 200_000},"[""b"", ""c""]"\n'
+    (line,) = read(tmp_path, "p.csv", text)
+    assert (len(line.prompt), line.fields["continuation"]) == (200_000, ["b", "c"])
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("p.csv", "text,label\na,1", "no header.*'text,label'.*--prompt_field"),
+        ("p.csv", "prompt\na, b", "line 2 has more cells"),
+        ("p.csv", 'prompt,id\n"a,1\nb,2', "not valid CSV"),
+        ("p.csv", "prompt,id\na,1\nprompt,id\nb,2", "line 3 repeats the header"),
+        ("p.csv", "prompt,prompt\na,b", "exactly one"),
+        ("p.csv", "id,prompt\n1,", "line 2: expected"),
+        ("p.csv", "prompt\n", "no prompts"),
+        ("p.json", '[{"prompt": "a"},', "one JSON array"),
+        ("p.json", '[{"prompt": "a"}, 7]', "record 2"),
+        ("p.json", '{\n  "data": [{"prompt": "a"}]\n}', "line 1: expected one JSON object"),
+        ("p.jsonl.gz", '{"prompt": "a"}', "not gzip's"),
+        ("p.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-6], "damaged"),
+        ("p.yaml", "- prompt: a", "JSON Lines or CSV"),
+        ("p.parquet", b"PAR1\0", "JSON Lines or CSV"),
+    ],
+)
+def test_what_looks_like_records_is_never_read_as_lines(tmp_path, name, data, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, name, data)
+
+
+def test_the_limit_applies_after_unpacking_and_stops_the_reading(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_FILE_BYTES", 2**20)
+    data = gzip.compress(b"a\n" * 2**19) * 100
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="over 1 MiB"):
+        read(tmp_path, "p.txt.gz", data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10e6

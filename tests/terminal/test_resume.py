@@ -1,0 +1,115 @@
+"""Output files that a run goes on with."""
+
+import pickle
+import random
+
+import pytest
+import torch
+from helpers import ALPHABET, assert_refused, records
+
+LINES = [{"prompt": prompt, "id": i} for i, prompt in enumerate(["ab", "你好", "ab", "cd e"])]
+
+
+@pytest.mark.parametrize("more", [["--stop=a"], ["--seed=None"], ["--score"]], ids=str)
+def test_a_run_cut_at_any_byte_ends_with_the_same_file(run, tmp_path, more):
+    file = tmp_path / "rows.jsonl"
+    _, out, err = run(LINES, f"--output={file}", *more)
+    whole, first_line = file.read_bytes(), file.read_bytes().index(b"\n")
+    assert out == "" and len(records(whole.decode())) == (4 if "--score" in more else 8)
+    cuts = [
+        first_line,
+        first_line + 1,
+        len(whole) - 1,
+        len(whole),
+        *random.Random(0).sample(range(30, len(whole)), 4),
+    ]
+    for cut in [*cuts, 0, 5, 11]:
+        file.write_bytes(whole[:cut])
+        status, _, again = run(LINES, f"--output={file}", *more, "--batch_size=3")
+        if "--score" in more:  # whose last digits go with the batch
+            assert [row["tokens"] for row in records(file.read_text())] == [
+                row["tokens"] for row in records(whole.decode())
+            ]
+            assert again[-1].split("perplexity")[1] == err[-1].split("perplexity")[1]
+        elif "--seed=None" in more and cut < 30:  # the seed is lost, so a new run begins
+            assert (status, len(records(file.read_text()))) == (0, 8)
+        else:
+            assert (status, file.read_bytes()) == (0, whole)
+
+
+def test_rows_that_ctrl_c_saved_after_a_gap_are_made_again_in_order(run, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    run(LINES, f"--output={file}")
+    lines = file.read_text().splitlines(keepends=True)
+    file.write_text("".join(lines[:2] + lines[5:7]))
+    assert any("gap at row 3" in line for line in run(LINES, f"--output={file}")[2])
+    assert file.read_text() == "".join(lines)
+
+
+@pytest.mark.parametrize("more", [[], ["--score"]], ids=str)
+def test_prompts_may_be_added_at_the_end(run, tmp_path, more):
+    file = tmp_path / "rows.jsonl"
+    for count in (1, 3, 4):
+        before = file.read_bytes() if count > 1 else b""
+        assert run(LINES[:count], f"--output={file}", *more)[0] == 0
+        assert file.read_bytes().startswith(before)
+    made, expected = records(file.read_text()), records(run(LINES, *more)[1])
+    assert [(r["id"], r["tokens"]) for r in made] == [(r["id"], r["tokens"]) for r in expected]
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--seed=1", "--seed, 1337"),
+        ("--temperature=2", "--temperature, 3.0"),
+        ("--num_samples=3", "--num_samples, 2"),
+        ("--stop=b", "--stop"),
+        ("--logprobs", "--logprobs"),
+        ("--score", "--score"),
+        ("--repetition_penalty=2", "--repetition_penalty"),
+        ("--window=8", "--window"),
+        ("--logit_bias=1:2", "--logit_bias"),
+        ("--dtype=bfloat16", "--dtype"),
+        ("--keep=id,label", "prompts"),
+    ],
+)
+def test_another_setting_is_refused_by_name(run, tmp_path, flag, words):
+    file = tmp_path / "rows.jsonl"
+    lines = [line | {"label": 0} for line in LINES]
+    flags = [f"--output={file}", "--engine=kv_cache"]
+    run(lines, *flags)
+    file.write_bytes(before := file.read_bytes()[:-9])
+    assert_refused(run(lines, *flags, flag), "rows.jsonl line 1", "another", words)
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("fewer", "list of 4 prompts"),
+        ("reordered", "list of 4 prompts"),
+        ("model", "another model"),
+        ("tokenizer", "another tokenizer"),
+        ("foreign", "another program"),
+        ("damaged", "damaged"),
+    ],
+)
+def test_another_runs_file_is_refused_and_left_untouched(run, out_dir, tmp_path, change, words):
+    file = tmp_path / "rows.jsonl"
+    run(LINES, f"--output={file}")
+    whole = file.read_bytes()
+    before = {"foreign": b"my notes", "damaged": whole.replace(b"]", b"", 1)}.get(
+        change, whole[:-9]
+    )
+    file.write_bytes(before)
+    if change == "model":
+        saved = torch.load(out_dir / "ckpt.pt")
+        saved["model"]["transformer.h.1.mlp.c_fc.weight"][0, 0] += 1
+        torch.save(saved, out_dir / "ckpt.pt")
+    if change == "tokenizer":  # in a character that no prompt has
+        itos = dict(enumerate(ALPHABET.replace("z", "Z")))
+        meta = {"itos": itos, "stoi": {character: i for i, character in itos.items()}}
+        (out_dir / "meta.pkl").write_bytes(pickle.dumps(meta))
+    lines = {"fewer": LINES[:3], "reordered": LINES[::-1]}.get(change, LINES)
+    assert_refused(run(lines, f"--output={file}"), "rows.jsonl line 1", words)
+    assert file.read_bytes() == before

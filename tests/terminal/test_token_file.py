@@ -1,0 +1,88 @@
+"""Scoring nanoGPT's val.bin."""
+
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_refused, records
+
+import sample
+from model import GPT, GPTConfig
+from nanogpt_inference.batching.passages import TokenFile
+
+IDS = np.random.default_rng(0).integers(40, size=16 * 5 + 1).astype(np.uint16)
+
+
+@pytest.fixture
+def score(cli, out_dir, tmp_path):
+    def score(data, *arguments):
+        (tmp_path / "val.bin").write_bytes(bytes(data))
+        given = [f"--out_dir={out_dir}", f"--prompts={tmp_path / 'val.bin'}", "--dtype=float32"]
+        return cli(sample, *given, "--score", *arguments)
+
+    return score
+
+
+def loss_in(line):
+    return float(re.search(r"loss (\S+)", line)[1])
+
+
+def test_the_loss_is_train_pys_and_stands_beside_the_recorded_one(score, out_dir):
+    saved = torch.load(out_dir / "ckpt.pt")
+    model = GPT(GPTConfig(**saved["model_args"])).eval()
+    model.load_state_dict(saved["model"])
+    ids = torch.from_numpy(IDS.astype(np.int64))
+    loss = model(ids[:-1].view(5, 16), ids[1:].view(5, 16))[1].detach()
+
+    _, out, err = score(IDS)
+    assert len(records(out)) == 5
+    assert loss_in(err[-1]) == pytest.approx(loss.item(), abs=2e-4)
+    assert "(the checkpoint recorded 1.0000)" in err[-1] and "far from the 1.00" in err[-2]
+
+    torch.save(saved | {"best_val_loss": loss + 0.02}, out_dir / "ckpt.pt")
+    assert not any("far from" in line for line in score(IDS)[2])
+
+
+@pytest.mark.parametrize("flags", [[], ["--overlap=5"], ["--window=7", "--overlap=6"]], ids=str)
+@pytest.mark.parametrize("length", [2, 17, 18, 75])
+def test_every_token_but_the_first_is_scored_once(score, flags, length):
+    rows = records(score(IDS[:length], *flags)[1])
+    assert [token for row in rows for token in row["tokens"]] == IDS[1:length].tolist()
+
+
+def test_it_resumes_unless_the_file_changed(score, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    loss = loss_in(score(IDS, f"--output={file}")[2][-1])
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+    assert_refused(score(IDS[::-1].copy(), f"--output={file}"), "another list")
+    err = score(IDS, f"--output={file}")[2]
+    assert any("already has 2 of its 5 rows" in line for line in err)
+    assert loss_in(err[-1]) == pytest.approx(loss, abs=2e-4)
+
+
+def test_a_file_of_gigabytes_is_not_read(tmp_path):
+    with open(tmp_path / "train.bin", "wb") as file:
+        file.write(bytes(IDS))
+        file.truncate(2**32)
+    tracemalloc.start()
+    windows = TokenFile(str(tmp_path / "train.bin")).in_windows(GPTConfig(), 1024, 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(windows) == 2**21 and peak < 1e6
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (bytes(IDS)[:-1], "not two or more uint16"),
+        (b"", "not two or more uint16"),
+        (IDS + 50, "its own data set"),
+        (IDS.astype(np.int32), "as uint16"),
+        (np.array([20240520, 1, 1], np.int32), "llm.c"),
+    ],
+    ids=["odd", "empty", "other ids", "int32", "llm.c"],
+)
+def test_another_kind_of_file_is_refused(score, data, words):
+    assert_refused(score(data), "val.bin", words)
