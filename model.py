@@ -426,9 +426,7 @@ class Batch:
         # A graph cannot raise an error, so a row whose logits overflowed records -1 instead.
         finite = logits.amax(1, keepdim=True).abs() < torch.inf
         recorded = self.last.where(finite, -1)
-        self.tokens.scatter_(
-            1, self.length[:, None], recorded
-        )  # tokens[b, length[b]] = recorded[b]
+        self.tokens.scatter_(1, self.length[:, None], recorded)  # at tokens[b, length[b]]
         self.length += 1
         self.pos += 1
 

@@ -1,4 +1,4 @@
-"""The docs' flags and links exist, and their `sh` and `python` blocks run without a GPU."""
+"""The docs' flags and links exist, and their `sh` and `python` blocks print what they show."""
 
 import dataclasses
 import os
@@ -17,25 +17,34 @@ PAGES = {
     page: page.read_text(encoding="utf-8")
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+EXAMPLE = r"(?s)```(sh|python)\n(.*?)```(?:\n\n```text\n(.*?)```)?"
 EXAMPLES = [
-    pytest.param(kind, code, id=f"{page.stem}-{i}")
+    pytest.param(*example, id=f"{page.stem}-{i}")
     for page, text in PAGES.items()
-    for i, (kind, code) in enumerate(re.findall(r"```(sh|python)\n(.*?)```", text, re.S))
+    for i, example in enumerate(re.findall(EXAMPLE, text))
 ]
 
 
-@pytest.mark.parametrize(("kind", "code"), EXAMPLES)
-def test_example(kind, code, tmp_path):
+def matches(printed, shown):
+    """Line breaks may differ, and three dots stand for anything."""
+    pattern = re.escape(" ".join(shown.split())).replace(re.escape("..."), ".*")
+    return re.fullmatch(pattern, " ".join(printed.split()))
+
+
+@pytest.mark.parametrize(("kind", "code", "shown"), EXAMPLES)
+def test_example(kind, code, shown, tmp_path):
     for file in [*ROOT.glob("*.py"), ROOT / "nanogpt_inference", ROOT / "docs"]:
         (tmp_path / file.name).symlink_to(file)
     if GPT2 != "gpt2":
         (tmp_path / "gpt2").symlink_to(GPT2)
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    env["CUDA_VISIBLE_DEVICES"] = ""  # a GPU draws other random numbers
     command = ["bash", "-eo", "pipefail"] if kind == "sh" else [sys.executable]
     done = subprocess.run(
         [*command, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True
     )
-    assert done.returncode == 0 and done.stdout.strip(), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert shown and matches(done.stdout, shown), done.stdout
 
 
 def test_the_reference_has_every_flag():

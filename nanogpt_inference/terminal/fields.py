@@ -36,6 +36,8 @@ def line_of(
     record: Record, prompt_field: str, continuation_field: str, keep: Sequence[str]
 ) -> Line:
     prompt = record.find(prompt_field)
+    if prompt is MISSING and isinstance(record, Row):
+        raise ValueError(f"its {prompt_field} cell is empty: fill it, or delete the row")
     if not isinstance(prompt, str) and not are_ids(prompt):
         others = f"; --prompt_field can name another, of {', '.join(record)[:100]}"
         holding = f'expected exactly one "{prompt_field}" field, holding a string or token ids'
@@ -43,13 +45,12 @@ def line_of(
             holding + (others if prompt is MISSING or isinstance(prompt, dict) else "")
         )
 
-    fields: dict[str, Any] = {}
-    for key, value in record.pairs:
-        name = key.strip().lower()
-        name = SAME_AS.get(name, name)
-        if name in ("id", "label", *SETTINGS) and value is not None:
-            if fields.setdefault(name, value) != value:
-                raise ValueError(f"it has two values for {name}: keep one")
+    given = {key.strip().lower(): value for key, value in record.pairs if value is not None}
+    fields = {name: value for name, value in given.items() if name in ("id", "label", *SETTINGS)}
+    overruled = []  # by our own name for the same setting
+    for alias, name in SAME_AS.items():
+        if alias in given and fields.setdefault(name, given[alias]) != given[alias]:
+            overruled.append(alias)
     continuation = record.find(continuation_field)
     if continuation is not MISSING and continuation is not None:
         fields["continuation"] = _choices(continuation) if isinstance(record, Row) else continuation
@@ -61,10 +62,10 @@ def line_of(
         if isinstance(holder, Record) and key != "id"
         for name, value in holder.pairs
     ]
-    others_ = [pair for pair in record.pairs + inner if pair[1] is not None]
-    unknown = tuple(key for key, _ in others_ if _is_an_unknown_setting(key))
-    endings = tuple(key for key, value in others_ if value is not prompt and _is_ending(key, value))
-    return Line(prompt, fields, kept, unknown, endings)
+    pairs = [pair for pair in record.pairs + inner if pair[1] is not None]
+    unknown = [key for key, _ in pairs if _is_an_unknown_setting(key)]
+    endings = [key for key, value in pairs if value is not prompt and _is_ending(key, value)]
+    return Line(prompt, fields, kept, (*unknown, *overruled), tuple(endings))
 
 
 def _choices(cell: str) -> str | list[str]:

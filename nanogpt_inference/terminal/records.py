@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 DELIMITERS = ",;\t|"
 TITLE_ROWS = 20  # that may stand above a table's header
@@ -84,19 +84,23 @@ def from_json_array(name: str, text: str, field: str) -> Iterator[tuple[str, Rec
         yield place, Record([(field, item)]) if isinstance(item, str) else item
 
 
-def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
-    return csv.reader(io.StringIO(text), delimiter=delimiter, strict=strict)
+class Header(NamedTuple):
+    delimiter: str
+    above: int  # rows before it
+    spaced: bool  # a space follows each delimiter, and is no part of the cell
 
 
-def find_header(text: str, field: str, delimiters: str, rows: int) -> tuple[str, int] | None:
-    """The delimiter, and the number of rows above the first one that has this column."""
+def find_header(text: str, field: str, delimiters: str, rows: int) -> Header | None:
+    """The first row that has this column."""
     found = []
     for delimiter in delimiters:
-        for above, cells in enumerate(islice(_reader(text[:100_000], delimiter), rows)):
+        reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter)
+        for above, cells in enumerate(islice(reader, rows)):
             if field.lower() in [cell.strip().lower() for cell in cells]:
-                found.append((delimiter, above))
+                spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+                found.append(Header(delimiter, above, spaced))
                 break
-    return min(found, key=lambda header: header[1], default=None)
+    return min(found, key=lambda header: header.above, default=None)
 
 
 def from_table(name: str, text: str, field: str, tabs: bool) -> list[tuple[str, Record]]:
@@ -108,11 +112,12 @@ def from_table(name: str, text: str, field: str, tabs: bool) -> list[tuple[str, 
             f'{name} has no header with a "{field}" column, and begins with {first_line!r}: '
             "name one with --prompt_field, or for one prompt a line, end the file's name in .txt"
         )
-    delimiter, above = header
     limit = csv.field_size_limit(len(text) + 1)
-    reader = _reader(text, delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+    )
     try:
-        skipped = [cells for cells in islice(reader, above) if "".join(cells).strip()]
+        skipped = [cells for cells in islice(reader, header.above) if "".join(cells).strip()]
         if skipped:
             warnings.warn(f"{name}: skipping what stands above the header", stacklevel=1)
         return list(_rows(name, reader))

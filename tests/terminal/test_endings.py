@@ -9,9 +9,11 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, records, scripted_checkpoint
+import torch
+from helpers import ROOT, records, scripted_checkpoint, tiny_model
 
 import sample
+from nanogpt_inference import load
 from nanogpt_inference.terminal import command
 from nanogpt_inference.terminal.output import SEPARATOR
 
@@ -137,6 +139,28 @@ def test_two_ranks_write_what_one_does_and_take_start(cli, out_dir):
     ]
     alone = cli(sample, *arguments)[1]
     assert torchrun(*arguments).stdout == alone and len(set(alone.split(SEPARATOR))) == 10
+
+
+def test_two_ranks_share_starts_and_go_on_from_half_a_file(cli, out_dir, tmp_path):
+    saved = torch.load(out_dir / "ckpt.pt")
+    saved["model_args"]["block_size"] = 200
+    saved["model"] = tiny_model(device="cpu", **saved["model_args"]).state_dict()
+    torch.save(saved, out_dir / "ckpt.pt")
+    prompts = ["abc"[i % 3] * 150 + "defgh"[i % 5] * (1 + i // 15) for i in range(45)]
+    (tmp_path / "p.txt").write_text("\n".join(prompts))
+    options = {"num_samples": 2, "max_new_tokens": 6, "temperature": 3, "seed": 1}
+    arguments = [f"--{name}={value}" for name, value in options.items()]
+    arguments += [f"--out_dir={out_dir}", f"--prompts={tmp_path / 'p.txt'}", "--dtype=float32"]
+    arguments.append("--device=cpu")
+    rows = tmp_path / "rows.jsonl"
+    assert cli(sample, *arguments, f"--output={rows}")[0] == 0
+    rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:31]))
+    assert torchrun(*arguments, f"--output={rows}", "--batch_size=8").returncode == 0
+
+    gpt = load(out_dir, device="cpu", dtype="float32")
+    assert all(gpt._job(prompts, dict(options))._starts)
+    alone = [made.tokens for prompt in prompts for made in gpt.generate(prompt, **options)]
+    assert [row["tokens"] for row in records(rows.read_text())] == alone
 
 
 def test_two_ranks_go_on_after_sigkill(cli, out_dir, tmp_path):

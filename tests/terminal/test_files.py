@@ -71,7 +71,8 @@ def test_other_samplers_names_for_settings(run):
     line = {"prompt": "ab", "max_tokens": 7, "repetition_penalty": 9, "temperature": "0"}
     flags = ["--max_new_tokens=7", "--repetition_penalty=9", "--temperature=0"]
     assert run([line], "--per_prompt")[1] == run([{"prompt": "ab"}], *flags)[1]
-    assert_refused(run([line | {"max_new_tokens": 3}], "--per_prompt"), "line 1", "two values")
+    _, out, err = run([line | {"max_new_tokens": 3}], "--per_prompt")
+    assert len(records(out)[0]["tokens"]) == 3 and "ignoring the prompts' max_tokens" in err[0]
 
 
 @pytest.mark.parametrize(

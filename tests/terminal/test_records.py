@@ -67,6 +67,11 @@ def test_a_txt_file_has_one_prompt_a_line_whatever_it_looks_like(tmp_path):
     assert [line.prompt for line in read(tmp_path, "p.txt", text)] == ["id,prompt", "1,a"]
 
 
+def test_a_space_after_a_delimiter_is_kept_unless_the_header_has_one_too(tmp_path):
+    assert read(tmp_path, "p.csv", 'id, prompt\n1, "a, b"\n')[0].prompt == "a, b"
+    assert read(tmp_path, "p.csv", "id,prompt\n1, a\n")[0].prompt == " a"
+
+
 def test_a_table_holds_choices_as_json_and_a_long_cell(tmp_path):
     text = f'prompt,continuation\n{"a" * 200_000},"[""b"", ""c""]"\n'
     (line,) = read(tmp_path, "p.csv", text)
@@ -81,7 +86,7 @@ def test_a_table_holds_choices_as_json_and_a_long_cell(tmp_path):
         ("p.csv", 'prompt,id\n"a,1\nb,2', "not valid CSV"),
         ("p.csv", "prompt,id\na,1\nprompt,id\nb,2", "line 3 repeats the header"),
         ("p.csv", "prompt,prompt\na,b", "exactly one"),
-        ("p.csv", "id,prompt\n1,", "line 2: expected"),
+        ("p.csv", "id,prompt\n1,", "line 2: its prompt cell is empty"),
         ("p.csv", "prompt\n", "no prompts"),
         ("p.json", '[{"prompt": "a"},', "one JSON array"),
         ("p.json", '[{"prompt": "a"}, 7]', "record 2"),
