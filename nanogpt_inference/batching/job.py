@@ -84,8 +84,8 @@ class Job:
             which = some_of([self.names[i] for i in cropped])
             message = f"{which}: over {self.window} tokens, so only the end is used"
             if self.request.window is None and self.window > 1:
-                # Some models, such as distilgpt2, never trained their last position.
-                message += f" (if samples come out empty, try `window`={self.window - 1})"
+                # Some models, such as distilgpt2, predict end-of-text at their last few positions.
+                message += f" (if samples are empty, try `window`={self.window - 1} or a bit less)"
             warnings.warn(message, stacklevel=3)
 
     def _check_request(self) -> None:
