@@ -278,6 +278,7 @@ class GPT(nn.Module):
     # These are no part of the lesson. Their code is at the end of the file.
 
     centre = torch.tensor(0.0, device="cpu")  # what `for_inference` took out of wte
+    int8: GPT | None = None  # the same weights in 8 bits, for the fused engine
 
     def for_inference(self, device: str | torch.device, dtype: torch.dtype) -> GPT:
         return _prepare_for_inference(self, torch.device(device), dtype)
@@ -458,6 +459,9 @@ class Engine:
     prefill: Callable[[GPT, Tensor, Tensor, Cache | None], Tensor] = GPT.prefill
     decode: Callable[[GPT, Tensor, Tensor, Cache], Tensor] = GPT.decode
 
+    def new_cache(self, decoder: Decoder, rows: int, length: int) -> Cache:
+        return decoder.model.new_cache(rows, length)
+
 
 class Decoder:
     """Generates text with one engine. Keep it: it owns the cache, and the graphs that use it."""
@@ -608,7 +612,7 @@ class Decoder:
             capacity = round_up(length, 8)
             self.batch = Batch(rows, capacity, self.device)
             if self.engine.cache:
-                self.cache = self.model.new_cache(rows, capacity)
+                self.cache = self.engine.new_cache(self, rows, capacity)
 
     def release(self) -> None:
         """Free the batch and the cache, and with them the graphs that point there."""

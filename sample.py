@@ -81,7 +81,7 @@ class Settings:
     batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 1,024")
     seed: int | None = setting(1337, "decides the random numbers; None takes a new one")
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first there is")
-    dtype: str = setting("auto", "float16, bfloat16 or float32; auto: float16 weights")
+    dtype: str = setting("auto", "float16, bfloat16, float32 or int8; auto: float16 weights")
     engine: str = setting("auto", f"{', '.join(ENGINES)}; auto takes the fastest")
     compile: bool = setting(False, "use torch.compile, on another engine than fused")
     repetition_penalty: float = setting(1.0, "above 1, tokens in the text become less likely")

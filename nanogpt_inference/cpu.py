@@ -59,7 +59,7 @@ def use_half_weights(model: GPT, store: bool = True) -> None:
     if device_of(model).type != "cpu" or dtype_of(model) != torch.float32:
         return
     use_onednn(model)
-    for layer in _matrices(model):
+    for layer in matrices(model):
         weight = layer.weight
         low, high = weight.data.aminmax()
         size = max(-low, high)
@@ -71,7 +71,7 @@ def use_half_weights(model: GPT, store: bool = True) -> None:
                     rows.copy_(rows.half())
 
 
-def _matrices(model: GPT) -> list[nn.Linear]:
+def matrices(model: nn.Module) -> list[nn.Linear]:
     return [module for module in model.modules() if isinstance(module, nn.Linear)]
 
 
@@ -79,7 +79,9 @@ def remarks(model: GPT) -> list[str]:
     """For a command's last line: how a CPU model's matrices are stored."""
     if device_of(model).type != "cpu" or dtype_of(model) != torch.float32:
         return []
-    layers = _matrices(model)
+    if model.int8:
+        return ["int8 weights"]
+    layers = matrices(model)
     half = sum(layer.weight.dtype == torch.float16 for layer in layers)
     if half == 0:
         return ["float32 weights"]

@@ -27,12 +27,15 @@ def fused_engine() -> Engine:
 
 def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
     """An engine and its name. "auto" takes the fastest that can run, and warns if it steps down."""
+    if name == "auto" and model.int8:
+        name = "fused"
     if name == "auto":
         name, engine = _fastest(model, compile)
     elif name not in table():
         raise ValueError(f"unknown engine {name!r}: choose from {', '.join(table())}")
     elif why := _obstacle(name, model, compile, by_name=True):
-        raise Unavailable(f"engine {name} {why}; choose another")
+        remedy = "choose another `dtype`" if model.int8 else "choose another"
+        raise Unavailable(f"engine {name} {why}; {remedy}")
     else:
         engine = _engine(name, model)
     if compile:
@@ -78,6 +81,8 @@ def _compiled(engine: Engine, device: torch.device) -> Engine:
 
 
 def _obstacle(name: str, model: GPT, compile: bool, by_name: bool) -> str | None:
+    if model.int8 and name != "fused":
+        return "cannot run int8, as only fused can"
     if name in ("baseline", "kv_cache"):
         return None
     kind = device_of(model).type

@@ -96,7 +96,7 @@ def plain_greedy(model, prompt, n, stride=1):
 
 def with_logits(model, engine, prompts, n, sampling, rows):
     """The tokens of a run, and for its first `rows` rows the logits (rows, n, V) behind them."""
-    log = model.lm_head.weight.new_zeros(rows, n, model.config.vocab_size)
+    log = model.transformer.wpe.weight.new_zeros(rows, n, model.config.vocab_size)
     lengths = torch.tensor([len(p) for p in prompts[:rows]], device=log.device)
     index = torch.arange(rows, device=log.device)
 

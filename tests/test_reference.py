@@ -71,6 +71,20 @@ def test_half_precision_divergence(reference, name, dtype, limit, lengths, recor
     assert divergence <= limit
 
 
+@pytest.mark.parametrize(
+    "lengths",
+    [[9], [825], [825, 2, 130, 9, 500], [825, 2] + [40] * 28, [825, 2] + [40] * 298]
+    if CUDA
+    else [[9, 130]],
+    ids=lambda lengths: f"{len(lengths)}x{lengths[0]}",
+)
+def test_int8_divergence(reference, lengths, record_property):
+    ours, theirs = log_probabilities(reference, CACHED[-1], "int8", lengths, 200 if CUDA else 40)
+    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
+    record_property("mean_kl", divergence)
+    assert 1e-4 < divergence <= 3e-3
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     ("name", "lengths", "runs"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.backends.torch_form import TorchBackend, UncachedBackend
-from nanogpt_inference.model import GPT, Decoder, Engine
+from nanogpt_inference.model import GPT, Cache, Decoder, Engine
 
 PARTS = ("prefill", "decode", "sampler")
 
@@ -18,6 +18,17 @@ class FusedEngine(Engine):
     backend: Callable[[Decoder, GPT], Backend]
     original: Callable[[], Engine]  # the engine before anyone replaced a part of it
 
+    @property
+    def replaced(self) -> set[str]:
+        original = self.original()
+        return {part for part in PARTS if getattr(self, part) is not getattr(original, part)}
+
+    def new_cache(self, decoder: Decoder, rows: int, length: int) -> Cache:
+        if self.replaced - {"sampler"}:  # a user's own pass expects the plain cache
+            return super().new_cache(decoder, rows, length)
+        form = self.backend(decoder, decoder.model).cache_form
+        return list(form.zeros(rows, min(length, decoder.model.config.block_size), decoder.device))
+
 
 def backend_for(decoder: Decoder, model: GPT | None = None) -> Backend:
     """For the decoder's engine. `model` is a view of the decoder's, if not that itself."""
@@ -28,8 +39,7 @@ def backend_for(decoder: Decoder, model: GPT | None = None) -> Backend:
     if not isinstance(engine, FusedEngine):
         return TorchBackend(decoder, model)
     fused = engine.backend(decoder, model)
-    original = engine.original()
-    replaced = {part for part in PARTS if getattr(engine, part) is not getattr(original, part)}
+    replaced = engine.replaced
     if not replaced:
         return fused
     if "prefill" in replaced:
@@ -44,10 +54,12 @@ class PartlyFused:
         prefill, decode, sampler = (plain if part in replaced else fused for part in PARTS)
         self.device = plain.device
         self.dtype = plain.dtype
-        self.traits = fused.traits if replaced == {"sampler"} else plain.traits  # as to sharing
-        self.cached_layers = plain.cached_layers
+        passes = fused if replaced == {"sampler"} else plain
+        self.traits = passes.traits  # as to sharing
+        self.cache_form = passes.cache_form
         self.runs_ahead = plain.runs_ahead
         self.run = plain.run  # a fused step is rehearsed, which a user's code would not expect
+        self.prepare = plain.prepare
 
         self.extend = prefill.extend
         self.head = prefill.head

@@ -1,7 +1,7 @@
 """The back end for the fused engine's Triton kernels."""
 
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
-from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters
-from nanogpt_inference.backends.torch_form import TorchBackend
+from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters, cache_form
+from nanogpt_inference.backends.torch_form import GRAPH_SIZES, SMALL_BATCH, TorchBackend
 from nanogpt_inference.kernels import forward, sampler, tiles
-from nanogpt_inference.kernels.launch import compile_together
+from nanogpt_inference.kernels.compiling import compile_later, compile_together
 from nanogpt_inference.kernels.operands import Packed, RowFields, Sharing
 from nanogpt_inference.model import GPT, Decoder, Sampling, generating
 
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
+PACKED_VARIANTS = (1024, 256, 128, 64)  # the other sizes take the same kernels as these
 LEAST_SAVING = 4096  # sharing adds a kernel to each layer, which fewer tokens would not pay for
 
 
@@ -38,17 +39,16 @@ class GpuBackend(TorchBackend):
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
         self.traits = self.traits._replace(least_saving=LEAST_SAVING)
+        self.cache_form = cache_form(model, int8=model.int8 is not None)
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         if cache is not None and wanted is None and self.engine.graphs:
             self._replay_fill(tokens, cache)
             return None
-        with generating(self.device):
-            return self._forward(tokens, cache, wanted)
-
-    def _forward(self, t: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         layers = None if cache is None else list(cache)
-        return forward.packed(self.model, t.ids, t.row, t.pos, layers, wanted, t.sharing)
+        ids, pos, row, _, sharing = tokens
+        with generating(self.device):
+            return forward.packed(self.model, ids, row, pos, layers, wanted, sharing)
 
     @cached_property
     @torch.inference_mode(False)
@@ -64,16 +64,19 @@ class GpuBackend(TorchBackend):
             fields += [sharing.start, sharing.shared, sharing.slot]
         n = len(tokens.ids)
         size = min(size for size in (*PACKED_SIZES, self._inputs.size(1)) if size >= n)
-        ids, pos, row, start, shared, slot = self._inputs[:, :size]
         self._inputs[: len(fields), :n] = torch.stack(fields)
         self._inputs[:, n:size] = 0
-        row[n:] = -1  # padding is not cached
-        padded_sharing = Sharing(sharing.cache, start, shared, slot) if sharing else None
+        self._inputs[2, n:size] = -1  # padding has no row, and is not cached
 
         def fill(size: int, cache_address: int, shares: bool) -> None:
-            self._forward(Packed(ids, pos, row, tokens.lengths, padded_sharing), cache, None)
+            self._fill_from_inputs(size, cache, sharing.cache if sharing else None)
 
         self.run(fill, size, cache.data_ptr(), sharing is not None)  # these tell the graphs apart
+
+    def _fill_from_inputs(self, size: int, cache: Tensor, starts: Tensor | None) -> None:
+        ids, pos, row, start, shared, slot = self._inputs[:, :size]
+        sharing = None if starts is None else Sharing(starts, start, shared, slot)
+        forward.packed(self.model, ids, row, pos, list(cache), None, sharing)
 
     def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
         sharing = None
@@ -98,7 +101,21 @@ class GpuBackend(TorchBackend):
         """Attention picks its tiles by the width, so that must not depend on an earlier job."""
         return tiles.SHORT if limit <= tiles.SHORT else self.model.config.block_size
 
-    def prepare(self, step: Callable[[], Any]) -> None:
+    def prepare(
+        self, step: Callable[[int], None], rows: int, cache: Tensor, starts: Tensor | None
+    ) -> None:
+        """As a job ends, its batch shrinks through sizes that each have kernels of their own."""
+        if self.device.type != "cuda" or not self.engine.graphs or rows <= SMALL_BATCH:
+            return
+        with generating(self.device):
+            compile_later(partial(step, rows))
+            for size in PACKED_VARIANTS:
+                compile_later(partial(self._fill_from_inputs, size, cache, starts))
+            for size in reversed(GRAPH_SIZES):
+                if size < rows:
+                    compile_later(partial(step, size))
+
+    def compile(self, step: Callable[[], Any]) -> None:
         if self.device.type == "cuda":  # Triton's interpreter compiles nothing
             with generating(self.device):
                 compile_together(step)

@@ -1,6 +1,6 @@
 """All that the scheduler and the scorer know of a machine.
 
-A cache here is one tensor (layers, 2, B, H, S, D).
+A cache here is one tensor (layers, 2, B, H, S, D), unless its `CacheForm` says otherwise.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.kernels.operands import Packed, RowFields
-from nanogpt_inference.model import Sampling
+from nanogpt_inference.model import GPT, Sampling, dtype_of, round_up
 
 PREFILL_TOKENS = 16384  # in one call of `extend`, which bounds the memory for activations
 
@@ -44,6 +44,33 @@ CPU_TRAITS = Traits(
 )
 
 
+class CacheForm(NamedTuple):
+    """How a back end stores its cache. Others only copy its slots, whatever they hold."""
+
+    layers: int  # 0 if it keeps no cache
+    parts: int  # 2 if keys and values lie apart
+    heads: int
+    slot: int  # elements
+    dtype: torch.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * self.parts * self.heads * self.slot * self.dtype.itemsize
+
+    def zeros(self, rows: int, slots: int, device: torch.device) -> Tensor:
+        shape = (self.layers, self.parts, rows, self.heads, slots, self.slot)
+        return torch.zeros(shape, dtype=self.dtype, device=device)
+
+
+def cache_form(model: GPT, int8: bool = False) -> CacheForm:
+    """As `GPT.new_cache` makes it, or in 8 bits as kernels/slots.py describes."""
+    config = model.config
+    D = config.n_embd // config.n_head
+    if int8:
+        return CacheForm(config.n_layer, 1, config.n_head, 2 * round_up(D, 8) + 8, torch.int8)
+    return CacheForm(config.n_layer, 2, config.n_head, D, dtype_of(model))
+
+
 class Filters(NamedTuple):
     """What a sampler must know of a job in Python, and so what a graph freezes."""
 
@@ -55,7 +82,7 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations, whatever the weights are stored in
     traits: Traits
-    cached_layers: int  # 0 if it keeps no cache
+    cache_form: CacheForm
     runs_ahead: bool  # steps are only queued, so the host can work while they run
 
     # The model
@@ -96,6 +123,11 @@ class Backend(Protocol):
 
     def width_for(self, longest: int, limit: int) -> int:
         """How many slots `decode` should see. No row of this job will need over `limit`."""
+
+    def prepare(
+        self, step: Callable[[int], None], rows: int, cache: Tensor, starts: Tensor | None
+    ) -> None:
+        """Begin to compile for a job of so many rows, while none is in use. `step(n)` decodes n."""
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         """Take a step that is made of the calls above. It may be compiled first, and replayed."""

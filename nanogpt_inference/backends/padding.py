@@ -6,19 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.interface import PREFILL_TOKENS
-from nanogpt_inference.model import GPT, dtype_of
+from nanogpt_inference.backends.interface import PREFILL_TOKENS, cache_form
+from nanogpt_inference.model import GPT
 
 SCRATCH_BYTES = 2**28  # for keys and values on their way to the cache
 
 
-def cached_token_bytes(model: GPT) -> int:
-    return 2 * model.config.n_layer * model.config.n_embd * dtype_of(model).itemsize
-
-
 def scratch_tokens(model: GPT) -> int:
     """How many tokens' keys and values may be on their way to the cache."""
-    return max(1, min(PREFILL_TOKENS, SCRATCH_BYTES // cached_token_bytes(model)))
+    return max(1, min(PREFILL_TOKENS, SCRATCH_BYTES // cache_form(model).token_bytes))
 
 
 def groups(lengths: np.ndarray, budget: int, device: torch.device) -> Iterator[np.ndarray]:

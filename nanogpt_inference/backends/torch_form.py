@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends import padding
-from nanogpt_inference.backends.interface import CPU_TRAITS, GPU_TRAITS, Filters
+from nanogpt_inference.backends.interface import CPU_TRAITS, GPU_TRAITS, Filters, cache_form
 from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.kernels.operands import Packed, RowFields
 from nanogpt_inference.model import (
@@ -36,7 +36,7 @@ class TorchBackend:
         self.device = device_of(model)
         self.dtype = dtype_of(model)
         self.traits = GPU_TRAITS if self.device.type == "cuda" else CPU_TRAITS
-        self.cached_layers = model.config.n_layer
+        self.cache_form = cache_form(model)
         self.runs_ahead = self.engine.graphs
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
@@ -130,18 +130,23 @@ class TorchBackend:
     def width_for(self, longest: int, limit: int) -> int:
         return self.decoder.decode_width(longest)
 
+    def prepare(
+        self, step: Callable[[int], None], rows: int, cache: Tensor, starts: Tensor | None
+    ) -> None:
+        """torch's kernels are ready."""
+
     def run(self, step: Callable[..., None], *args: Any) -> None:
         if not self.engine.graphs or (step.__name__, *args) in self.decoder.graphs:
             return self.decoder.run(step, *args)
         if self.device.type == "cuda":  # what is queued already is no part of getting ready
             torch.cuda.current_stream(self.device).synchronize()
         began_at = time.perf_counter()
-        self.prepare(lambda: step(*args))
+        self.compile(lambda: step(*args))
         self.decoder.run(step, *args)
         self.decoder.setup_seconds += time.perf_counter() - began_at
 
-    def prepare(self, step: Callable[[], Any]) -> None:
-        """Compile what a step needs, before it first runs. torch's kernels are ready."""
+    def compile(self, step: Callable[[], Any]) -> None:
+        """Compile what a step needs, before it first runs."""
 
 
 class UncachedBackend(TorchBackend):
@@ -149,7 +154,7 @@ class UncachedBackend(TorchBackend):
 
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
-        self.cached_layers = 0
+        self.cache_form = self.cache_form._replace(layers=0)
 
     def _fill(self, tokens: Packed, cache: Tensor) -> None:
         pass

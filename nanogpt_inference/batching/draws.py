@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nanogpt_inference import int8
 from nanogpt_inference.cpu import Linear
 from nanogpt_inference.kernels.operands import RowFields
 from nanogpt_inference.model import GPT, dtype_of
@@ -69,6 +70,8 @@ def with_shift_column(model: GPT, view: GPT | None) -> GPT:
         view.config = replace(model.config, vocab_size=V + SHIFT_COLUMNS, n_tokens=None)
         view.lm_head = Linear(C, V + SHIFT_COLUMNS, bias=False, device="meta")
         view.lm_head.weight = nn.Parameter(weight.new_empty(V + SHIFT_COLUMNS, C))
+        if model.int8:
+            vars(view)["int8"] = int8.with_the_head_of(model.int8, view)
     view.lm_head.weight.data[:V] = weight
     # Where the weights are narrower than the activations, a second row holds what rounding lost.
     centre = model.centre.to(weight.device, dtype_of(model))

@@ -14,7 +14,6 @@ from nanogpt_inference.batching import memory
 from nanogpt_inference.batching.passes import StartsOf, packed, packs, widened
 from nanogpt_inference.batching.starts import Start
 from nanogpt_inference.kernels.operands import Packed
-from nanogpt_inference.model import GPT
 
 NEVER = 2**62
 
@@ -25,10 +24,9 @@ class HeldStarts:
     To use it: `unpin`, then `hold` each start that is wanted, then run what `passes` gives.
     """
 
-    def __init__(self, model: GPT, backend: Backend, size: int, capacity: int) -> None:
+    def __init__(self, backend: Backend, size: int, capacity: int) -> None:
         self.device = backend.device
-        shape = memory.cache_shape(model, backend, size, capacity)
-        self.cache = torch.empty(shape, dtype=backend.dtype, device=self.device)
+        self.cache = backend.cache_form.zeros(size, capacity, self.device)
         self.tokens = torch.zeros(size, capacity, dtype=torch.long, device=self.device)
         self.size = size
         self.capacity = capacity

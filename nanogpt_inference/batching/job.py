@@ -128,7 +128,7 @@ class Job:
         # Both are counted in prefilled tokens, and a cached step costs about as much as 8.
         sliding = int(slid.sum()) * self.window
         other = (lengths - new + 8 * (new - slid)).sum()
-        if not backend.cached_layers or sliding < 3 * other:
+        if not backend.cache_form.layers or sliding < 3 * other:
             return
         token_seconds = 2 * self.decoder.model.get_num_params() / backend.traits.flops
         step_seconds = token_seconds * self.window * self.batch_size

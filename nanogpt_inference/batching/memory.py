@@ -26,14 +26,9 @@ def capacity_for(model: GPT, backend: Backend, length: int) -> int:
     return min(round_up(length, backend.traits.slot_multiple), model.config.block_size)
 
 
-def cache_shape(model: GPT, backend: Backend, rows: int, slots: int) -> tuple[int, ...]:
-    H = model.config.n_head
-    return backend.cached_layers, 2, rows, H, slots, model.config.n_embd // H
-
-
-def slot_bytes(model: GPT, backend: Backend) -> int:
+def slot_bytes(backend: Backend) -> int:
     """For one cached token, with its id."""
-    return 2 * backend.cached_layers * model.config.n_embd * backend.dtype.itemsize + 8
+    return backend.cache_form.token_bytes + 8
 
 
 def usable_bytes(decoder: Decoder) -> float:
@@ -52,7 +47,7 @@ def rows_that_fit(decoder: Decoder, length: int, free: float | None = None) -> i
     free = usable_bytes(decoder) if free is None else free
 
     # In bytes:
-    slot = slot_bytes(model, backend)
+    slot = slot_bytes(backend)
     token_in_a_pass = 16 * model.config.n_embd * backend.dtype.itemsize  # activations in one block
     sampling = 32 * model.config.vocab_size  # the sampler copies the logits
     row = sampling + capacity * slot

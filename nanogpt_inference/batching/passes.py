@@ -63,4 +63,4 @@ def packed(
 
 def widened(cache: Tensor) -> Tensor:
     """A view for copying slots, which is faster with wider elements."""
-    return cache.view(torch.int64) if cache.size(-1) % 4 == 0 else cache
+    return cache.view(torch.int64) if cache.size(-1) * cache.itemsize % 8 == 0 else cache

@@ -92,7 +92,7 @@ def plan_job(
     longest_own = int(np.where(slides, window, lengths - shared).max())
 
     start_slots = memory.capacity_for(model, backend, int(shared.max()))
-    start_bytes = start_slots * memory.slot_bytes(model, backend)
+    start_bytes = start_slots * memory.slot_bytes(backend)
     free = memory.usable_bytes(decoder)
 
     def starts_needed(rows: int) -> int:

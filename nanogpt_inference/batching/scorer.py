@@ -61,12 +61,12 @@ class Scorer:
         model = self.decoder.model
         traits = self.backend.traits
         if not starts:
-            return HeldStarts(model, self.backend, 0, 0)
+            return HeldStarts(self.backend, 0, 0)
         slots = memory.capacity_for(model, self.backend, max(start.length for start in starts))
         budget = min(traits.start_bytes, memory.free_memory(self.device) / 2)
-        fit = int(budget // (slots * memory.slot_bytes(model, self.backend)))
+        fit = int(budget // (slots * memory.slot_bytes(self.backend)))
         useful = most_at_once(starts, span=traits.batch_size)
-        return HeldStarts(model, self.backend, max(depth_of(starts), min(fit, useful)), slots)
+        return HeldStarts(self.backend, max(depth_of(starts), min(fit, useful)), slots)
 
     def run(self, windows: Sequence[Window]) -> list[Judged]:
         """For each window, its scored tokens."""

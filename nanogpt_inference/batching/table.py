@@ -3,6 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -43,9 +44,8 @@ class Table:
         self.backend = backend_for(decoder)
         self.device = self.backend.device
         self.rows = Rows(room.rows, room.tokens, self.device, room.top_logprobs)
-        shape = memory.cache_shape(self.model, self.backend, room.rows, room.slots)
-        self.cache = torch.zeros(shape, dtype=self.backend.dtype, device=self.device)
-        self.starts = HeldStarts(self.model, self.backend, room.starts, room.start_slots)
+        self.cache = self.backend.cache_form.zeros(room.rows, room.slots, self.device)
+        self.starts = HeldStarts(self.backend, room.starts, room.start_slots)
         self.bias = self.rows.floats.new_zeros(self.model.config.vocab_size)
         self.written = np.zeros(room.rows, np.int64)  # how many slots of each row have been used
         self.view_size = (0, 0)
@@ -54,6 +54,7 @@ class Table:
         # With a repetition penalty, steps run on a view of the model that has more logits.
         self.shifted_model: GPT | None = None
         self.shifted_backend = self.backend
+        self.prepared: set[tuple[int, Mode]] = set()
 
     def reset(
         self, decoder: Decoder, user: object, requests: Sequence[Request], plan: Plan
@@ -83,6 +84,17 @@ class Table:
             self.shifted_model = draws.with_shift_column(self.model, self.shifted_model)
             self.shifted_backend = backend_for(decoder, self.shifted_model)
         self.stepper = self.shifted_backend if self.mode.penalty else self.backend
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Let the back end compile while the job runs. Once is enough for jobs that are alike."""
+        width = self._width(self.plan.longest_own)
+        kind_of_job = (width, self.mode)
+        if kind_of_job not in self.prepared:
+            self.prepared.add(kind_of_job)
+            step = partial(self._decode_rows, width=width, mode=self.mode)
+            starts = self.starts.cache if self.mode.sharing else None
+            self.stepper.prepare(step, self.plan.batch_size, self.cache, starts)
 
     # ---- The cache ----
 
@@ -135,8 +147,10 @@ class Table:
     # ---- Steps, each of which adds a token to the first `n` rows ----
 
     def decode(self, n: int, longest: int) -> None:
-        width = min(self.backend.width_for(longest, self.plan.longest_own), self.room.slots)
-        self.stepper.run(self._decode_rows, n, width, self.mode)
+        self.stepper.run(self._decode_rows, n, self._width(longest), self.mode)
+
+    def _width(self, longest: int) -> int:
+        return min(self.backend.width_for(longest, self.plan.longest_own), self.room.slots)
 
     def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
         if self.view_size != (n, width):  # a CPU would feel the time of making these at each step

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanogpt_inference.backends.interface import cache_form
 from nanogpt_inference.cpu import Linear
-from nanogpt_inference.model import GPT, dtype_of
+from nanogpt_inference.model import GPT, device_of
 
 
 def device_name(device: torch.device) -> str:
@@ -47,10 +48,14 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
 
 def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: int) -> float:
     """What a step must read: each weight, and the cache that is live on average."""
-    c = model.config
-    weights = sum(p.nbytes for p in model.parameters()) - model.transformer.wpe.weight.nbytes
+    read = model.int8 or model
+    unread = [model.transformer.wpe.weight]
+    if read.lm_head.weight is not model.transformer.wte.weight:
+        unread.append(model.transformer.wte.weight)
+    weights = sum(p.nbytes for p in read.parameters()) - sum(p.nbytes for p in unread)
+    form = cache_form(model, int8=model.int8 is not None and device_of(model).type == "cuda")
     live_tokens = batch_size * (prompt_length + max_new_tokens / 2)
-    return weights + live_tokens * 2 * c.n_layer * c.n_embd * dtype_of(model).itemsize
+    return weights + live_tokens * form.token_bytes
 
 
 def step_us(model: GPT, batch_size: int, setup: dict[str, Any]) -> float:

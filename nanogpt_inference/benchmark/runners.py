@@ -19,6 +19,8 @@ PEERS = ("compiled", "transformers", "transformers_static")
 def make_runner(name: str, model: GPT, rows: int, length: int) -> Runner:
     if name in PEERS:
         torch.compiler.reset()  # so that each row compiles for its own shape, as a user's run does
+        if model.int8:
+            raise engines.Unavailable(f"{name} cannot run int8, as only fused can")
     if name.startswith("transformers"):
         return _transformers(model, length if name == "transformers_static" else None)
     compiled = name == "compiled"

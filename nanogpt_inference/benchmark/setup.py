@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from nanogpt_inference import cpu, engines
+from nanogpt_inference import cpu, engines, int8
 from nanogpt_inference.benchmark import floor
 from nanogpt_inference.benchmark.runners import PEERS
 from nanogpt_inference.loading import checkpoint
@@ -59,7 +59,7 @@ def load_model(s: Settings) -> GPT:
     torch.manual_seed(0)
     with device:
         model = GPT(GPTConfig(1024, 50257, *SIZES[s.init_from], gelu="tanh"))
-    cpu.use_onednn(model.for_inference(device, dtype))
+    checkpoint.prepare(model, device, dtype, s.dtype)
     return model
 
 
@@ -90,7 +90,8 @@ def greedy_tokens_agree(model: GPT, prompts: Tensor, tokens: Tensor) -> bool:
         text = torch.cat([prompts[row], tokens[row]]).to(device_of(model))[None]
         logits = model(text[:, :-1], text[:, 1:])[0][0, -tokens.size(1) :, : model.config.n_tokens]
         shortfall = logits.amax(1) - logits.gather(1, text[0, -tokens.size(1) :, None])[:, 0]
-        rounding = max(4 * torch.finfo(logits.dtype).eps, 2e-5) * logits.abs().amax(1)
+        precision = 1 / 127 if model.int8 else torch.finfo(logits.dtype).eps
+        rounding = max(4 * precision, 2e-5) * logits.abs().amax(1)
         if not (shortfall <= rounding).all():
             return False
     return True
@@ -108,7 +109,7 @@ def describe(model: GPT, s: Settings) -> dict[str, Any]:
         "device_name": floor.device_name(device),
         "model": Path(s.out_dir if s.init_from == "resume" else s.init_from).name,
         "random_weights": s.random_weights,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": int8.dtype_name(model),
         "half_weights": s.dtype == "auto" and device.type == "cpu",
         "versions": versions,
         "workload": workload | {"temperature": 1.0},

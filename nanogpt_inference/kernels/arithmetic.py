@@ -6,6 +6,35 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 
 LOG2_E = constexpr(1.4426950408889634)  # exp(x) is exp2(x * LOG2_E), and exp2 is one instruction
+INTERPRETED = constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def widen(x: Value) -> Value:
+    """int8 as float16. A float stays as it is.
+
+    A plain cast is slow, so this does four at a time. The float16 with the high byte 0x64 and the
+    low byte b is 1024 + b. So add 128 to each code, put 0x64 above it, and subtract 1152.
+    """
+    if x.dtype == tl.int8:
+        if INTERPRETED:
+            x = x.to(tl.float16)
+        else:
+            x = tl.inline_asm_elementwise(
+                """{ .reg .b32 raised, offset;
+                xor.b32 raised, $2, 0x80808080;
+                prmt.b32 $0, raised, 0x64646464, 0x4140;
+                prmt.b32 $1, raised, 0x64646464, 0x4342;
+                mov.b32 offset, 0x64806480;
+                sub.f16x2 $0, $0, offset;
+                sub.f16x2 $1, $1, offset; }""",
+                "=r,=r,r",
+                [x],
+                tl.float16,
+                is_pure=True,
+                pack=4,
+            )
+    return x
 
 
 @triton.jit

@@ -13,21 +13,38 @@ from nanogpt_inference.kernels.arithmetic import LOG2_E, sum_of_warps
 from nanogpt_inference.kernels.launch import launch, overlap_arguments, prefetch, wait
 from nanogpt_inference.kernels.operands import Sharing
 from nanogpt_inference.kernels.packed_attention import attend_packed as attend_packed
+from nanogpt_inference.kernels.slots import fetch, store, unpack
 from nanogpt_inference.kernels.start_attention import attend_starts
 
 
 @triton.jit
 def _past(
-    KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: constexpr, R: constexpr
+    KEYS: Value,
+    VALUES: Value,
+    s: Value,
+    pos: Value,
+    D: constexpr,
+    BD: constexpr,
+    SLOT: constexpr,
+    R: constexpr,
 ) -> Value:
-    """R tiles of keys and R of values, from slots `s` on, as far as they come before `pos`."""
-    d, keys, values = tl.arange(0, BD)[None, :], (), ()  # type: (Value, Value, Value)
+    """Fetch R tiles of slots, from `s` on, as far as they come before `pos`."""
+    fetched = ()  # type: Value
     for r in tl.static_range(R):
         slot = s + r * s.shape[0]
-        live = (slot >= 0) & (slot < pos) & (d < D)
-        keys += (tl.load(KEYS + slot * D + d, live, 0.0, eviction_policy="evict_first"),)
-        values += (tl.load(VALUES + slot * D + d, live, 0.0, eviction_policy="evict_first"),)
-    return keys, values
+        live = (slot >= 0) & (slot < pos)
+        fetched += (fetch(KEYS, VALUES, slot, live, D, BD, SLOT, "evict_first"),)
+    return fetched
+
+
+@triton.jit
+def _unpacked(fetched: Value, R: constexpr) -> Value:
+    """R tiles of keys and R of values."""
+    ks, vs = (), ()  # type: (Value, Value)
+    for r in tl.static_range(R):
+        k, v = unpack(fetched[r])
+        ks, vs = ks + (k,), vs + (v,)
+    return ks, vs
 
 
 @triton.jit
@@ -77,6 +94,7 @@ def _attend(
     H: constexpr,
     D: constexpr,
     BD: constexpr,
+    SLOT: constexpr,
     LANES: constexpr,
     R: constexpr,
     WARPS: constexpr,
@@ -104,18 +122,18 @@ def _attend(
     KEYS += head.to(tl.int64) * head_stride
     VALUES += head.to(tl.int64) * head_stride
     s = split * ROUND + tl.arange(0, LANES)[:, None] - 1
-    ks, vs = _past(KEYS, VALUES, s, pos, D, BD, R)
+    fetched = _past(KEYS, VALUES, s, pos, D, BD, SLOT, R)
     # The loads are always one round ahead.
-    next_ks, next_vs = _past(KEYS, VALUES, s + SPLITS * ROUND, pos, D, BD, R)
+    ahead = _past(KEYS, VALUES, s + SPLITS * ROUND, pos, D, BD, SLOT, R)
     wait(early, PDL)
 
     d = tl.arange(0, BD)[None, :] + tl.zeros((LANES, BD), tl.int32)
     mine = QKV + (head // H * 3 * H + head % H) * D + d  # QKV is (B, 3, H, D)
     q = tl.load(mine, d < D, 0.0).to(tl.float32)
     new_k, new_v = tl.load(mine + H * D, d < D, 0.0), tl.load(mine + 2 * H * D, d < D, 0.0)
+    ks, vs = _unpacked(fetched, R)
     ks, vs = (tl.where(s < 0, new_k, ks[0]),) + ks[1:], (tl.where(s < 0, new_v, vs[0]),) + vs[1:]
-    tl.store(KEYS + pos * D + d, new_k, (s < 0) & (d < D))
-    tl.store(VALUES + pos * D + d, new_v, (s < 0) & (d < D))
+    store(KEYS + pos * SLOT, VALUES + pos * SLOT, new_k, new_v, s < 0, D, SLOT)
     nothing = tl.zeros((LANES, 1), tl.float32)
     top, total, values = nothing - 1e30, nothing, tl.zeros_like(q)
     if SHARED is not None:
@@ -126,8 +144,9 @@ def _attend(
         values = tl.load(MEANS + (head * PARTS + lane) * D + d, begun & (d < D), 0.0)
     top, total, values = _round(q, ks, vs, s, pos, top, total, values, D, R)
     for on in range(SPLITS * ROUND, pos + 1 - split * ROUND, SPLITS * ROUND):
-        ks, vs = next_ks, next_vs
-        next_ks, next_vs = _past(KEYS, VALUES, s + on + SPLITS * ROUND, pos, D, BD, R)
+        fetched = ahead
+        ahead = _past(KEYS, VALUES, s + on + SPLITS * ROUND, pos, D, BD, SLOT, R)
+        ks, vs = _unpacked(fetched, R)
         top, total, values = _round(q, ks, vs, s + on, pos, top, total, values, D, R)
     prefetch(NEXT, after, PDL)
 
@@ -171,9 +190,11 @@ def attend(
     sharing: Sharing | None = None,
     layer: int = 0,
 ) -> Tensor:
-    _, B, H, S, D = cache.shape
-    BD = next_power_of_2(D)
-    R, warps, splits = tiles.decode_attention(B * H, S, tiles.hardware(qkv.device))
+    _, B, H, S, SLOT = cache.shape
+    D = qkv.size(1) // 3 // H
+    BD = max(4, next_power_of_2(D))
+    int8 = cache.dtype == torch.int8
+    R, warps, splits = tiles.decode_attention(B * H, S, tiles.hardware(qkv.device), int8)
     lanes = warps * 256 // max(BD, 64)  # eight values a thread
     y = qkv.new_empty(B, H * D)
     partial = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
@@ -183,7 +204,7 @@ def attend(
         (B * H, splits),
         qkv,
         cache[0],
-        cache[1],
+        cache[-1],
         sharing.slot if sharing else pos,
         y,
         partial,
@@ -194,6 +215,7 @@ def attend(
         H=H,
         D=D,
         BD=BD,
+        SLOT=SLOT,
         LANES=lanes,
         R=R,
         WARPS=warps,

@@ -1,8 +1,8 @@
 // GPT-2's forward pass and its sampler, for a CPU. cpu_calls.py calls them.
 //
-// A decode step on a CPU is limited by reading the weights. So the products read float16 where
-// torch stores it, widen it in registers, and ask for the next rows while they work. All sums are
-// float32, and their order does not depend on the threads, so results repeat exactly.
+// A decode step on a CPU is limited by reading the weights. So the products read float16 or int8
+// where torch stores it, widen it in registers, and ask for the next rows while they work. All sums
+// are float32, and their order does not depend on the threads, so results repeat exactly.
 //
 //     1. Vectors     2. Threads     3. Products     4. Attention     5. The model     6. Sampling
 
@@ -34,7 +34,7 @@ INLINE Int divide_up(Int a, Int b) { return (a + b - 1) / b; }
 // ---- 1. Vectors ----
 //
 // The compiler maps arithmetic on these types to the CPU's instructions. Only their width and the
-// widening of float16 differ between CPUs.
+// widening of weights differ between CPUs.
 
 #if defined(__AVX512F__)
 #include <immintrin.h>
@@ -107,6 +107,21 @@ INLINE Vector load_half(const uint16_t *from) {
     x = choose(magnitude >= 0x7c00, (Vector)((Bits)x | 0x7f800000), x);  // infinity and NaN
     return choose(half >= 0x8000, -x, x);
 #endif
+}
+
+INLINE Vector load_int8(const int8_t *from) {
+#if defined(__AVX512F__)
+    Bits whole = (Bits)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
+#elif defined(__AVX2__) && defined(__F16C__)
+    Bits whole = (Bits)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
+#elif defined(__aarch64__)
+    uint32_t four;
+    memcpy(&four, from, sizeof four);
+    Bits whole = vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(four)))));
+#else
+    Bits whole = {from[0], from[1], from[2], from[3]};
+#endif
+    return __builtin_convertvector(whole, Vector);
 }
 
 // A vector's quarters, or its halves, added up.
@@ -213,24 +228,25 @@ static Int next_task(Worker *worker, Int count) {
 
 typedef struct {
     const void *weights;  // (outputs, inputs), as nn.Linear has them
+    const float *scales;  // for int8, a factor for each output; otherwise NULL
     const float *bias;    // or NULL
     Int outputs, inputs;
-    Int half;  // the weights are float16
+    Int bytes;  // of a weight: 4 is float32, 2 is float16 and 1 is int8
 } Linear;
 
 typedef enum { STORE, ADD, EXACT_GELU, TANH_GELU } Ending;  // what happens to a product's result
 
 // LANES weights from number `at` on, of which `left` exist.
-INLINE Vector load_weights(const void *weights, bool half, Int at, Int left) {
-    if (!half) return load_some((const float *)weights + at, left, 0);
-    if (left >= LANES) return load_half((const uint16_t *)weights + at);
+INLINE Vector load_weights(const void *weights, int bytes, Int at, Int left) {
+    const void *from = (const char *)weights + at * bytes;
+    if (bytes == 4) return load_some(from, left, 0);
     uint16_t some[LANES] = {0};
-    memcpy(some, (const uint16_t *)weights + at, left * sizeof(uint16_t));
-    return load_half(some);
+    if (left < LANES) from = memcpy(some, from, left * bytes);
+    return bytes == 2 ? load_half(from) : load_int8(from);
 }
 
 // One vector's worth of the inputs: sums[token][output] += x[token] * weights[output].
-INLINE void multiply(Vector sums[][4], const Linear *layer, bool half, const Int rows[4],
+INLINE void multiply(Vector sums[][4], const Linear *layer, int bytes, const Int rows[4],
                      const float *x, int tokens, Int k) {
     Vector xs[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) {
@@ -238,14 +254,14 @@ INLINE void multiply(Vector sums[][4], const Linear *layer, bool half, const Int
         KEEP_IN_A_REGISTER(xs[t]);
     }
     UNROLL for (int r = 0; r < 4; r++) {
-        Vector w = load_weights(layer->weights, half, rows[r] + k, LANES);
+        Vector w = load_weights(layer->weights, bytes, rows[r] + k, LANES);
         UNROLL for (int t = 0; t < tokens; t++) sums[t][r] += xs[t] * w;
     }
 }
 
 // Four outputs, from number `first` on, for a few tokens. The sums stay in registers.
 // It also asks for the memory at `ahead`, moving on by `pace` bytes for each vector of inputs.
-INLINE void tile(const Linear *layer, bool half, Int first, const float *x, int tokens,
+INLINE void tile(const Linear *layer, int bytes, Int first, const float *x, int tokens,
                  Four *result, uintptr_t ahead, Int pace) {
     Int K = layer->inputs;
     Int rows[4];  // past the last output, compute that one again
@@ -256,9 +272,9 @@ INLINE void tile(const Linear *layer, bool half, Int first, const float *x, int 
     }
     for (Int k = 0; k + LANES <= K; k += LANES) {
         PREFETCH_TO_L2(ahead);
-        PREFETCH_TO_L2(ahead + pace / 2);
+        if (bytes > 1) PREFETCH_TO_L2(ahead + pace / 2);
         ahead += pace;
-        multiply(sums, layer, half, rows, x, tokens, k);
+        multiply(sums, layer, bytes, rows, x, tokens, k);
     }
     UNROLL for (int t = 0; t < tokens; t++) result[t] = four_sums(sums[t]);
 }
@@ -268,7 +284,7 @@ static void finish_tile(const Linear *layer, Int first, const float *x, int toke
     Int K = layer->inputs;
     Int k = K - K % LANES;
     for (int r = 0; r < 4 && first + r < layer->outputs; r++) {
-        Vector w = load_weights(layer->weights, layer->half, (first + r) * K + k, K - k);
+        Vector w = load_weights(layer->weights, layer->bytes, (first + r) * K + k, K - k);
         for (int t = 0; t < tokens; t++) {
             result[t][r] += sum(w * load_some(x + t * K + k, K - k, 0));
         }
@@ -277,10 +293,11 @@ static void finish_tile(const Linear *layer, Int first, const float *x, int toke
 
 static void any_tile(const Linear *layer, Int first, const float *x, int tokens, Four *result,
                      uintptr_t ahead, Int pace) {
-#define CASE(n)                                                           \
-    case n:                                                               \
-        if (layer->half) tile(layer, true, first, x, n, result, ahead, pace); \
-        else tile(layer, false, first, x, n, result, ahead, pace);        \
+#define CASE(n)                                                                   \
+    case n:                                                                       \
+        if (layer->bytes == 1) tile(layer, 1, first, x, n, result, ahead, pace);  \
+        if (layer->bytes == 2) tile(layer, 2, first, x, n, result, ahead, pace);  \
+        if (layer->bytes == 4) tile(layer, 4, first, x, n, result, ahead, pace);  \
         break;
     switch (tokens) {
         CASE(1) CASE(2) CASE(3)
@@ -295,7 +312,7 @@ static void any_tile(const Linear *layer, Int first, const float *x, int tokens,
 static void product_block(const Linear *layer, Int first, Int end, const float *x, Int n, float *y,
                           Ending ending) {
     Int K = layer->inputs, N = layer->outputs;
-    Int weight_bytes = layer->half ? 2 : 4;
+    Int weight_bytes = layer->bytes;
     Int tokens_in_tile = divide_up(n, divide_up(n, TILE_TOKENS));  // 8 is 4 + 4, and not 6 + 2
     Int tiles = divide_up(n, tokens_in_tile);
     Int pace = 4 * LANES * weight_bytes / tiles;  // together, the tiles fetch four rows
@@ -303,7 +320,8 @@ static void product_block(const Linear *layer, Int first, Int end, const float *
 
     for (Int output = first; output < end; output += 4) {
         Int count = MIN(4, end - output);
-        Four bias = {0};
+        Four scale = {1, 1, 1, 1}, bias = {0};
+        for (int r = 0; layer->scales && r < count; r++) scale[r] = layer->scales[output + r];
         for (int r = 0; layer->bias && r < count; r++) bias[r] = layer->bias[output + r];
         uintptr_t ahead = (uintptr_t)layer->weights + output * K * weight_bytes + distance;
         for (Int token = 0; token < n; token += tokens_in_tile) {
@@ -313,7 +331,7 @@ static void product_block(const Linear *layer, Int first, Int end, const float *
             ahead += pace * (K / LANES);
             for (int t = 0; t < tokens; t++) {
                 float *to = y + (token + t) * N + output;
-                Four value = result[t] + bias;
+                Four value = result[t] * scale + bias;
                 if (count == 4) {
                     Four old = {0};
                     if (ending == ADD) memcpy(&old, to, sizeof old);
@@ -548,8 +566,8 @@ enum { TOKENS_IN_A_TASK = 16, TOKENS_IN_A_PASS = 256 };
 static void embed(const Model *model, Int id, Int pos, float *x) {
     Int C = model->wte.inputs;
     for (Int c = 0; c < C; c += LANES) {
-        Vector token = load_weights(model->wte.weights, model->wte.half, id * C + c, C - c);
-        Vector position = load_weights(model->wpe.weights, model->wpe.half, pos * C + c, C - c);
+        Vector token = load_weights(model->wte.weights, model->wte.bytes, id * C + c, C - c);
+        Vector position = load_weights(model->wpe.weights, model->wpe.bytes, pos * C + c, C - c);
         store_some(x + c, C - c, token + position);
     }
 }

@@ -17,7 +17,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Linear(Structure):
-    _fields_ = _fields(c_void_p, "weights bias") + _fields(c_int64, "outputs inputs half")
+    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "outputs inputs bytes")
 
 
 class Norm(Structure):
@@ -75,12 +75,18 @@ def _ints(tensor: Tensor | None) -> c_void_p:
     return _address(tensor, torch.int64)
 
 
-def _linear(weight: Tensor, bias: Tensor | None, inputs: int, outputs: int | None) -> Linear:
+def _linear(layer: Any, inputs: int, outputs: int | None) -> Linear:
+    """Of an nn.Linear or an nn.Embedding."""
+    weight = layer.weight
+    bias = getattr(layer, "bias", None)
+    scales = getattr(layer, "scales", None)
     shape = (outputs or len(weight), inputs)
-    if weight.shape != shape or (bias is not None and bias.shape != shape[:1]):
+    if weight.shape != shape or any(p is not None and p.shape != shape[:1] for p in (bias, scales)):
         raise ValueError(f"expected a layer of shape {shape}, not {tuple(weight.shape)}")
-    weights = _address(weight, torch.float32, torch.float16)
-    return Linear(weights, _floats(bias), *shape, weight.dtype == torch.float16)
+    dtypes = (torch.float32, torch.float16) if scales is None else (torch.int8,)
+    return Linear(
+        _address(weight, *dtypes), _floats(scales), _floats(bias), *shape, weight.itemsize
+    )
 
 
 def _norm(norm: nn.LayerNorm, C: int) -> Norm:
@@ -94,10 +100,10 @@ def _block(block: Any, C: int) -> Block:
     return Block(
         ln_1=_norm(block.ln_1, C),
         ln_2=_norm(block.ln_2, C),
-        qkv=_linear(attn.c_attn.weight, attn.c_attn.bias, C, 3 * C),
-        projection=_linear(attn.c_proj.weight, attn.c_proj.bias, C, C),
-        mlp_in=_linear(mlp.c_fc.weight, mlp.c_fc.bias, C, None),
-        mlp_out=_linear(mlp.c_proj.weight, mlp.c_proj.bias, len(mlp.c_fc.weight), C),
+        qkv=_linear(attn.c_attn, C, 3 * C),
+        projection=_linear(attn.c_proj, C, C),
+        mlp_in=_linear(mlp.c_fc, C, None),
+        mlp_out=_linear(mlp.c_proj, len(mlp.c_fc.weight), C),
     )
 
 
@@ -106,9 +112,9 @@ def _model(model: GPT) -> Model:
     C = config.n_embd
     blocks = [_block(block, C) for block in net.h]
     return Model(
-        wte=_linear(net.wte.weight, None, C, None),
-        wpe=_linear(net.wpe.weight, None, C, None),
-        head=_linear(model.lm_head.weight, model.lm_head.bias, C, None),
+        wte=_linear(net.wte, C, None),
+        wpe=_linear(net.wpe, C, None),
+        head=_linear(model.lm_head, C, None),
         ln_f=_norm(net.ln_f, C),
         blocks=(Block * len(blocks))(*blocks),
         layers=len(blocks),
@@ -147,6 +153,7 @@ class Weights:
     """Where a model's weights lie. An edit in place shows, but a new tensor needs new `Weights`."""
 
     def __init__(self, model: GPT) -> None:
+        self.model = model = model.int8 or model  # which holds the scales
         self.described = _model(model)
         self.tensors = [p.data for p in weights_of(model)]  # so that their memory stays
         self.n_tokens = model.config.n_tokens

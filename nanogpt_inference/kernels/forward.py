@@ -31,7 +31,8 @@ def decode(
     model: GPT, idx: Tensor, pos: Tensor, cache: Cache, sharing: Sharing | None = None
 ) -> Tensor:
     """As `GPT.decode`: seven kernels a layer, or five for the smallest batches."""
-    c, ln_f, plan = model.config, model.transformer.ln_f, _plan(model, len(idx))
+    model, plan = _form_and_plan(model, len(idx))
+    c, ln_f = model.config, model.transformer.ln_f
     x, arrived = embed(model, idx, pos)
     parts = bias = None
     for i, (block, following) in enumerate(_layers(model)):
@@ -49,9 +50,19 @@ def decode(
     return product(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
 
 
+def _form_and_plan(model: GPT, rows: int) -> tuple[GPT, tiles.Plan]:
+    """An int8 model has its weights in two forms. A step with few rows reads the 8-bit one."""
+    if model.int8 and (plan := tiles.int8_plan(rows, _width(model))):
+        return model.int8, plan
+    return model, _plan(model, rows)
+
+
+def _width(model: GPT) -> int:
+    return max(model.config.n_embd, (model.config.n_inner or 0) // 4)
+
+
 def _plan(model: GPT, rows: int, vectors: bool = True) -> tiles.Plan:
-    width = max(model.config.n_embd, (model.config.n_inner or 0) // 4)
-    return tiles.plan(rows, width, dtype_of(model).itemsize == 2, vectors)
+    return tiles.plan(rows, _width(model), dtype_of(model).itemsize == 2, vectors)
 
 
 def _before_attention(

@@ -2,7 +2,7 @@
 
 Both kernels compute y = activate(norm(x) @ W.T + bias), or add it to y. Each program repeats the
 norm, which for few rows is cheaper than one more kernel. K goes in STEPS, because a block's size
-is a power of two.
+is a power of two. If W is int8, SCALES has a factor for each of its rows.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from nanogpt_inference.kernels.arithmetic import activate, normalise, sum_of_warps
+from nanogpt_inference.kernels.arithmetic import activate, normalise, sum_of_warps, widen
 from nanogpt_inference.kernels.launch import prefetch, wait
 
 
@@ -29,7 +29,7 @@ def _pieces(
     for i in tl.static_range(STEPS):
         at = k + i * BK
         pieces += (
-            tl.load(P + at, inside & (at < K), 0.0, eviction_policy="evict_first" if ONCE else ""),
+            tl.load(P + at, inside & (at < K), 0, eviction_policy="evict_first" if ONCE else ""),
         )
     return pieces
 
@@ -47,6 +47,7 @@ def _moments(xs: Value, STEPS: constexpr) -> Value:
 def _matvec(
     X: Value,
     W: Value,
+    SCALES: Value,
     BIAS: Value,
     Y: Value,
     NEXT: Value,
@@ -69,12 +70,13 @@ def _matvec(
 ) -> None:
     """BN outputs of one row, without the tensor cores."""
     row, n = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)[:, None]
-    k = tl.arange(0, BK)[None, :]
+    k = tl.max_contiguous(tl.arange(0, BK), 8)[None, :]  # eight a thread, whatever their size
     ws = _pieces(W + n * K, k, n < N, K, BK, STEPS, ONCE=True)
     if GAIN is not None:
         gains = _pieces(GAIN, k, True, K, BK, STEPS, ONCE=False)
     if SHIFT is not None:
         shifts = _pieces(SHIFT, k, True, K, BK, STEPS, ONCE=False)
+    scale = 1.0 if SCALES is None else tl.load(SCALES + n, n < N)
     bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)
     prefetch(NEXT, before, PDL)
     wait(early, PDL)
@@ -91,34 +93,36 @@ def _matvec(
             x = normalise(x, total, squares, K, EPS) * gains[i]
         if SHIFT is not None:
             x += shifts[i]
-        products += ws[i] * x
+        products += widen(ws[i]) * x
     y = sum_of_warps(tl.sum(products.reshape(BN, WARPS, BK // WARPS), 2))
-    tl.store(Y + row * N + n, activate(y + bias, n, GELU, VALID) + residual, n < N)
+    tl.store(Y + row * N + n, activate(y * scale + bias, n, GELU, VALID) + residual, n < N)
 
 
 @triton.jit
 def _places(ROWS: constexpr, WARPS: constexpr) -> Value:
     """Rows and columns for a load that gives each warp its own 32 columns, eight rows at a time."""
     i = tl.arange(0, ROWS * WARPS)[:, None]
-    return i // (8 * WARPS) * 8 + i % 8, i // 8 % WARPS * 32 + tl.arange(0, 32)[None, :]
+    columns = tl.max_contiguous(tl.arange(0, 32), 8)  # eight a thread, whatever their size
+    return i // (8 * WARPS) * 8 + i % 8, i // 8 % WARPS * 32 + columns[None, :]
 
 
 @triton.jit
-def _operand(t: Value, WARPS: constexpr) -> Value:
+def _operand(t: Value, WARPS: constexpr, RUN: constexpr) -> Value:
     """Such a load as (WARPS, rows, 32), with the 32 in the order in which a tensor core wants them.
 
-    A sum over k may go in any order. In this one each value is already in the right thread.
+    It wants a row's four threads to take turns, RUN columns each. A sum over k may go in any order,
+    and in this one each value is already in the right thread.
     """
     ROWS: constexpr = t.shape[0] // WARPS
-    return (
-        t.reshape(ROWS // 8, WARPS, 8, 4, 4, 2).permute(1, 0, 2, 4, 3, 5).reshape(WARPS, ROWS, 32)
-    )
+    t = t.reshape(ROWS // 8, WARPS, 8, 4, 8 // RUN, RUN)
+    return t.permute(1, 0, 2, 4, 3, 5).reshape(WARPS, ROWS, 32)
 
 
 @triton.jit(do_not_specialize=["early", "M"])
 def _thin(
     X: Value,
     W: Value,
+    SCALES: Value,
     BIAS: Value,
     Y: Value,
     NEXT: Value,
@@ -155,6 +159,7 @@ def _thin(
     out = tl.arange(0, BM * BN)[:, None]
     row, column = top + out // BN, left + out % BN
     Y += (part * M + row) * N + column
+    scale = 1.0 if SCALES is None else tl.load(SCALES + column, column < N)
     bias = 0.0 if BIAS is None else tl.load(BIAS + column, column < N)
     prefetch(NEXT, before, PDL)
     wait(early, PDL)
@@ -167,6 +172,7 @@ def _thin(
         total, squares = (
             moments.broadcast_to(BM // 8, WARPS, 8, 2).reshape(BM * WARPS, 1, 2).split()
         )
+    RUN: constexpr = 32 // W.dtype.element_ty.primitive_bitwidth  # the weights in a register
     sums, other = tl.zeros((WARPS, BN, BM), tl.float32), tl.zeros((WARPS, BN, BM), tl.float32)
     for i in tl.static_range(STEPS):
         x = xs[i]
@@ -174,11 +180,13 @@ def _thin(
             x = normalise(x, total, squares, K, EPS) * gains[i]
         if SHIFT is not None:
             x += shifts[i]
-        x = _operand(x.to(W.dtype.element_ty), WARPS).permute(0, 2, 1)
-        sums = tl.dot(_operand(ws[i], WARPS), x, sums)
+        w = widen(ws[i])
+        x = _operand(x.to(w.dtype), WARPS, RUN).permute(0, 2, 1)
+        sums = tl.dot(_operand(w, WARPS, RUN), x, sums)
         if BM * BN <= 256:  # or each product would wait for the last
             sums, other = other, sums
     if BM * BN <= 256:
         sums += other
     y = sum_of_warps(sums.permute(2, 1, 0).reshape(BM * BN, WARPS))
-    tl.store(Y, activate(y + bias, column, GELU, VALID) + residual, (row < M) & (column < N))
+    y = activate(y * scale + bias, column, GELU, VALID)
+    tl.store(Y, y + residual, (row < M) & (column < N))

@@ -1,18 +1,12 @@
-"""What the kernels share: how they are launched, how they overlap, and how they are compiled.
+"""What the kernels share: how they are launched, and how they overlap.
 
 One rule makes the overlap safe: before `wait`, a kernel writes nothing, and reads nothing that an
 earlier kernel of this step writes. No sum depends on the order in which programs run, so results
 repeat exactly. Capitals are pointers and compile-time constants. BM, BN, ... are block sizes.
 """
 
-import threading
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from concurrent.futures import wait as wait_for
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
@@ -21,9 +15,8 @@ from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nanogpt_inference.kernels import tiles
-
-_rehearsal = threading.local()
-_compiled: set[tuple] = set()
+from nanogpt_inference.kernels.compiling import Launch, rehearsal
+from nanogpt_inference.kernels.compiling import compile_together as compile_together
 
 
 def launch(
@@ -32,39 +25,11 @@ def launch(
     """With `overlap`, on Hopper and later, the kernel may start while the one before it runs."""
     pdl = tiles.hardware(args[0].device).pdl
     options |= {"PDL": pdl, "launch_pdl": pdl and overlap, "enable_fp_fusion": True}
-    if (launches := getattr(_rehearsal, "launches", None)) is None:
+    if rehearsal.launches is None:
         kernel[grid](*args, **options)
-    else:  # callers pass constants by name, and those tell a kernel's variants apart
-        pointers = [arg.dtype if isinstance(arg, Tensor) else arg is None for arg in args]
-        launches[(kernel.__name__, args[0].device, *pointers, *options.items())] = (
-            kernel,
-            args,
-            options,
-        )
-
-
-def compile_together(step: Callable[[], Any]) -> None:
-    """Run `step` without launching its kernels, and compile them in parallel."""
-    launches: dict[tuple, tuple] = {}
-    _rehearsal.launches = launches
-    try:
-        step()
-    finally:
-        _rehearsal.launches = None
-    with ThreadPoolExecutor() as pool:
-        builds = [pool.submit(_compile, *launches[key]) for key in launches.keys() - _compiled]
-        if wait_for(builds, timeout=2).not_done:
-            warnings.warn(
-                "compiling GPU kernels for this model; later runs reuse them", stacklevel=1
-            )
-    for build in builds:
-        build.result()
-    _compiled.update(launches)
-
-
-def _compile(kernel: Any, args: tuple, options: dict[str, Any]) -> None:
-    with torch.cuda.device(args[0].device):
-        kernel.warmup(*args, grid=(1,), **options)[1, 1, 1]  # asking for a launcher builds that too
+    else:
+        noted = Launch(kernel, args, options)
+        rehearsal.launches[noted.variant] = noted
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from nanogpt_inference.kernels import tiles
 from nanogpt_inference.kernels.arithmetic import fold
 from nanogpt_inference.kernels.launch import launch, wait
 from nanogpt_inference.kernels.operands import Sharing
+from nanogpt_inference.kernels.slots import store
 from nanogpt_inference.kernels.start_attention import attend_starts
 
 
@@ -21,7 +22,7 @@ def _attend_packed(
     VALUES: Value,
     ROW: Value,
     POS: Value,
-    SLOT: Value,
+    OWN_SLOT: Value,
     SHARED: Value,
     MEANS: Value,
     LOGS: Value,
@@ -32,6 +33,7 @@ def _attend_packed(
     H: constexpr,
     D: constexpr,
     BD: constexpr,
+    SLOT: constexpr,
     BT: constexpr,
     PDL: constexpr,
 ) -> None:
@@ -62,16 +64,15 @@ def _attend_packed(
         shared = tl.load(SHARED + first + t, inside, 0).to(tl.int32)
         earlier -= shared
         before -= tl.load(SHARED + first).to(tl.int32)
-        slot = tl.load(SLOT + first + t, inside, 0).to(tl.int32)
+        slot = tl.load(OWN_SLOT + first + t, inside, 0).to(tl.int32)
         result = (first + t).to(tl.int64) * H + head
         top = tl.load(LOGS + result, shared > 0, -1e30)
         total = (shared > 0).to(tl.float32)
         values = tl.load(MEANS + result[:, None] * D + d, (shared > 0)[:, None] & (d < D), 0.0)
     if KEYS is not None:
         row = tl.load(ROW + first + t, inside, -1)[:, None]  # padding has row -1
-        at = row * row_stride + head.to(tl.int64) * head_stride + slot[:, None] * D + d
-        tl.store(KEYS + at, k, here & (row >= 0))
-        tl.store(VALUES + at, v, here & (row >= 0))
+        at = row * row_stride + head.to(tl.int64) * head_stride + slot[:, None] * SLOT
+        store(KEYS + at, VALUES + at, k, v, row >= 0, D, SLOT)
 
     # First this tile's own keys. A value that overflowed must spoil its own prompt and no other,
     # but 0 * NaN is NaN: so leave it out of the product, and mark its token's total instead.
@@ -105,7 +106,8 @@ def attend_packed(
     BD = max(16, next_power_of_2(D))
     BT, warps, stages = tiles.PACKED_ATTENTION[qkv.element_size() == 2 and BD <= 128]
     y = qkv.new_empty(n, H * D)
-    keys, values, strides = (None, None, (0, 0)) if cache is None else (*cache, cache.stride()[1:3])
+    keys, values = (None, None) if cache is None else (cache[0], cache[-1])
+    strides = (0, 0) if cache is None else cache.stride()[1:3]
     after_starts = (sharing.slot, *attend_starts(qkv, sharing, layer)) if sharing else (None,) * 4
     launch(
         _attend_packed,
@@ -122,6 +124,7 @@ def attend_packed(
         H=H,
         D=D,
         BD=BD,
+        SLOT=0 if cache is None else cache.size(-1),
         BT=BT,
         num_warps=warps,
         num_stages=stages,

@@ -12,7 +12,7 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 
 from nanogpt_inference.kernels import tiles
-from nanogpt_inference.kernels.arithmetic import activate
+from nanogpt_inference.kernels.arithmetic import activate, widen
 from nanogpt_inference.kernels.held import _matvec, _thin
 from nanogpt_inference.kernels.launch import launch, overlap_arguments, prefetch, wait
 from nanogpt_inference.model import LayerNorm
@@ -22,6 +22,7 @@ from nanogpt_inference.model import LayerNorm
 def _matmul(
     X: Value,
     W: Value,
+    SCALES: Value,
     BIAS: Value,
     Y: Value,
     NEXT: Value,
@@ -47,6 +48,7 @@ def _matmul(
     m = tl.program_id(0) % tl.cdiv(M, BM) * BM + tl.arange(0, BM)[:, None]
     n = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)
     part = tl.program_id(1)
+    scale = 1.0 if SCALES is None else tl.load(SCALES + n[None, :], n[None, :] < N)
     bias = 0.0 if BIAS is None else tl.load(BIAS + n[None, :], n[None, :] < N)
     prefetch(NEXT, before, PDL)
     wait(early, PDL)  # before the loop: Triton would hoist the loads of x above a wait inside it
@@ -55,10 +57,10 @@ def _matmul(
     for step in range(STEPS):
         k = (part * STEPS + step) * BK + tl.arange(0, BK)[None, :]
         x = tl.load(X + m * K + k, (m < M) & (k < K), 0.0)
-        w = tl.load(W + n[:, None] * K + k, (n[:, None] < N) & (k < K), 0.0)
-        total = tl.dot(w, tl.trans(x), total)
+        w = tl.load(W + n[:, None] * K + k, (n[:, None] < N) & (k < K), 0)
+        total = tl.dot(widen(w), tl.trans(x), total)
     prefetch(NEXT, after, PDL)
-    y = activate(tl.trans(total) + bias, n[None, :], GELU, VALID)
+    y = activate(tl.trans(total) * scale + bias, n[None, :], GELU, VALID)
     tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))
 
 
@@ -88,9 +90,11 @@ def product(
         return y[None] if split else y
 
     steps = cdiv(cdiv(K, tile.BK), tile.parts)
-    y = w.new_empty(cdiv(K, steps * tile.BK), M, N) if add_to is None else add_to[None]
+    scales, dtype = (layer.scales, torch.float16) if w.dtype == torch.int8 else (None, w.dtype)
+    parts = cdiv(K, steps * tile.BK)
+    y = w.new_empty(parts, M, N, dtype=dtype) if add_to is None else add_to[None]
     grid = cdiv(M, tile.BM) * cdiv(N, tile.BN), len(y)
-    arguments = (x, w, bias, y, *overlap_arguments(tile.overlap, then, w))
+    arguments = (x, w, scales, bias, y, *overlap_arguments(tile.overlap, then, w))
     options: Any = {
         "N": N,
         "K": K,

@@ -19,6 +19,7 @@ from nanogpt_inference.kernels import tiles
 from nanogpt_inference.kernels.arithmetic import fold
 from nanogpt_inference.kernels.launch import launch, wait
 from nanogpt_inference.kernels.operands import Sharing
+from nanogpt_inference.kernels.slots import fetch, unpack
 
 NONE = constexpr(2**30)  # in place of a start
 
@@ -47,6 +48,7 @@ def _attend_starts(
     H: constexpr,
     D: constexpr,
     BD: constexpr,
+    SLOT: constexpr,
     BT: constexpr,
     BS: constexpr,
     PARTS: constexpr,
@@ -80,9 +82,9 @@ def _attend_starts(
         values = tl.zeros((BT, BD), tl.float32)
         for first in range(part * BS, length, PARTS * BS):
             live = first + s < length
-            slots = at + (first + s)[:, None] * D + d
-            k = tl.load(KEYS + slots, live[:, None] & (d < D), 0.0)
-            v = tl.load(VALUES + slots, live[:, None] & (d < D), 0.0)
+            slots = (first + s)[:, None]
+            k, v = unpack(fetch(KEYS + at, VALUES + at, slots, live[:, None], D, BD, SLOT, ""))
+            k, v = k.to(q.dtype), v.to(q.dtype)
             top, total, values = fold(q, k, v, live[None, :], top, total, values, D)
         total = tl.where(total == 0, 1.0, total)  # a short start leaves some parts with no slots
         tl.store(MEANS + result[:, None] * D + d, values / total[:, None], mine[:, None] & (d < D))
@@ -94,7 +96,8 @@ def _attend_starts(
 def attend_starts(qkv: Tensor, sharing: Sharing, layer: int, most_parts: int = 1) -> Attended:
     """With few tokens, up to `most_parts` programs divide a start, to fill the chip."""
     cache = sharing.cache[layer]
-    _, _, H, _, D = cache.shape
+    _, _, H, _, SLOT = cache.shape
+    D = qkv.size(1) // 3 // H
     n = len(qkv)
     BD = max(16, next_power_of_2(D))
     fast = qkv.element_size() == 2 and BD <= 128
@@ -107,7 +110,8 @@ def attend_starts(qkv: Tensor, sharing: Sharing, layer: int, most_parts: int = 1
         _attend_starts,
         (programs, parts),
         qkv,
-        *cache,
+        cache[0],
+        cache[-1],
         sharing.order,
         sharing.start,
         sharing.shared,
@@ -118,6 +122,7 @@ def attend_starts(qkv: Tensor, sharing: Sharing, layer: int, most_parts: int = 1
         H=H,
         D=D,
         BD=BD,
+        SLOT=SLOT,
         BT=BT,
         BS=BS,
         PARTS=parts,

@@ -19,9 +19,8 @@ class Overlap(NamedTuple):
     """What a kernel does for the ones after it."""
 
     early: bool = False  # see `wait`
-    before: float = (
-        0  # MB of the next weights to prefetch: a few fill a pause, and more hold up real loads
-    )
+    # MB of the next weights to prefetch: a few fill a pause, and more hold up real loads.
+    before: float = 0
     after: float = 0  # the same, but behind the kernel's own input
 
 
@@ -36,9 +35,7 @@ class Tile(NamedTuple):
     BN: int = 64
     BK: int = 128
     warps: int = 4
-    parts: int = (
-        1  # programs that share a tile's sum: a projection alone has too few tiles to fill the chip
-    )
+    parts: int = 1  # programs that share a tile's sum, where tiles are too few to fill the chip
     stages: int = 1  # tiles of K on their way from memory
     overlap: Overlap = PLAIN
 
@@ -61,7 +58,7 @@ class Plan(NamedTuple):
 
 
 def _matvec(BN: int, warps: int, **overlap: Any) -> Tile:
-    # One 16-byte load a thread.
+    # Eight weights a thread.
     return Tile("matvec", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap))
 
 
@@ -157,6 +154,9 @@ GPT2_LARGE = GPT2_XL | {
         _matmul(64, 128, 3), EARLY, EARLY, Overlap(before=5)),
 }
 PLANS = {768: GPT2, NARROW: GPT2_MEDIUM, 1280: GPT2_LARGE, 1e9: GPT2_XL}  # by the most width
+GPT2_INT8 = {rows: GPT2[rows] for rows in (1, 8, 16, 32)}
+GPT2_XL_INT8 = {rows: GPT2_XL[rows] for rows in (1, 8, 16, 32, 64)}
+INT8_PLANS = {NARROW: GPT2_INT8, HELD: GPT2_XL_INT8}
 # Few heads get large programs, which finish in one round. More get the largest that run at once.
 # (long cache, the most heads a multiprocessor): (slots that a lane takes in a round, warps)
 DECODE_ATTENTION = {
@@ -165,6 +165,7 @@ DECODE_ATTENTION = {
     (False, 1e9): (2, 1),  # tuned on an H200
     (True, 1.5): (4, 8), (True, 1e9): (4, 4),
 }
+INT8_ATTENTION = dict(DECODE_ATTENTION)
 # fmt: on
 # Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
@@ -198,6 +199,12 @@ def plan(rows: int, width: int, half: bool, vectors: bool = True) -> Plan:
     return next((found for most, found in plans.items() if half and rows <= most), ALL_CUBLAS)
 
 
+def int8_plan(rows: int, width: int) -> Plan | None:
+    """None if float16 weights are faster for so many rows."""
+    plans = next((plans for most, plans in INT8_PLANS.items() if width <= most), {})
+    return next((found for most, found in plans.items() if rows <= most), None)
+
+
 def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
     """The tile, within what this product and card can take."""
     if tile.kernel == "cublas":
@@ -212,9 +219,11 @@ def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
     return tile
 
 
-def decode_attention(heads: int, slots: int, gpu: Hardware) -> tuple[int, int, int]:
+def decode_attention(
+    heads: int, slots: int, gpu: Hardware, int8: bool = False
+) -> tuple[int, int, int]:
     """Slots a lane takes in a round, warps, and how many programs may share a head."""
-    for (long, most), tile in DECODE_ATTENTION.items():
+    for (long, most), tile in (INT8_ATTENTION if int8 else DECODE_ATTENTION).items():
         if long == (slots > SHORT) and heads <= most * gpu.sms:
             R, warps = tile
             break

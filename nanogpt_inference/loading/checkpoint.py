@@ -6,9 +6,10 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
-from nanogpt_inference import cpu
+from nanogpt_inference import cpu, int8
 from nanogpt_inference.loading import live
 from nanogpt_inference.loading import tokenizer as tokenizers
 from nanogpt_inference.loading.devices import DTYPES as DTYPES
@@ -63,8 +64,15 @@ def load_with_loss(
     config = loaded.model.config
     if len(loaded.tokenizer.pieces) < config.unpadded_vocab_size:
         config.n_tokens = len(loaded.tokenizer.pieces)
-    cpu.use_onednn(loaded.model.for_inference(*where))
+    prepare(loaded.model, *where, dtype)
     return loaded
+
+
+def prepare(model: GPT, device: torch.device, activations: torch.dtype, dtype: str) -> None:
+    """`device` and `activations` are what `placement` gave for this `dtype`."""
+    cpu.use_onednn(model.for_inference(device, activations))
+    if str(dtype).removeprefix("torch.") == "int8":
+        int8.use_int8(model)
 
 
 def _from_memory(module: nn.Module, tokenizer: Source | None) -> Loaded:

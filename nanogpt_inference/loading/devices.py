@@ -9,11 +9,13 @@ DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch
 
 
 def placement(device: str = "auto", dtype: str = "auto") -> tuple[torch.device, torch.dtype]:
-    """Resolve and check the two settings."""
+    """Check the two settings. Return the device, and the dtype of the activations."""
     where = _best_device() if str(device) == "auto" else _named_device(str(device))
     dtype = str(dtype).removeprefix("torch.")
+    if dtype == "int8":  # which is how the weights are stored: activations are as by default
+        dtype = "auto"
     if dtype != "auto" and dtype not in DTYPES:
-        raise ValueError(f"`dtype` must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+        raise ValueError(f"`dtype` must be auto, {', '.join(DTYPES)} or int8, not {dtype!r}")
 
     # Before torch 2.13, 16-bit attention on mps sees tokens that come later (pytorch#195910).
     if where.type == "mps" and torch.__version__ < "2.13":

@@ -20,6 +20,7 @@ import torch
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scoring import Scoring
+from nanogpt_inference.int8 import dtype_name
 from nanogpt_inference.model import GPT, device_of, dtype_of
 from nanogpt_inference.terminal.command import notice
 
@@ -90,7 +91,7 @@ class Run:
             facts["window"] = job.window
         facts |= {
             "engine": random_numbers_of(engine, model),
-            "dtype": str(dtype_of(model)).removeprefix("torch."),
+            "dtype": dtype_name(model),
             "model": _digest(weight_sums(model), config.n_head, config.gelu, config.eps),
             "tokenizer": _digest(job.tokenizer.pieces, job.tokenizer.ends),
         }

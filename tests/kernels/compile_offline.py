@@ -8,7 +8,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from model import GPT, Batch, GPTConfig, Sampling
+from nanogpt_inference.backends.interface import cache_form
 from nanogpt_inference.batching.rows import Rows
+from nanogpt_inference.int8 import use_int8
 from nanogpt_inference.kernels import attention, forward, products, sampler, tiles
 from nanogpt_inference.kernels.operands import Sharing
 
@@ -46,13 +48,16 @@ triton.runtime.driver.set_active(Driver())
 triton.JITFunction.__getitem__ = compile_instead_of_launching
 tiles.hardware = lambda device: gpu
 products._cublas = lambda x, w, *_: x.new_empty(len(x), len(w))
-for rows, dtype, gelu in [
-    (1, torch.half, "tanh"),
-    (8, torch.bfloat16, "exact"),
-    (256, torch.half, "tanh"),
-]:
-    model = GPT(GPTConfig(vocab_size=4096, n_layer=1, gelu=gelu, n_tokens=4090)).to(dtype)
-    batch, cache = Batch(rows, 8, torch.device("cpu")), model.new_cache(rows, 8)
+cases = [(1, torch.half, "tanh"), (8, torch.bfloat16, "exact"), (256, torch.half, "tanh")]
+if architecture != 89:  # which differs from 80 only in its shared memory, and int8 needs less
+    cases.append((8, torch.int8, "tanh"))
+for rows, dtype, gelu in cases:
+    model = GPT(GPTConfig(vocab_size=4096, n_layer=1, gelu=gelu, n_tokens=4090))
+    model.to(torch.half if dtype == torch.int8 else dtype)
+    if dtype == torch.int8:
+        use_int8(model)
+    batch = Batch(rows, 8, torch.device("cpu"))
+    cache = list(cache_form(model, dtype == torch.int8).zeros(rows, 8, torch.device("cpu")))
     logits = forward.decode(model, batch.last, batch.pos, cache)
     if rows == 1:
         sampler.sample(logits, Sampling(1, 200, 0.9), batch)

@@ -8,11 +8,21 @@ import random
 import torch
 
 from model import GPT, Batch, GPTConfig, Sampling, sample_by_sorting
-from nanogpt_inference import cpu
+from nanogpt_inference import cpu, int8
 from nanogpt_inference.backends import cpu as fused
 from nanogpt_inference.batching.rows import Rows
 
-SEEDS = range(16)
+SEEDS = range(18)
+
+
+def exactly(model):
+    """An int8 model whose own matrices are its codes times their scales, in float32."""
+    twin = model.int8
+    for layer, rounded in zip(cpu.matrices(model), cpu.matrices(twin), strict=True):
+        weight = rounded.weight * rounded.scales[:, None]
+        layer.weight = torch.nn.Parameter(weight)
+    model.transformer.ln_f = twin.transformer.ln_f
+    return model
 
 
 @torch.no_grad()
@@ -36,8 +46,11 @@ def check_a_model(seed):
         p.normal_(
             "ln_" in name and "weight" in name, 2 * p.size(-1) ** -0.5 if p.dim() == 2 else 0.2
         )
-    if seed % 2:
+    if seed % 3 == 1:
         cpu.use_half_weights(model)
+    if seed % 3 == 2:
+        int8.use_int8(model)
+        model = exactly(model)
 
     B, T = pick.choice([1, 2, 5, 8, 19]), config.block_size
     idx = torch.randint(config.vocab_size, (B, T))

@@ -9,6 +9,7 @@ from model import Decoder, Sampling
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scoring import Scoring
+from nanogpt_inference.int8 import use_int8
 
 model = tiny_model(dtype=torch.float16, n_head=3, n_embd=144, vocab_size=5003, block_size=136)
 decoder = Decoder(model, replace(engine("fused", model), graphs=False))
@@ -24,4 +25,8 @@ job = Job(decoder, replace(NUMBERS, pieces=[b"x"] * 5003), prompts, request)
 assert all(job._starts)
 list(job)
 list(Scoring(decoder, job.tokenizer, prompts))
+use_int8(model)
+decoder.release()
+collect(decoder, random_prompts([132]), 3)
+list(Job(decoder, job.tokenizer, prompts, request))
 print("finished")

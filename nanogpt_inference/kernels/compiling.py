@@ -1,0 +1,79 @@
+"""Compile kernels in parallel, and before they are needed.
+
+To learn which kernels a step needs, rehearse it: its Python runs, but `launch` only takes notes.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+Step = Callable[[], Any]
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    args: tuple
+    options: dict[str, Any]
+
+    @property
+    def variant(self) -> tuple:
+        """Callers pass constants by name, and those tell a kernel's variants apart."""
+        pointers = [arg.dtype if isinstance(arg, Tensor) else arg is None for arg in self.args]
+        return self.kernel.__name__, self.args[0].device, *pointers, *self.options.items()
+
+
+class Rehearsal(threading.local):
+    launches: dict[tuple, Launch] | None = None  # one of each variant
+
+
+rehearsal = Rehearsal()
+_builds: dict[tuple, Future] = {}  # by variant
+_builds_lock = threading.Lock()
+_compilers = ThreadPoolExecutor()
+# Kernels for later queue here, and go to the compilers a few at a time. So one that is needed now
+# does not wait behind them, and neither does Python's exit, after which the compilers take no more.
+_queue = ThreadPoolExecutor(4)
+
+
+def compile_together(step: Step) -> None:
+    """Compile the step's kernels, and wait for them."""
+    builds = [_begin(launch) for launch in _rehearse(step)]
+    if wait(builds, timeout=2).not_done:
+        warnings.warn("compiling GPU kernels for this model; later runs reuse them", stacklevel=1)
+    for build in builds:
+        build.result()
+
+
+def compile_later(step: Step) -> None:
+    for launch in _rehearse(step):
+        _queue.submit(lambda launch: _begin(launch).result(), launch)
+
+
+def _rehearse(step: Step) -> list[Launch]:
+    launches: dict[tuple, Launch] = {}
+    rehearsal.launches = launches
+    try:
+        step()
+    finally:
+        rehearsal.launches = None
+    return list(launches.values())
+
+
+def _begin(launch: Launch) -> Future:
+    with _builds_lock:
+        if launch.variant not in _builds:
+            _builds[launch.variant] = _compilers.submit(_compile, launch)
+        return _builds[launch.variant]
+
+
+def _compile(launch: Launch) -> None:
+    """It loads nothing on the GPU, where another thread may be capturing."""
+    with torch.cuda.device(launch.args[0].device):
+        built = launch.kernel.warmup(*launch.args, grid=(1,), **launch.options)
+        triton.runtime.driver.active.launcher_cls(built.src, built.metadata)  # may compile C
