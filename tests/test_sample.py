@@ -69,7 +69,7 @@ def test_help_lists_every_setting(cli):
         ("--seed=" + "9" * 30, "seed"),
         ("--device=cuda:99", "no cuda:99"),
         ("--device=tpu", "--device"),
-        ("--dtype=int8", "--dtype"),
+        ("--dtype=int4", "--dtype"),
         ("--engine=fast", "--engine"),
         ("--engine=fused --dtype=float16", "float32"),
         ("--engine=sampling", "CUDA GPU"),
