@@ -12,7 +12,7 @@ from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters, cache_form
 from nanogpt_inference.backends.torch_form import GRAPH_SIZES, SMALL_BATCH, TorchBackend
 from nanogpt_inference.kernels import forward, sampler, tiles
-from nanogpt_inference.kernels.compiling import compile_later, compile_together
+from nanogpt_inference.kernels.compiling import compile_ahead, compile_together
 from nanogpt_inference.kernels.operands import Packed, RowFields, Sharing
 from nanogpt_inference.model import GPT, Decoder, Sampling, generating
 
@@ -107,13 +107,10 @@ class GpuBackend(TorchBackend):
         """As a job ends, its batch shrinks through sizes that each have kernels of their own."""
         if self.device.type != "cuda" or not self.engine.graphs or rows <= SMALL_BATCH:
             return
+        fills = [partial(self._fill_from_inputs, size, cache, starts) for size in PACKED_VARIANTS]
+        smaller = [partial(step, size) for size in reversed(GRAPH_SIZES) if size < rows]
         with generating(self.device):
-            compile_later(partial(step, rows))
-            for size in PACKED_VARIANTS:
-                compile_later(partial(self._fill_from_inputs, size, cache, starts))
-            for size in reversed(GRAPH_SIZES):
-                if size < rows:
-                    compile_later(partial(step, size))
+            compile_ahead(partial(step, rows), later=fills + smaller)
 
     def compile(self, step: Callable[[], Any]) -> None:
         if self.device.type == "cuda":  # Triton's interpreter compiles nothing

@@ -15,8 +15,8 @@ from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nanogpt_inference.kernels import tiles
-from nanogpt_inference.kernels.compiling import Launch, rehearsal
 from nanogpt_inference.kernels.compiling import compile_together as compile_together
+from nanogpt_inference.kernels.compiling import rehearsal
 
 
 def launch(
@@ -28,8 +28,7 @@ def launch(
     if rehearsal.launches is None:
         kernel[grid](*args, **options)
     else:
-        noted = Launch(kernel, args, options)
-        rehearsal.launches[noted.variant] = noted
+        rehearsal.note(kernel, args, options)
 
 
 @triton.jit
