@@ -7,6 +7,7 @@ from triton.language import tensor as Value
 
 LOG2_E = constexpr(1.4426950408889634)  # exp(x) is exp2(x * LOG2_E), and exp2 is one instruction
 INTERPRETED = constexpr(triton.knobs.runtime.interpret)
+RAISE = constexpr(32768 + 128)
 
 
 @triton.jit
@@ -35,6 +36,28 @@ def widen(x: Value) -> Value:
                 pack=4,
             )
     return x
+
+
+@triton.jit
+def raised(codes: Value) -> Value:
+    """int8 as float32, plus RAISE. As in `widen`, the float32 0x4700bb00 is 32768 + bb."""
+    if INTERPRETED:
+        numbers = codes.to(tl.float32) + RAISE
+    else:
+        numbers = tl.inline_asm_elementwise(
+            """{ .reg .b32 bytes;
+            xor.b32 bytes, $4, 0x80808080;
+            prmt.b32 $0, bytes, 0x47000000, 0x7404;
+            prmt.b32 $1, bytes, 0x47000000, 0x7414;
+            prmt.b32 $2, bytes, 0x47000000, 0x7424;
+            prmt.b32 $3, bytes, 0x47000000, 0x7434; }""",
+            "=r,=r,=r,=r,r",
+            [codes],
+            tl.float32,
+            is_pure=True,
+            pack=4,
+        )
+    return numbers
 
 
 @triton.jit

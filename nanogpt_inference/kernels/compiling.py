@@ -3,7 +3,7 @@
 To learn which kernels a step needs, rehearse it: its Python runs, but `launch` only takes notes.
 """
 
-import sys
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -16,10 +16,6 @@ import triton
 from torch import Tensor
 
 Step = Callable[[], Any]
-
-# Part of Triton's compiler is Python. After each torch call, the thread that feeds the GPU would
-# wait 5 ms to get the interpreter back from it. So while kernels compile, threads switch sooner.
-SWITCH_SECONDS = 5e-5
 
 
 @dataclass(frozen=True)
@@ -56,35 +52,14 @@ class Rehearsal(threading.local):
         self.launches[launch.variant] = launch
 
 
-class QuickSwitches:
-    """Shortens Python's switch interval for as long as any thread is within this context."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.within = 0
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if self.within == 0:
-                self.usual = sys.getswitchinterval()
-                sys.setswitchinterval(SWITCH_SECONDS)
-            self.within += 1
-
-    def __exit__(self, *_: Any) -> None:
-        with self.lock:
-            self.within -= 1
-            if self.within == 0:
-                sys.setswitchinterval(self.usual)
-
-
 rehearsal = Rehearsal()
-_quick_switches = QuickSwitches()
 _builds: dict[tuple, Future] = {}  # by variant
 _builds_lock = threading.Lock()
-_compilers = ThreadPoolExecutor()
-# Kernels for later queue here, and go to the compilers a few at a time. So one that is needed now
+CORES = min(16, os.cpu_count() or 1)
+_compilers = ThreadPoolExecutor(CORES + 12)
+# Kernels for later queue here, and go to the compilers one for each core. So one that is needed now
 # does not wait behind them, and neither does Python's exit, after which the compilers take no more.
-_queue = ThreadPoolExecutor(4)
+_queue = ThreadPoolExecutor(CORES)
 
 
 def compile_together(step: Step) -> None:
@@ -124,6 +99,6 @@ def _begin(launch: Launch) -> Future:
 
 def _compile(launch: Launch) -> None:
     """It loads nothing on the GPU, where another thread may be capturing."""
-    with torch.cuda.device(launch.device), _quick_switches:
+    with torch.cuda.device(launch.device):
         built = launch.kernel.warmup(*launch.args, grid=(1,), **launch.options)
         triton.runtime.driver.active.launcher_cls(built.src, built.metadata)  # may compile C

@@ -10,7 +10,14 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from nanogpt_inference.kernels.arithmetic import activate, normalise, sum_of_warps, widen
+from nanogpt_inference.kernels.arithmetic import (
+    RAISE,
+    activate,
+    normalise,
+    raised,
+    sum_of_warps,
+    widen,
+)
 from nanogpt_inference.kernels.launch import prefetch, wait
 
 
@@ -41,6 +48,35 @@ def _moments(xs: Value, STEPS: constexpr) -> Value:
     for i in tl.static_range(1, STEPS):
         total, squares = total + xs[i], squares + xs[i] * xs[i]
     return tl.sum(tl.join(total, squares), 1)
+
+
+@triton.jit
+def _products(ws: Value, xs: Value, STEPS: constexpr) -> Value:
+    """(BN, BK): w * x, summed over the steps."""
+    sums = tl.zeros(ws[0].shape, tl.float32)
+    for i in tl.static_range(STEPS):
+        sums += ws[i] * xs[i]
+    return sums
+
+
+@triton.jit
+def _code_products(codes: Value, xs: Value, STEPS: constexpr) -> Value:
+    """The same for int8, where arithmetic is the limit, and summed on to (BN, BK / 8).
+
+    It multiplies raised codes, and takes RAISE times the sum of x off once, at the end.
+    """
+    sums = tl.zeros((codes[0].shape[0], codes[0].shape[1] // 8), tl.float32)
+    sum_of_x = tl.zeros(xs[0].shape, tl.float32)
+    for i in tl.static_range(STEPS):
+        sums += _sums_of_eight(raised(codes[i]) * xs[i])
+        sum_of_x += xs[i]
+    return sums - _sums_of_eight(sum_of_x) * RAISE
+
+
+@triton.jit
+def _sums_of_eight(t: Value) -> Value:
+    """Eight neighbours lie in one thread."""
+    return tl.sum(t.reshape(t.shape[0], t.shape[1] // 8, 8), 2)
 
 
 @triton.jit(do_not_specialize=["early"])
@@ -86,15 +122,16 @@ def _matvec(
     prefetch(NEXT, after, PDL)
     if GAIN is not None:
         total, squares = _moments(xs, STEPS)[:, None, :].split()
-    products = tl.zeros((BN, BK), tl.float32)
+    inputs = ()  # type: Value
     for i in tl.static_range(STEPS):
         x = xs[i].to(tl.float32)
         if GAIN is not None:
             x = normalise(x, total, squares, K, EPS) * gains[i]
         if SHIFT is not None:
             x += shifts[i]
-        products += widen(ws[i]) * x
-    y = sum_of_warps(tl.sum(products.reshape(BN, WARPS, BK // WARPS), 2))
+        inputs += (x,)
+    sums = _products(ws, inputs, STEPS) if SCALES is None else _code_products(ws, inputs, STEPS)
+    y = sum_of_warps(tl.sum(sums.reshape(BN, WARPS, sums.shape[1] // WARPS), 2))
     tl.store(Y + row * N + n, activate(y * scale + bias, n, GELU, VALID) + residual, n < N)
 
 

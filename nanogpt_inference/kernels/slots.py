@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from nanogpt_inference.kernels.arithmetic import INTERPRETED
+from nanogpt_inference.kernels.arithmetic import INTERPRETED, RAISE
 
 
 @triton.jit
@@ -57,15 +57,15 @@ def unpack(fetched: Value) -> Value:
 def _numbers(words: Value, scale_bits: Value) -> Value:
     """(n, w) words of four codes each -> (n, 4w) float32.
 
-    A plain cast is slow. But the float32 with the bits 0x4700bb00 is 32768 + bb, so move each code
-    there, as code + 128. One multiply-add then takes off the 32896 and applies the scale.
+    It raises each code as `arithmetic.raised` does. One multiply-add then takes RAISE off again,
+    and applies the scale.
     """
     scale = scale_bits.to(tl.float16, bitcast=True).to(tl.float32)
     words ^= -0x7F7F7F80  # 0x80808080, which adds 128 to each code
     even = tl.join(_in_a_float(words, 0), _in_a_float(words, 2))
     odd = tl.join(_in_a_float(words, 1), _in_a_float(words, 3))
     raised = tl.join(even, odd).reshape(words.shape[0], 4 * words.shape[1])
-    return tl.fma(raised, scale, -32896 * scale)
+    return tl.fma(raised, scale, scale * -RAISE)
 
 
 @triton.jit

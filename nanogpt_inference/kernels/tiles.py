@@ -154,8 +154,39 @@ GPT2_LARGE = GPT2_XL | {
         _matmul(64, 128, 3), EARLY, EARLY, Overlap(before=5)),
 }
 PLANS = {768: GPT2, NARROW: GPT2_MEDIUM, 1280: GPT2_LARGE, 1e9: GPT2_XL}  # by the most width
-GPT2_INT8 = {rows: GPT2[rows] for rows in (1, 8, 16, 32)}
-GPT2_XL_INT8 = {rows: GPT2_XL[rows] for rows in (1, 8, 16, 32, 64)}
+# With more rows than these, widening the codes takes longer than reading float16 weights.
+GPT2_INT8 = {
+    1: Plan(
+        _matvec(4, 1, early=True, after=12), _matvec(4, 4, after=1.2),
+        _matvec(8, 4, early=True), _matvec(2, 4, early=True, before=2.5),
+        _matvec(8, 1), PLAIN, folded=True),
+    8: Plan(
+        _thin(8, 32, 8, early=True, before=5), _thin(8, 16, 4, early=True, before=8),
+        _thin(8, 32, 8), _thin(8, 16, 16, after=5),
+        _thin(8, 16, 2), PLAIN, folded=True),
+    16: Plan(
+        _thin(16, 32, 8, early=True, before=8), _thin(8, 32, 8, early=True, after=2.5),
+        _thin(16, 64, 8), _thin(8, 16, 8, after=5),
+        _thin(16, 16, 4), PLAIN, folded=True),
+    32: Plan(
+        _thin(16, 32, 8, early=True), _thin(16, 64, 4, 4, early=True, after=2.5),
+        _thin(32, 32, 8, early=True, after=12), _thin(32, 16, 2, 6, before=5),
+        _matmul(32, 128, 3), PLAIN, Overlap(before=5), PLAIN),
+}
+GPT2_XL_INT8 = {
+    1: Plan(
+        _matvec(8, 4, early=True, after=8), _matvec(4, 8, early=True, before=2.5),
+        _matvec(16, 4, early=True, after=8), _matvec(4, 2, early=True, after=5),
+        _matvec(4, 1), Overlap(early=True, before=12), folded=True),
+    8: Plan(
+        _thin(8, 16, 4), _thin(8, 32, 4, early=True, before=1.2),
+        _thin(8, 32, 4, after=2.5), _thin(8, 64, 8, 10, early=True),
+        _thin(8, 16, 8), EARLY, Overlap(before=12), Overlap(before=12)),
+    16: Plan(
+        _thin(16, 16, 4), _thin(16, 32, 16, early=True, after=12),
+        _thin(16, 16, 4, early=True, after=5), _thin(16, 64, 8, 5, early=True),
+        _thin(16, 16, 4), PLAIN, Overlap(early=True, before=8), Overlap(early=True, before=12)),
+}
 INT8_PLANS = {NARROW: GPT2_INT8, HELD: GPT2_XL_INT8}
 # Few heads get large programs, which finish in one round. More get the largest that run at once.
 # (long cache, the most heads a multiprocessor): (slots that a lane takes in a round, warps)
@@ -165,7 +196,11 @@ DECODE_ATTENTION = {
     (False, 1e9): (2, 1),  # tuned on an H200
     (True, 1.5): (4, 8), (True, 1e9): (4, 4),
 }
-INT8_ATTENTION = dict(DECODE_ATTENTION)
+INT8_ATTENTION = {
+    (False, 2): (4, 8), (False, 4): (8, 2), (False, 16): (8, 1), (False, 1e9): (2, 1),
+    (True, 0.3): (4, 4), (True, 1.5): (8, 8), (True, 4): (8, 4), (True, 16): (8, 2),
+    (True, 1e9): (4, 2),
+}
 # fmt: on
 # Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}

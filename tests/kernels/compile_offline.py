@@ -50,7 +50,7 @@ tiles.hardware = lambda device: gpu
 products._cublas = lambda x, w, *_: x.new_empty(len(x), len(w))
 cases = [(1, torch.half, "tanh"), (8, torch.bfloat16, "exact"), (256, torch.half, "tanh")]
 if architecture != 89:  # which differs from 80 only in its shared memory, and int8 needs less
-    cases.append((8, torch.int8, "tanh"))
+    cases += [(1, torch.int8, "tanh"), (8, torch.int8, "tanh")]
 for rows, dtype, gelu in cases:
     model = GPT(GPTConfig(vocab_size=4096, n_layer=1, gelu=gelu, n_tokens=4090))
     model.to(torch.half if dtype == torch.int8 else dtype)

@@ -1,7 +1,6 @@
 """Compiling ahead, with a kernel that only notes what the compiler is asked for."""
 
 import importlib
-import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -43,13 +42,13 @@ class Kernel:
 @pytest.fixture
 def kernel(monkeypatch):
     compiling._queue.shutdown()  # earlier tests may have left work there
+    compiling._queue = ThreadPoolExecutor(compiling.CORES)
     monkeypatch.setattr(compiling, "triton", Mock())
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(compiling, "_builds", {})
     monkeypatch.setattr(compiling, "_compilers", ThreadPoolExecutor(6))
-    compiling._queue = ThreadPoolExecutor(4)
-    yield Kernel()
-    compiling._queue = ThreadPoolExecutor(4)
+    monkeypatch.setattr(compiling, "_queue", ThreadPoolExecutor(4))
+    return Kernel()
 
 
 def test_a_kernel_for_now_does_not_wait_behind_those_for_later(kernel):
@@ -70,11 +69,3 @@ def test_kernels_that_wait_keep_no_cache_alive(kernel):
     assert alive() is None
     kernel.finish_all()
     assert sorted(kernel.compiled) == [(2, 0), (2, 4)]
-
-
-def test_the_switch_interval_is_as_it_was_afterwards(kernel):
-    usual = sys.getswitchinterval()
-    steps = [partial(kernel.step, torch.zeros(8), size) for size in range(9)]
-    compiling.compile_ahead(steps[0], later=steps)
-    kernel.finish_all()
-    assert sys.getswitchinterval() == usual > 2 * compiling.SWITCH_SECONDS
