@@ -82,7 +82,7 @@ def test_int8_divergence(reference, lengths, record_property):
     ours, theirs = log_probabilities(reference, CACHED[-1], "int8", lengths, 200 if CUDA else 40)
     divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
     record_property("mean_kl", divergence)
-    assert 1e-4 < divergence <= 3e-3
+    assert 2e-5 < divergence <= 3e-3  # float16 gives less, and a text known by heart about 1e-4
 
 
 @needs_gpu

@@ -25,10 +25,23 @@ def launch(
     """With `overlap`, on Hopper and later, the kernel may start while the one before it runs."""
     pdl = tiles.hardware(args[0].device).pdl
     options |= {"PDL": pdl, "launch_pdl": pdl and overlap, "enable_fp_fusion": True}
+    hash_helpers_first(kernel)
     if rehearsal.launches is None:
         kernel[grid](*args, **options)
     else:
         rehearsal.note(kernel, args, options)
+
+
+def hash_helpers_first(function: Any) -> None:
+    """In Triton 3.6, a kernel's key in the disk cache depends on which helpers were hashed before.
+
+    So always hash them all first. Otherwise a later run can miss the cache, and compile again.
+    """
+    if isinstance(function, triton.JITFunction) and function.hash is None:
+        for name in function.fn.__code__.co_names:
+            if name != function.__name__:  # our `store` calls `tl.store`
+                hash_helpers_first(function.fn.__globals__.get(name))
+        hash(function)
 
 
 @triton.jit

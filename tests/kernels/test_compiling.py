@@ -1,6 +1,9 @@
 """Compiling ahead, with a kernel that only notes what the compiler is asked for."""
 
 import importlib
+import os
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +13,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from helpers import ROOT
 
 pytest.importorskip("triton")
 compiling = importlib.import_module("nanogpt_inference.kernels.compiling")
@@ -69,3 +73,19 @@ def test_kernels_that_wait_keep_no_cache_alive(kernel):
     assert alive() is None
     kernel.finish_all()
     assert sorted(kernel.compiled) == [(2, 0), (2, 4)]
+
+
+def test_cache_keys_do_not_depend_on_which_kernel_came_first():
+    code = """if True:
+        from nanogpt_inference.kernels import attention, held, launch, sampler
+        kernels = [sampler._sample_rows, sampler._maxima, attention._attend, held._thin]
+        for kernel in kernels[::{step}]:
+            launch.hash_helpers_first(kernel)
+        print([kernel.cache_key for kernel in kernels])
+    """
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    forwards, backwards = (
+        subprocess.check_output([sys.executable, "-c", code.format(step=step)], cwd=ROOT, env=env)
+        for step in (1, -1)
+    )
+    assert forwards == backwards
