@@ -316,7 +316,7 @@ static void product_block(const Linear *layer, Int first, Int end, const float *
     Int tokens_in_tile = divide_up(n, divide_up(n, TILE_TOKENS));  // 8 is 4 + 4, and not 6 + 2
     Int tiles = divide_up(n, tokens_in_tile);
     Int pace = 4 * LANES * weight_bytes / tiles;  // together, the tiles fetch four rows
-    Int distance = MAX(4 * K * weight_bytes, 4096);
+    Int distance = MAX(4 * K * weight_bytes, 8192);  // in bytes, from the reads to the prefetch
 
     for (Int output = first; output < end; output += 4) {
         Int count = MIN(4, end - output);
