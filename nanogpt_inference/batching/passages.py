@@ -3,6 +3,7 @@
 import warnings
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +32,12 @@ class Passage(NamedTuple):
     choice_index: int | None
     prompt: str | array  # as it was given
     continuation: str | array | None
-    ids: array  # of both
-    given: int  # how many of those are not scored
+    given: array  # the ids that are not scored; equal prompts share one array
+    scored: array
+
+    @property
+    def ids(self) -> array:
+        return self.given + self.scored
 
 
 def passages_of(
@@ -47,22 +52,20 @@ def passages_of(
 
     given = as_given(prompts)
     prompt_ids = encode_prompts(tokenizer, given, any_length=True)
-    choices = [_choices(*pair) for pair in zip(prompts, continuations, strict=True)]
-    endings = as_given({name: ending for some in choices for _, name, ending in some})
+    choices = chain.from_iterable(map(_choices, prompts, continuations))
+    endings = as_given({name: ending for _, name, ending in choices})
     ending_ids = dict(zip(endings, encode_all(tokenizer, endings, any_length=True), strict=True))
     check_ids(model, tokenizer, prompts, prompt_ids)
     check_ids(model, tokenizer, endings, list(ending_ids.values()))
 
     passages = []
     for index, ((name, prompt), ids) in enumerate(zip(given.items(), prompt_ids, strict=True)):
-        if not choices[index]:
-            passages.append(Passage(name, index, None, prompt, None, ids, 1))
-        for choice_index, ending_name, _ in choices[index]:
+        if continuations[index] is None:
+            passages.append(Passage(name, index, None, prompt, None, ids[:1], ids[1:]))
+        for choice_index, ending_name, _ in _choices(name, continuations[index]):
             ending = endings[ending_name]
             scored = _spelling(tokenizer, ending_name, ending, ending_ids[ending_name], prompt)
-            passages.append(
-                Passage(name, index, choice_index, prompt, ending, ids + scored, len(ids))
-            )
+            passages.append(Passage(name, index, choice_index, prompt, ending, ids, scored))
     _mention_slips(tokenizer, passages)
     return passages
 
@@ -100,7 +103,7 @@ def _spelling(
 
 
 def _mention_slips(tokenizer: Tokenizer, passages: list[Passage]) -> None:
-    empty = [passage for passage in passages if passage.given >= len(passage.ids)]
+    empty = [passage for passage in passages if not passage.scored]
     _mention(empty, "nothing to score in a text of one token or an empty continuation")
 
     spaced = [passage for passage in passages if _space_is_on_the_wrong_side(passage)]
@@ -124,7 +127,7 @@ def _is_changed(tokenizer: Tokenizer, passage: Passage) -> bool:
     """A prompt that is scored itself may gain a first token or a space, but nothing else."""
     if passage.continuation is not None or not isinstance(passage.prompt, str):
         return False
-    return not f" {passage.prompt}".encode().endswith(tokenizer.to_bytes(passage.ids[1:]))
+    return not f" {passage.prompt}".encode().endswith(tokenizer.to_bytes(passage.scored))
 
 
 def _mention(passages: list[Passage], what: str) -> None:
@@ -178,5 +181,6 @@ class _Windows(Sequence):
                 f"{name} has the token id {ids.max()}, and the model only {self.vocab_size} ids"
             )
             raise ValueError(f"{problem}: give the file of its own data set")
+        whole = array("i", ids.tobytes())
         given = self.overlap + 1 if number else 1
-        return Passage(name, number, None, "", None, array("i", ids.tobytes()), given)
+        return Passage(name, number, None, "", None, whole[:given], whole[given:])

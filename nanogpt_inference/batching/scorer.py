@@ -1,7 +1,8 @@
 """Run windows of given tokens through a back end, and find each token's log-probability."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +69,7 @@ class Scorer:
         useful = most_at_once(starts, span=traits.batch_size)
         return HeldStarts(self.backend, max(depth_of(starts), min(fit, useful)), slots)
 
-    def run(self, windows: Sequence[Window]) -> list[Judged]:
+    def run(self, windows: Sequence[Window]) -> Iterator[Judged]:
         """For each window, its scored tokens."""
         counts = [min(window.scored, len(window.ids) - 1) for window in windows]  # after the start
         order: list[int] = []  # the windows' numbers, as they ran
@@ -86,12 +87,10 @@ class Scorer:
                 order += numbers
             judged = _fetched(queued)
 
-        results = {}
-        at = 0
-        for number in order:
-            results[number] = judged.part(at, at + counts[number]).after(in_starts.get(number))
-            at += counts[number]
-        return [results[number] for number in range(len(windows))]
+        end_of = dict(zip(order, accumulate(counts[number] for number in order), strict=True))
+        for number, count in enumerate(counts):
+            end = end_of[number]
+            yield judged.part(end - count, end).after(in_starts.get(number))
 
     def _next_pass(self, windows: Sequence[Window], first: int) -> list[tuple[int, int]]:
         """The windows that fit in a pass, with their starts held: (that start's row, number)."""

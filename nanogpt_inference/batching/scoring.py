@@ -99,37 +99,44 @@ class Scoring:
     ) -> Iterator[list[Score]]:
         """The scores with these rising numbers, as they become ready."""
         starts = self._shared_starts()
-        scores_starts = any(self.passages[number].given == 1 for number in starts)
+        scores_starts = any(len(self.passages[number].given) == 1 for number in starts)
         every_start = distinct(list(starts.values()))
         scorer = Scorer(self.decoder, every_start, scores_starts, self.top_logprobs)
 
-        scores: list[tuple[str, Score]] = []  # with their names; all their windows are in `windows`
-        windows: list[tuple[Score, Window]] = []
+        scores: dict[int, Score] = {}  # by number; the last may have more windows to come
+        windows: list[Window] = []
         tokens = 0
         for number in numbers:
             passage = self.passages[number]
-            score = self._empty_score(passage)
+            scores[number] = self._empty_score(passage)
             for window in self._windows(passage, starts.get(number), number):
                 if tokens >= scorer.backend.traits.scoring_tokens:
-                    yield from self._finish(scorer, windows, scores)
-                    scores, windows, tokens = [], [], 0
+                    self._run(scorer, windows, scores)
+                    unfinished = scores.pop(number)
+                    yield from self._finished(scores)
+                    scores, windows, tokens = {number: unfinished}, [], 0
                     if watch:
                         watch(())
-                windows.append((score, window))
+                windows.append(window)
                 tokens += len(window.ids)
-            scores.append((passage.name, score))
-        yield from self._finish(scorer, windows, scores)
+        self._run(scorer, windows, scores)
+        yield from self._finished(scores)
 
     def _shared_starts(self) -> dict[int, Start]:
         """By the passage's number. Only a passage that fits in one window can have one."""
         if not isinstance(self.passages, list):  # a file of ids
             return {}
         shareable = []
+        work = 0
         for passage in self.passages:
-            ids = passage.ids
-            end = passage.given if passage.continuation is not None else len(ids) - 1
-            shareable.append(ids[:end] if len(ids) <= self.window + 1 else ids[:0])
-        work = sum(len(passage.ids) for passage in self.passages)
+            length = len(passage.given) + len(passage.scored)
+            work += length
+            if length > self.window + 1:
+                shareable.append(passage.given[:0])
+            elif passage.continuation is None:
+                shareable.append(passage.ids[:-1])
+            else:
+                shareable.append(passage.given)
         starts = shared_starts(backend_for(self.decoder), shareable, 1, WORTH, work)
         return {number: start for number, start in enumerate(starts) if start}
 
@@ -139,7 +146,7 @@ class Scoring:
             prompt_index=passage.prompt_index,
             prompt=self.tokenizer.as_text(prompt),
             continuation=None if continuation is None else self.tokenizer.as_text(continuation),
-            tokens=passage.ids[passage.given :].tolist(),
+            tokens=passage.scored.tolist(),
             logprobs=[],
             choice_index=passage.choice_index,
             prompt_ids=None if isinstance(prompt, str) else prompt.tolist(),
@@ -149,29 +156,31 @@ class Scoring:
     def _windows(self, passage: Passage, start: Start | None, number: int) -> Iterator[Window]:
         """Each token is scored once, after all that comes before it or `overlap` tokens of that."""
         ids = passage.ids
-        done = passage.given
+        done = len(passage.given)
         while done < len(ids):
             end = min(len(ids), max(self.window + 1, done + self.window - self.overlap))
             first = start.length if start else max(0, end - 1 - self.window)
             yield Window(ids[first:end], end - done, start, number)
             done = end
 
-    def _finish(
-        self, scorer: Scorer, windows: list[tuple[Score, Window]], scores: list[tuple[str, Score]]
-    ) -> Iterator[list[Score]]:
-        """Run the windows, which completes the scores."""
-        results = scorer.run([window for _, window in windows]) if windows else []
-        for (score, _), judged in zip(windows, results, strict=True):
+    def _run(self, scorer: Scorer, windows: list[Window], scores: dict[int, Score]) -> None:
+        """Add each window's results to its score."""
+        results = scorer.run(windows) if windows else []
+        for window, judged in zip(windows, results, strict=True):
+            score = scores[window.user]
             score.logprobs += judged.logprobs.tolist()
             score.greedy &= bool(judged.greedy.all())
             if score.top_logprobs is not None:
                 score.top_logprobs += as_pairs(
                     judged.top_ids.tolist(), judged.top_logprobs.tolist()
                 )
+
+    def _finished(self, scores: dict[int, Score]) -> Iterator[list[Score]]:
+        """One list of them, as far as none has overflowed."""
         finished: list[Score] = []
-        for name, score in scores:
+        for number, score in scores.items():
             if not math.isfinite(sum(score.logprobs)):
                 yield finished
-                raise overflow(self.decoder.model, name)
+                raise overflow(self.decoder.model, self.passages[number].name)
             finished.append(score)
         yield finished
