@@ -87,7 +87,9 @@ class Scorer:
                 order += numbers
             judged = _fetched(queued)
 
-        end_of = dict(zip(order, accumulate(counts[number] for number in order), strict=True))
+        # The results lie end to end in the order in which the windows ran.
+        ends = accumulate(counts[number] for number in order)
+        end_of = dict(zip(order, ends, strict=True))
         for number, count in enumerate(counts):
             end = end_of[number]
             yield judged.part(end - count, end).after(in_starts.get(number))

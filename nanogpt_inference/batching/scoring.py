@@ -176,7 +176,7 @@ class Scoring:
                 )
 
     def _finished(self, scores: dict[int, Score]) -> Iterator[list[Score]]:
-        """One list of them, as far as none has overflowed."""
+        """Yield the scores in one list. If one overflowed, yield those before it, and raise."""
         finished: list[Score] = []
         for number, score in scores.items():
             if not math.isfinite(sum(score.logprobs)):

@@ -56,7 +56,8 @@ rehearsal = Rehearsal()
 _builds: dict[tuple, Future] = {}  # by variant
 _builds_lock = threading.Lock()
 CORES = min(16, os.cpu_count() or 1)
-_compilers = ThreadPoolExecutor(CORES + 12)
+STEP_KERNELS = 12  # about as many different kernels as one step has
+_compilers = ThreadPoolExecutor(CORES + STEP_KERNELS)
 # Kernels for later queue here, and go to the compilers one for each core. So one that is needed now
 # does not wait behind them, and neither does Python's exit, after which the compilers take no more.
 _queue = ThreadPoolExecutor(CORES)

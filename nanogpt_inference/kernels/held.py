@@ -61,9 +61,10 @@ def _products(ws: Value, xs: Value, STEPS: constexpr) -> Value:
 
 @triton.jit
 def _code_products(codes: Value, xs: Value, STEPS: constexpr) -> Value:
-    """The same for int8, where arithmetic is the limit, and summed on to (BN, BK / 8).
+    """(BN, BK / 8): code * x, summed over the steps and over each thread's eight columns.
 
-    It multiplies raised codes, and takes RAISE times the sum of x off once, at the end.
+    With int8, arithmetic is the limit. It is cheapest to turn a code into the float code + RAISE.
+    So this sums (code + RAISE) * x, and subtracts RAISE * sum(x) only once, at the end.
     """
     sums = tl.zeros((codes[0].shape[0], codes[0].shape[1] // 8), tl.float32)
     sum_of_x = tl.zeros(xs[0].shape, tl.float32)
