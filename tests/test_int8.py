@@ -113,6 +113,21 @@ def test_a_job_with_shared_starts_a_penalty_and_a_slide(name, monkeypatch):
 
 
 @needs_triton
+def test_a_job_whose_attention_takes_the_longest_row_first(monkeypatch):
+    monkeypatch.setattr(gpu.tiles, "decode_attention", lambda *_: (4, 1, 1))
+    monkeypatch.setattr(gpu.tiles, "SHORT", 8)
+    model = rounded("fused", n_layer=1)
+    prompts = random_prompts([2, 15, 7, 1, 11])
+    request = Request(1, 4, GREEDY, batch_size=3, logprobs=True, stop_at_eot=False)
+    decoder = Decoder(model, engine("fused", model))
+    for made, prompt in zip(Job(decoder, NUMBERS, prompts, request), prompts, strict=True):
+        logits = plain_logits(model, prompt + made.tokens[:-1])[-4:]
+        expected = logits.log_softmax(1)[range(4), made.tokens]
+        assert made.logprobs == pytest.approx(expected.tolist(), abs=0.15)
+    assert decoder.table.rows.order[:2].tolist() == [1, 0]
+
+
+@needs_triton
 def test_a_pass_of_ones_own_gets_the_plain_cache():
     model = rounded("fused")
     own = replace(engine("fused", model), decode=GPT.decode)

@@ -67,6 +67,7 @@ class PartlyFused:
         self.batch_size_for = prefill.batch_size_for
 
         self.decode = decode.decode
+        self.reads_order = decode.reads_order
         self.forget = decode.forget
         self.width_for = fused.width_for
         self.steps_between_reads = plain.steps_between_reads

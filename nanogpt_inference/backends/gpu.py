@@ -39,6 +39,7 @@ class GpuBackend(TorchBackend):
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
         self.traits = self.traits._replace(least_saving=LEAST_SAVING)
+        self.reads_order = True
         self.cache_form = cache_form(model, int8=model.int8 is not None)
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
@@ -82,8 +83,8 @@ class GpuBackend(TorchBackend):
         sharing = None
         if starts is not None:
             shared = rows.shared.minimum(rows.pos)  # which is 0 once a row has parked itself
-            sharing = Sharing(starts, rows.start, shared, rows.pos - shared, rows.order)
-        return forward.decode(self.model, rows.last, rows.pos, list(cache), sharing)
+            sharing = Sharing(starts, rows.start, shared, rows.pos - shared)
+        return forward.decode(self.model, rows.last, rows.pos, list(cache), sharing, rows.order)
 
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
         """These kernels read only the slots that a row has written."""

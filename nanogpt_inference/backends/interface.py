@@ -84,6 +84,7 @@ class Backend(Protocol):
     traits: Traits
     cache_form: CacheForm
     runs_ahead: bool  # steps are only queued, so the host can work while they run
+    reads_order: bool  # `decode` needs `RowFields.order`
 
     # The model
 

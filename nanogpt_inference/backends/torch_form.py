@@ -38,6 +38,7 @@ class TorchBackend:
         self.traits = GPU_TRAITS if self.device.type == "cuda" else CPU_TRAITS
         self.cache_form = cache_form(model)
         self.runs_ahead = self.engine.graphs
+        self.reads_order = False
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         with generating(self.device):

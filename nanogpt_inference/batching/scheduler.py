@@ -207,8 +207,9 @@ class Scheduler:
 
         n = table.backend.batch_size_for(live, self.plan.batch_size)
         self._move_into_first(table, n)
-        if self.plan.room.starts:
-            table.sort_by(self.start[:n])
+        if table.backend.reads_order:
+            own = np.where(self.seat == FREE, 0, self.length - self.shared)
+            table.sort_by(self.start[:n], own[:n])
         steps = 0
         while steps < most and len(going := np.flatnonzero((self.seat != FREE) & (self.left > 0))):
             taken = self._take_steps(table, n, going, most - steps)

@@ -123,9 +123,9 @@ class Table:
     def _ids(self, row: Tensor, pos: Tensor) -> Tensor:
         return self.rows.tokens[row, pos]
 
-    def sort_by(self, starts: np.ndarray) -> None:
-        """Tell the device which of the first rows have the same start."""
-        self.rows.order[: len(starts)] = put(starts.argsort(kind="stable"), self.device)
+    def sort_by(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Tell the device in which order to take the first rows: by start, the longest first."""
+        self.rows.order[: len(starts)] = put(np.lexsort((-lengths, starts)), self.device)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
         """Copy the first `lengths` slots of some rows to others."""

@@ -80,6 +80,7 @@ def _attend(
     KEYS: Value,
     VALUES: Value,
     POS: Value,
+    ORDER: Value,
     Y: Value,
     PARTIAL: Value,
     ARRIVED: Value,
@@ -112,6 +113,8 @@ def _attend(
     what start_attention.py found.
     """
     head = tl.program_id(0)  # counts on through the rows
+    if ORDER is not None:
+        head = tl.load(ORDER + head // H).to(tl.int32) * H + head % H
     split = tl.program_id(1) if SPLITS > 1 else 0
     pos = tl.load(POS + head // H).to(tl.int32)
     ROUND: constexpr = R * LANES
@@ -189,7 +192,9 @@ def attend(
     then: nn.Linear | None = None,
     sharing: Sharing | None = None,
     layer: int = 0,
+    order: Tensor | None = None,
 ) -> Tensor:
+    """`order` has the rows' numbers, as in `RowFields`."""
     _, B, H, S, SLOT = cache.shape
     D = qkv.size(1) // 3 // H
     BD = max(4, next_power_of_2(D))
@@ -198,7 +203,9 @@ def attend(
     lanes = warps * 256 // max(BD, 64)  # eight values a thread
     y = qkv.new_empty(B, H * D)
     partial = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
-    from_starts = attend_starts(qkv, sharing, layer, lanes) if sharing else None
+    from_starts = attend_starts(qkv, sharing, layer, lanes, order) if sharing else None
+    # A single warp is slow on a long row. If that began last, the rest of the chip would idle.
+    longest_first = warps == 1 and S > tiles.SHORT
     launch(
         _attend,
         (B * H, splits),
@@ -206,6 +213,7 @@ def attend(
         cache[0],
         cache[-1],
         sharing.slot if sharing else pos,
+        order if longest_first else None,
         y,
         partial,
         arrived,

@@ -28,7 +28,12 @@ from nanogpt_inference.model import GPT, Block, Cache, device_of, dtype_of
 
 
 def decode(
-    model: GPT, idx: Tensor, pos: Tensor, cache: Cache, sharing: Sharing | None = None
+    model: GPT,
+    idx: Tensor,
+    pos: Tensor,
+    cache: Cache,
+    sharing: Sharing | None = None,
+    order: Tensor | None = None,
 ) -> Tensor:
     """As `GPT.decode`: seven kernels a layer, or five for the smallest batches."""
     model, plan = _form_and_plan(model, len(idx))
@@ -39,13 +44,13 @@ def decode(
         attn, mlp = block.attn, block.mlp
         if plan.folded:
             qkv = product(x, attn.c_attn, plan.qkv, attn.c_proj, norm=block.ln_1)
-            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i)
+            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i, order)
             product(y, attn.c_proj, plan.projection, mlp.c_fc, add_to=x)
             y = product(x, mlp.c_fc, plan.mlp_in, mlp.c_proj, norm=block.ln_2, gelu=c.gelu)
             product(y, mlp.c_proj, plan.mlp_out, following, add_to=x)
         else:
             qkv = _before_attention(x, parts, bias, block, plan)
-            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i)
+            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i, order)
             parts, bias = _after_attention(x, y, block, following, plan), mlp.c_proj.bias
     return product(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
 

@@ -17,7 +17,6 @@ class Sharing(NamedTuple):
     start: Tensor  # (n,): a row of that cache
     shared: Tensor  # (n,): the start's length; 0 if there is none
     slot: Tensor  # (n,): where in its own row the token's key and value go
-    order: Tensor | None = None  # (n,): the tokens' numbers sorted by start, if they are not
 
 
 class Packed(NamedTuple):
@@ -40,7 +39,7 @@ class RowFields(Batch):
     end: Tensor  # the token that parks the row, or -1
     start: Tensor  # as in `Sharing`. The row's own cache begins at position `shared`.
     shared: Tensor
-    order: Tensor
+    order: Tensor  # the rows' numbers: by start, and for each start the longest row first
     key: Tensor  # decides the next token's random numbers
     temperature: Tensor  # 0 is greedy
     top_k: Tensor

@@ -93,8 +93,13 @@ def _attend_starts(
         current = tl.min(start)
 
 
-def attend_starts(qkv: Tensor, sharing: Sharing, layer: int, most_parts: int = 1) -> Attended:
-    """With few tokens, up to `most_parts` programs divide a start, to fill the chip."""
+def attend_starts(
+    qkv: Tensor, sharing: Sharing, layer: int, most_parts: int = 1, order: Tensor | None = None
+) -> Attended:
+    """With few tokens, up to `most_parts` programs divide a start, to fill the chip.
+
+    `order` has the tokens' numbers sorted by start, if the tokens themselves are not.
+    """
     cache = sharing.cache[layer]
     _, _, H, _, SLOT = cache.shape
     D = qkv.size(1) // 3 // H
@@ -112,7 +117,7 @@ def attend_starts(qkv: Tensor, sharing: Sharing, layer: int, most_parts: int = 1
         qkv,
         cache[0],
         cache[-1],
-        sharing.order,
+        order,
         sharing.start,
         sharing.shared,
         means,

@@ -64,9 +64,9 @@ for rows, dtype, gelu in cases:
     if rows == 8:
         sampler.sample_rows(logits, Rows(rows, 8, torch.device("cpu")))
         attention.attend_packed(logits.new_empty(rows, 3 * 768), 12, batch.pos, batch.pos, cache[0])
-        sharing = Sharing(torch.stack(cache), *[batch.pos] * 4)
+        sharing = Sharing(torch.stack(cache), *[batch.pos] * 3)
         qkv = logits.new_empty(rows, 3 * 768)
-        attention.attend_packed(
-            qkv, 12, batch.pos, batch.pos, cache[0], sharing._replace(order=None)
+        attention.attend_packed(qkv, 12, batch.pos, batch.pos, cache[0], sharing)
+        attention.attend(
+            qkv, cache[0], batch.pos, batch.pos.int(), sharing=sharing, order=batch.pos
         )
-        attention.attend(qkv, cache[0], batch.pos, batch.pos.int(), sharing=sharing)

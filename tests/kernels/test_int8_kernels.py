@@ -69,7 +69,7 @@ def assert_holds(cache, expected):
 @pytest.mark.parametrize(
     ("H", "D", "positions"),
     [(1, 64, [300]), (3, 20, [70, 0, 33]), (2, 3, [5, 9]), (1, 256, [20])]
-    + [(12, 64, [1023, 0, 500] * 40), (12, 64, [90, 3] * 300)] * CUDA,
+    + [(12, 64, [1023, 0, 500] * 40), (12, 64, [90, 3] * 300), (12, 64, [3, 260] * 300)] * CUDA,
     ids=lambda value: len(value) if isinstance(value, list) else None,
 )
 def test_decode_attention(H, D, positions, shares):
@@ -79,10 +79,12 @@ def test_decode_attention(H, D, positions, shares):
     starts = filled(2, H, D, 70 if shares else 3)
     start = torch.arange(B, device=DEVICE) % 2
     shared = shares * (70 - 31 * start)
-    sharing = Sharing(starts[None], start, shared, pos, start.argsort()) if shares else None
+    sharing = Sharing(starts[None], start, shared, pos) if shares else None
     qkv = (2 * torch.randn(B, 3, H, D, device=DEVICE)).half()
     arrived = torch.zeros(B, H, dtype=torch.int32, device=DEVICE)
-    y = attention.attend(qkv.flatten(1), cache, pos + shared, arrived, sharing=sharing)
+    y = attention.attend(
+        qkv.flatten(1), cache, pos + shared, arrived, sharing=sharing, order=start.argsort()
+    )
     for row, p in enumerate(positions[:4]):
         new = qkv[row, 1:, :, None].float()
         begun = opened(starts, D)[0][:, start[row], :, : shared[row]]
@@ -96,6 +98,13 @@ def test_decode_attention(H, D, positions, shares):
 def test_decode_attention_with_every_tile_of_the_table(tile, monkeypatch):
     monkeypatch.setattr(tiles, "decode_attention", lambda *_: (*tile, 1))
     test_decode_attention(1, 64, [3, 70], shares=False)
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_single_warps_take_the_rows_in_another_order(shares, monkeypatch):
+    monkeypatch.setattr(tiles, "decode_attention", lambda *_: (4, 1, 1))
+    monkeypatch.setattr(tiles, "SHORT", 8)
+    test_decode_attention(2, 64, [3, 40, 17], shares)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
