@@ -199,7 +199,7 @@ DECODE_ATTENTION = {
 INT8_ATTENTION = {
     (False, 2): (4, 8), (False, 4): (8, 2), (False, 16): (8, 1), (False, 1e9): (2, 1),
     (True, 0.3): (4, 4), (True, 1.5): (8, 8), (True, 4): (8, 4), (True, 16): (8, 2),
-    (True, 48): (4, 2), (True, 1e9): (4, 1),
+    (True, 48): (4, 4), (True, 1e9): (4, 1),
 }
 # fmt: on
 # Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
