@@ -32,6 +32,7 @@ from nanogpt_inference.model import Decoder
 
 BUSY_CHUNK = 4  # the most steps between reads while prompts wait for a row
 BACKLOG = 64  # samples that may wait for an earlier one, for each row or as if there were 64 rows
+ENTRIES_A_TURN = 128  # made ahead; that takes the host less time than a chunk takes the device
 FREE = -1  # in place of a seat
 
 
@@ -61,7 +62,7 @@ class Scheduler:
         self.row_steps = 0  # the steps taken, times the rows in each
 
         self.entries = entries
-        self.upcoming = next(entries, None)
+        self.upcoming = deque(islice(entries, 1))  # empty only if no entries are left
         self.delayed: deque[Entry] = deque()  # they lost their row, or wait for room for a start
         self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
         self.collector = Collector(2 * plan.batch_size, tokenizer, requests)
@@ -99,6 +100,7 @@ class Scheduler:
                 earlier, self.unread = self.unread, None
             if earlier:
                 self._read(table, earlier, show_all)
+        self._make_entries_ahead()
 
     def ready(self) -> list[Sample]:
         """The samples that can leave, now that all before them have."""
@@ -125,13 +127,19 @@ class Scheduler:
             self.unread = None
         self.delayed.extend(self.collector.unseat_all())
 
+    def _make_entries_ahead(self) -> None:
+        """If many rows end together, the device should not wait while their successors are made."""
+        missing = self.plan.batch_size - len(self.upcoming)
+        self.upcoming.extend(islice(self.entries, min(missing, ENTRIES_A_TURN)))
+
     def _next_entries(self) -> Iterator[Entry]:
         while self.delayed:
             yield self.delayed.popleft()
         most_waiting = BACKLOG * max(self.plan.batch_size, 64)
         while self.upcoming and len(self.waiting) < most_waiting:
-            entry = self.upcoming
-            self.upcoming = next(self.entries, None)
+            entry = self.upcoming.popleft()
+            if not self.upcoming:
+                self.upcoming.extend(islice(self.entries, 1))
             self.waiting.append(entry.sample)
             if entry.request.max_new_tokens > 0:
                 yield entry
@@ -187,7 +195,7 @@ class Scheduler:
         after = StartsOf(table.starts.cache, self.start[rows], self.shared[rows])
         table.fill(rows[first], lengths[first], after.of(first))
         table.copy(sources[~first], rows[~first], lengths[~first])
-        more_to_come = self.upcoming and self.upcoming.ids == arrivals[-1].entry.ids
+        more_to_come = self.upcoming and self.upcoming[0].ids == arrivals[-1].entry.ids
         if self.plan.spare_row and more_to_come and source != spare_row:
             table.copy(sources[-1:], np.array([spare_row]), lengths[-1:])
             self.in_spare_row = cached
