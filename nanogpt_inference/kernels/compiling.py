@@ -3,7 +3,6 @@
 To learn which kernels a step needs, rehearse it: its Python runs, but `launch` only takes notes.
 """
 
-import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -55,12 +54,12 @@ class Rehearsal(threading.local):
 rehearsal = Rehearsal()
 _builds: dict[tuple, Future] = {}  # by variant
 _builds_lock = threading.Lock()
-CORES = min(16, os.cpu_count() or 1)
+BACKGROUND_BUILDS = 3  # Triton's front end holds the GIL, so more would starve the running job
 STEP_KERNELS = 12  # about as many different kernels as one step has
-_compilers = ThreadPoolExecutor(CORES + STEP_KERNELS)
-# Kernels for later queue here, and go to the compilers one for each core. So one that is needed now
+_compilers = ThreadPoolExecutor(BACKGROUND_BUILDS + STEP_KERNELS)
+# Kernels for later queue here, and go to the compilers a few at a time. So one that is needed now
 # does not wait behind them, and neither does Python's exit, after which the compilers take no more.
-_queue = ThreadPoolExecutor(CORES)
+_queue = ThreadPoolExecutor(BACKGROUND_BUILDS)
 
 
 def compile_together(step: Step) -> None:

@@ -46,7 +46,7 @@ class Kernel:
 @pytest.fixture
 def kernel(monkeypatch):
     compiling._queue.shutdown()  # earlier tests may have left work there
-    compiling._queue = ThreadPoolExecutor(compiling.CORES)
+    compiling._queue = ThreadPoolExecutor(compiling.BACKGROUND_BUILDS)
     monkeypatch.setattr(compiling, "triton", Mock())
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     monkeypatch.setattr(compiling, "_builds", {})
