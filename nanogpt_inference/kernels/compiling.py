@@ -57,8 +57,9 @@ _builds_lock = threading.Lock()
 BACKGROUND_BUILDS = 3  # Triton's front end holds the GIL, so more would starve the running job
 STEP_KERNELS = 12  # about as many different kernels as one step has
 _compilers = ThreadPoolExecutor(BACKGROUND_BUILDS + STEP_KERNELS)
-# Kernels for later queue here, and go to the compilers a few at a time. So one that is needed now
-# does not wait behind them, and neither does Python's exit, after which the compilers take no more.
+# Kernels for later wait in this queue, which hands them to the compilers a few at a time.
+# That leaves compilers free for a kernel that is needed now.
+# It also keeps Python's exit quick: the compilers then refuse whatever is still in the queue.
 _queue = ThreadPoolExecutor(BACKGROUND_BUILDS)
 
 
