@@ -1,8 +1,8 @@
 // GPT-2's forward pass and its sampler, for a CPU. cpu_calls.py calls them.
 //
 // A decode step on a CPU is limited by reading the weights. So the products read float16 or int8
-// where torch stores it, widen it in registers, and ask for the next rows while they work. All sums
-// are float32, and their order does not depend on the threads, so results repeat exactly.
+// where torch stores it, widen it in registers, and ask for the next rows while they work. The
+// order of a sum does not depend on the threads, so results repeat exactly.
 //
 //     1. Vectors     2. Threads     3. Products     4. Attention     5. The model     6. Sampling
 
@@ -33,10 +33,10 @@ INLINE Int divide_up(Int a, Int b) { return (a + b - 1) / b; }
 
 // ---- 1. Vectors ----
 //
-// The compiler maps arithmetic on these types to the CPU's instructions. Only their width and the
-// widening of weights differ between CPUs.
+// The compiler maps arithmetic on these types to the CPU's instructions. Only their width, the
+// widening of weights and the products of integers differ between CPUs.
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
 #include <immintrin.h>
 #define LANES 16
 #define TILE_TOKENS 6  // a tile of a product fills 32 registers
@@ -55,6 +55,7 @@ INLINE Int divide_up(Int a, Int b) { return (a + b - 1) / b; }
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Bits __attribute__((vector_size(4 * LANES)));  // a comparison gives 1s or 0s
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));  // two in each lane
 typedef float Four __attribute__((vector_size(16)));
 
 // Without this, GCC reads a vector from memory again at every use.
@@ -72,7 +73,9 @@ INLINE Vector choose(Bits condition, Vector yes, Vector no) {
 
 INLINE Vector larger(Vector a, Vector b) { return choose(a > b, a, b); }
 
-INLINE Vector load(const float *from) {
+INLINE Vector absolute(Vector x) { return larger(x, -x); }
+
+INLINE Vector load(const void *from) {
     Vector x;
     memcpy(&x, from, sizeof x);
     return x;
@@ -94,7 +97,7 @@ INLINE void store_some(float *to, Int left, Vector x) {
 }
 
 INLINE Vector load_half(const uint16_t *from) {
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__)
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
 #elif defined(__AVX2__) && defined(__F16C__)
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from));
@@ -109,19 +112,33 @@ INLINE Vector load_half(const uint16_t *from) {
 #endif
 }
 
-INLINE Vector load_int8(const int8_t *from) {
-#if defined(__AVX512F__)
-    Bits whole = (Bits)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
+INLINE Shorts load_int8(const int8_t *from) {
+#if defined(__AVX512BW__)
+    return (Shorts)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
 #elif defined(__AVX2__) && defined(__F16C__)
-    Bits whole = (Bits)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from));
+    return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
 #elif defined(__aarch64__)
-    uint32_t four;
-    memcpy(&four, from, sizeof four);
-    Bits whole = vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(four)))));
+    return vmovl_s8(vld1_s8(from));
 #else
-    Bits whole = {from[0], from[1], from[2], from[3]};
+    return (Shorts){from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]};
 #endif
-    return __builtin_convertvector(whole, Vector);
+}
+
+// Multiply a by b, and add two of the products to each of the sums.
+INLINE Bits add_products(Bits sums, Shorts a, Shorts b) {
+#if defined(__AVX512BW__) && defined(__AVX512VNNI__)
+    return (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512BW__)
+    return sums + (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && defined(__F16C__)
+    return sums + (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__aarch64__)
+    return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(a), vget_low_s16(b)), a, b);
+#else
+    Bits low = (Bits){a[0], a[1], a[2], a[3]} * (Bits){b[0], b[1], b[2], b[3]};
+    Bits high = (Bits){a[4], a[5], a[6], a[7]} * (Bits){b[4], b[5], b[6], b[7]};
+    return sums + low + high;
+#endif
 }
 
 // A vector's quarters, or its halves, added up.
@@ -155,14 +172,15 @@ INLINE float largest(Vector x) {
     return top;
 }
 
+#define ROUNDER 0x1.8p23f  // adding this rounds to a whole number, in the low bits
+
 // exp(x) for x <= 0. With x = n ln 2 + r, it is 2^n times exp(r), and r is small enough for a
 // Taylor series. A NaN stays a NaN.
 INLINE Vector exponential(Vector x) {
-    const float rounder = 0x1.8p23f;  // adding this rounds to a whole number, in the low bits
     Bits tiny = x < -87.0f;
     x = choose(tiny, all(0), x);
-    Vector rounded = x * 1.44269504f + rounder;
-    Vector n = rounded - rounder;
+    Vector rounded = x * 1.44269504f + ROUNDER;
+    Vector n = rounded - ROUNDER;
     Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, for precision
     Vector series = all(1);
     UNROLL for (int i = 7; i > 0; i--) series = 1.0f + series * (r * (1.0f / i));
@@ -171,7 +189,7 @@ INLINE Vector exponential(Vector x) {
 }
 
 INLINE Vector gelu(Vector x, bool tanh_form) {
-    Vector size = larger(x, -x);
+    Vector size = absolute(x);
     Vector tail;  // the share of the distribution that lies beyond |x|
     if (tanh_form) {
         Vector e = exponential(-1.59576912f * size * (1.0f + 0.044715f * size * size));
@@ -225,6 +243,10 @@ static Int next_task(Worker *worker, Int count) {
 #define FOR_EACH_TASK(task, worker, count) for (Int task; (task = next_task(worker, count)) >= 0;)
 
 // ---- 3. Products ----
+//
+// Float weights multiply float32 inputs. For int8 weights, the inputs are rounded to 16-bit
+// integers, because a CPU multiplies twice as many of those at once. A Vector of inputs or of
+// weights then only carries the bits of those integers.
 
 typedef struct {
     const void *weights;  // (outputs, inputs), as nn.Linear has them
@@ -236,62 +258,111 @@ typedef struct {
 
 typedef enum { STORE, ADD, EXACT_GELU, TANH_GELU } Ending;  // what happens to a product's result
 
-// LANES weights from number `at` on, of which `left` exist.
+// For weights of `bytes` bytes: the size of an input, and how many inputs a vector holds.
+INLINE Int input_bytes(int bytes) { return bytes == 1 ? 2 : 4; }
+INLINE Int in_a_vector(int bytes) { return sizeof(Vector) / input_bytes(bytes); }
+
+INLINE const void *input_at(const void *x, int bytes, Int at) {
+    return (const char *)x + at * input_bytes(bytes);
+}
+
+// A vector of weights from number `at` on, of which `left` exist.
 INLINE Vector load_weights(const void *weights, int bytes, Int at, Int left) {
     const void *from = (const char *)weights + at * bytes;
     if (bytes == 4) return load_some(from, left, 0);
     uint16_t some[LANES] = {0};
-    if (left < LANES) from = memcpy(some, from, left * bytes);
-    return bytes == 2 ? load_half(from) : load_int8(from);
+    if (left < in_a_vector(bytes)) from = memcpy(some, from, left * bytes);
+    return bytes == 2 ? load_half(from) : (Vector)load_int8(from);
+}
+
+typedef struct {
+    Vector floats;
+    Bits integers;  // for int8 weights
+} Sums;
+
+INLINE void multiply_add(Sums *sums, Vector x, Vector w, int bytes) {
+    if (bytes == 1) sums->integers = add_products(sums->integers, (Shorts)x, (Shorts)w);
+    else sums->floats += x * w;
+}
+
+INLINE Vector as_floats(Sums sums, int bytes) {
+    return bytes == 1 ? __builtin_convertvector(sums.integers, Vector) : sums.floats;
+}
+
+// Round a token's K inputs to multiples of a step, and return the step: NaN if an input is NaN.
+static float round_inputs(const float *x, Int K, int16_t *rounded) {
+    Vector top = all(0), total = all(0);
+    for (Int k = 0; k < K; k += LANES) {
+        Vector size = absolute(load_some(x + k, K - k, 0));
+        top = larger(size, top);
+        total += size;
+    }
+    float step = 1e-30f;                        // for inputs that are all zero
+    step = MAX(step, largest(top) / 32767);     // each input must fit in 16 bits
+    step = MAX(step, sum(total) * 127 / 2e9f);  // a sum of products must fit in 32
+    for (Int k = 0; k < K; k++) {
+        union { float number; int32_t bits; } whole = {x[k] * (1 / step) + ROUNDER};
+        rounded[k] = whole.bits;
+    }
+    return step;
 }
 
 // One vector's worth of the inputs: sums[token][output] += x[token] * weights[output].
-INLINE void multiply(Vector sums[][4], const Linear *layer, int bytes, const Int rows[4],
-                     const float *x, int tokens, Int k) {
+INLINE void multiply(Sums sums[][4], const Linear *layer, int bytes, const Int rows[4],
+                     const void *x, int tokens, Int k) {
     Vector xs[TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++) {
-        xs[t] = load(x + t * layer->inputs + k);
+        xs[t] = load(input_at(x, bytes, t * layer->inputs + k));
         KEEP_IN_A_REGISTER(xs[t]);
     }
     UNROLL for (int r = 0; r < 4; r++) {
-        Vector w = load_weights(layer->weights, bytes, rows[r] + k, LANES);
-        UNROLL for (int t = 0; t < tokens; t++) sums[t][r] += xs[t] * w;
+        Vector w = load_weights(layer->weights, bytes, rows[r] + k, in_a_vector(bytes));
+        UNROLL for (int t = 0; t < tokens; t++) multiply_add(&sums[t][r], xs[t], w, bytes);
     }
 }
 
 // Four outputs, from number `first` on, for a few tokens. The sums stay in registers.
 // It also asks for the memory at `ahead`, moving on by `pace` bytes for each vector of inputs.
-INLINE void tile(const Linear *layer, int bytes, Int first, const float *x, int tokens,
+INLINE void tile(const Linear *layer, int bytes, Int first, const void *x, int tokens,
                  Four *result, uintptr_t ahead, Int pace) {
     Int K = layer->inputs;
     Int rows[4];  // past the last output, compute that one again
     UNROLL for (int r = 0; r < 4; r++) rows[r] = MIN(first + r, layer->outputs - 1) * K;
-    Vector sums[TILE_TOKENS][4];
+    Sums sums[TILE_TOKENS][4];
     UNROLL for (int t = 0; t < tokens; t++) {
-        UNROLL for (int r = 0; r < 4; r++) sums[t][r] = all(0);
+        UNROLL for (int r = 0; r < 4; r++) sums[t][r] = (Sums){0};
     }
-    for (Int k = 0; k + LANES <= K; k += LANES) {
+    for (Int k = 0; k + in_a_vector(bytes) <= K; k += in_a_vector(bytes)) {
         PREFETCH_TO_L2(ahead);
-        if (bytes > 1) PREFETCH_TO_L2(ahead + pace / 2);
+        PREFETCH_TO_L2(ahead + pace / 2);
         ahead += pace;
         multiply(sums, layer, bytes, rows, x, tokens, k);
     }
-    UNROLL for (int t = 0; t < tokens; t++) result[t] = four_sums(sums[t]);
+    UNROLL for (int t = 0; t < tokens; t++) {
+        Vector floats[4];
+        UNROLL for (int r = 0; r < 4; r++) floats[r] = as_floats(sums[t][r], bytes);
+        result[t] = four_sums(floats);
+    }
 }
 
-// The inputs that are left over when their number is no multiple of LANES.
-static void finish_tile(const Linear *layer, Int first, const float *x, int tokens, Four *result) {
-    Int K = layer->inputs;
-    Int k = K - K % LANES;
-    for (int r = 0; r < 4 && first + r < layer->outputs; r++) {
-        Vector w = load_weights(layer->weights, layer->bytes, (first + r) * K + k, K - k);
-        for (int t = 0; t < tokens; t++) {
-            result[t][r] += sum(w * load_some(x + t * K + k, K - k, 0));
+// The last `left` inputs, which do not fill a vector.
+static void finish_tile(const Linear *layer, Int first, const void *x, int tokens, Four *result,
+                        Int left) {
+    int bytes = layer->bytes;
+    Int K = layer->inputs, k = K - left;
+    for (int t = 0; t < tokens; t++) {
+        Vector inputs = all(0);
+        memcpy(&inputs, input_at(x, bytes, t * K + k), left * input_bytes(bytes));
+        for (int r = 0; r < 4 && first + r < layer->outputs; r++) {
+            Vector w = load_weights(layer->weights, bytes, (first + r) * K + k, left);
+            Sums sums = {0};
+            multiply_add(&sums, inputs, w, bytes);
+            result[t][r] += sum(as_floats(sums, bytes));
         }
     }
 }
 
-static void any_tile(const Linear *layer, Int first, const float *x, int tokens, Four *result,
+static void any_tile(const Linear *layer, Int first, const void *x, int tokens, Four *result,
                      uintptr_t ahead, Int pace) {
 #define CASE(n)                                                                   \
     case n:                                                                       \
@@ -305,17 +376,19 @@ static void any_tile(const Linear *layer, Int first, const float *x, int tokens,
         CASE(4) CASE(5) CASE(6)
 #endif
     }
-    if (layer->inputs % LANES) finish_tile(layer, first, x, tokens, result);
+    Int left = layer->inputs % in_a_vector(layer->bytes);
+    if (left) finish_tile(layer, first, x, tokens, result, left);
 }
 
-// The outputs from `first` up to `end`, for `n` tokens.
-static void product_block(const Linear *layer, Int first, Int end, const float *x, Int n, float *y,
-                          Ending ending) {
+// The outputs from `first` up to `end`, for `n` tokens. Rounded inputs come with their `steps`.
+static void product_block(const Linear *layer, Int first, Int end, const void *x,
+                          const float *steps, Int n, float *y, Ending ending) {
     Int K = layer->inputs, N = layer->outputs;
     Int weight_bytes = layer->bytes;
     Int tokens_in_tile = divide_up(n, divide_up(n, TILE_TOKENS));  // 8 is 4 + 4, and not 6 + 2
     Int tiles = divide_up(n, tokens_in_tile);
-    Int pace = 4 * LANES * weight_bytes / tiles;  // together, the tiles fetch four rows
+    Int vectors = K / in_a_vector(weight_bytes);
+    Int pace = 4 * in_a_vector(weight_bytes) * weight_bytes / tiles;  // all tiles fetch four rows
     Int distance = MAX(4 * K * weight_bytes, 8192);  // in bytes, from the reads to the prefetch
 
     for (Int output = first; output < end; output += 4) {
@@ -327,10 +400,12 @@ static void product_block(const Linear *layer, Int first, Int end, const float *
         for (Int token = 0; token < n; token += tokens_in_tile) {
             int tokens = MIN(tokens_in_tile, n - token);
             Four result[TILE_TOKENS];
-            any_tile(layer, output, x + token * K, tokens, result, ahead, pace);
-            ahead += pace * (K / LANES);
+            const void *inputs = input_at(x, weight_bytes, token * K);
+            any_tile(layer, output, inputs, tokens, result, ahead, pace);
+            ahead += pace * vectors;
             for (int t = 0; t < tokens; t++) {
                 float *to = y + (token + t) * N + output;
+                if (steps) result[t] *= steps[token + t];
                 Four value = result[t] * scale + bias;
                 if (count == 4) {
                     Four old = {0};
@@ -355,16 +430,33 @@ static void product_block(const Linear *layer, Int first, Int end, const float *
 static void product(Worker *worker, const Linear *layer, const float *x, Int n, float *y,
                     Ending ending) {
     const Int l2_floats = 65536;
-    Int tiles_that_fit = MAX(1, l2_floats / (layer->inputs * TILE_TOKENS));
+    Int K = layer->inputs, N = layer->outputs;
+    Int tiles_that_fit = MAX(1, l2_floats / (K * TILE_TOKENS));
     Int token_blocks = divide_up(n, tiles_that_fit * TILE_TOKENS);
     Int tokens = divide_up(n, token_blocks * TILE_TOKENS) * TILE_TOKENS;
-    Int outputs = divide_up(layer->outputs, 16 * 4 * worker->team->threads) * 16;
-    Int output_blocks = divide_up(layer->outputs, outputs);
+    Int outputs = divide_up(N, 16 * 4 * worker->team->threads) * 16;
+    Int output_blocks = divide_up(N, outputs);
+
+    // Each thread rounds a task's tokens for itself, and keeps them for its next task.
+    bool int8 = layer->bytes == 1;
+    _Alignas(64) int16_t rounded[int8 ? tokens * K : 1];
+    float steps[int8 ? tokens : 1];
+    Int rounded_from = -1;
+
     FOR_EACH_TASK(task, worker, divide_up(n, tokens) * output_blocks) {
         Int token = task / output_blocks * tokens;
+        Int count = MIN(tokens, n - token);
         Int first = task % output_blocks * outputs;
-        product_block(layer, first, MIN(first + outputs, layer->outputs), x + token * layer->inputs,
-                      MIN(tokens, n - token), y + token * layer->outputs, ending);
+        Int end = MIN(first + outputs, N);
+        if (int8) {
+            for (Int t = 0; t < count && rounded_from != token; t++) {
+                steps[t] = round_inputs(x + (token + t) * K, K, rounded + t * K);
+            }
+            rounded_from = token;
+            product_block(layer, first, end, rounded, steps, count, y + token * N, ending);
+        } else {
+            product_block(layer, first, end, x + token * K, NULL, count, y + token * N, ending);
+        }
     }
 }
 

@@ -11,6 +11,7 @@ from model import GPT, Batch, GPTConfig, Sampling, sample_by_sorting
 from nanogpt_inference import cpu, int8
 from nanogpt_inference.backends import cpu as fused
 from nanogpt_inference.batching.rows import Rows
+from nanogpt_inference.kernels.cpu_calls import Linear, Weights
 
 SEEDS = range(18)
 
@@ -60,13 +61,39 @@ def check_a_model(seed):
     prompts = idx[:, : pos.max() + 1]
 
     def assert_right(logits):
-        torch.testing.assert_close(logits, expected[rows, pos], atol=2e-4, rtol=1e-4)
+        atol = 5e-3 if model.int8 else 2e-4  # int8 weights multiply inputs rounded to 16 bits
+        torch.testing.assert_close(logits, expected[rows, pos], atol=atol, rtol=1e-4)
 
     assert_right(fused.prefill(model, prompts, pos, None))
     assert_right(fused.prefill(model, prompts, pos, cache))
     for _ in range(2):
         pos += 1
         assert_right(fused.decode(model, idx[rows, pos, None], pos, cache))
+
+
+@torch.no_grad()
+def check_an_int8_product(seed):
+    """Each input may move by half a step, and no sum may overflow."""
+    torch.manual_seed(seed)
+    K = [1, 15, 17, 33, 64, 9001][seed % 6]
+    model = GPT(GPTConfig(block_size=1, vocab_size=37, n_layer=1, n_head=1, n_embd=1))
+    weights = Weights(model)
+    codes = torch.randint(-127, 128, (37, K), dtype=torch.int8)
+    codes[0], codes[1] = 127, -127
+    scales = torch.rand(37)
+    weights.described.head = Linear(codes.data_ptr(), scales.data_ptr(), None, 37, K, 1)
+
+    x = torch.randn(50, K) * 10 ** torch.randint(-6, 6, (50, 1)).float()
+    x[0], x[1] = 0, 3  # with codes of 127, equal inputs give the largest sum
+    x[2, -1] *= 1000
+    x[-1, 0], x[-2, -1] = torch.nan, -torch.inf
+    result = weights.head(x)
+    assert not result[-2:].isfinite().any()
+
+    x, matrix = x[:-2].double(), codes * scales[:, None].double()
+    step = torch.maximum(x.abs().amax(1) / 32767, x.abs().sum(1) * 127 / 2e9)
+    limit = 0.52 * step[:, None] * matrix.abs().sum(1)
+    assert ((result[:-2] - x @ matrix.T).abs() <= limit).all()
 
 
 def check_the_sampler(seed):
@@ -97,5 +124,6 @@ def check_the_sampler(seed):
 if __name__ == "__main__":
     for seed in SEEDS:
         check_a_model(seed)
+        check_an_int8_product(seed)
         check_the_sampler(seed)
     print("finished")

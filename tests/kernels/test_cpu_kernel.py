@@ -11,11 +11,13 @@ import torch
 from helpers import ROOT, tiny_model
 
 from nanogpt_inference.backends import cpu as fused
+from nanogpt_inference.int8 import use_int8
 
 
 @pytest.mark.parametrize("seed", cpu_properties.SEEDS)
 def test_random_models_and_logits(seed):
     cpu_properties.check_a_model(seed)
+    cpu_properties.check_an_int8_product(seed)
     cpu_properties.check_the_sampler(seed)
 
 
@@ -27,7 +29,7 @@ def run_with(compiler, **env):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
-@pytest.mark.parametrize("without", ["avx512f", "avx"])
+@pytest.mark.parametrize("without", ["avx512vnni", "avx512f", "avx"])
 def test_the_builds_for_older_cpus(without):
     run_with(f"cc -mno-{without}")
 
@@ -41,8 +43,11 @@ def test_the_sanitizers_find_nothing():
 
 
 @torch.no_grad()
-def test_the_number_of_threads_changes_no_bit():
+@pytest.mark.parametrize("rounded", [False, True])
+def test_the_number_of_threads_changes_no_bit(rounded):
     model, idx = tiny_model(device="cpu", n_embd=96), torch.arange(60).view(3, 20)
+    if rounded:
+        use_int8(model)
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 7):
