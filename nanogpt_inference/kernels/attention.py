@@ -18,6 +18,14 @@ from nanogpt_inference.kernels.start_attention import attend_starts
 
 
 @triton.jit
+def _tile(
+    KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: constexpr, SLOT: constexpr
+) -> Value:
+    """Fetch the slots `s`, as far as they come before `pos`."""
+    return fetch(KEYS, VALUES, s, (s >= 0) & (s < pos), D, BD, SLOT, "evict_first")
+
+
+@triton.jit
 def _past(
     KEYS: Value,
     VALUES: Value,
@@ -28,12 +36,18 @@ def _past(
     SLOT: constexpr,
     R: constexpr,
 ) -> Value:
-    """Fetch R tiles of slots, from `s` on, as far as they come before `pos`."""
+    """Fetch R tiles of slots, from `s` on."""
     fetched = ()  # type: Value
-    for r in tl.static_range(R):
-        slot = s + r * s.shape[0]
-        live = (slot >= 0) & (slot < pos)
-        fetched += (fetch(KEYS, VALUES, slot, live, D, BD, SLOT, "evict_first"),)
+    if KEYS.dtype.element_ty == tl.int8:
+        # Unrolled, so many loads would take Triton over ten seconds to compile. So LLVM unrolls it.
+        # A real loop cannot grow a tuple: this one begins with blanks, and shifts the tiles in.
+        k, v = _tile(KEYS, VALUES, s, pos, D, BD, SLOT)  # only for their types
+        fetched = ((tl.zeros_like(k), tl.zeros_like(v)),) * R
+        for r in range(R):
+            fetched = fetched[1:] + (_tile(KEYS, VALUES, s + r * s.shape[0], pos, D, BD, SLOT),)
+    else:
+        for r in tl.static_range(R):
+            fetched += (_tile(KEYS, VALUES, s + r * s.shape[0], pos, D, BD, SLOT),)
     return fetched
 
 

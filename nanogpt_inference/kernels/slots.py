@@ -33,21 +33,21 @@ def fetch(
         w = tl.arange(0, BD // 4)[None, :]
         k = tl.load(WORDS + w, live & (w < CODES), 0, eviction_policy=EVICTION)
         v = tl.load(WORDS + CODES + w, live & (w < CODES), 0, eviction_policy=EVICTION)
-        fetched = (k, v, tl.load(WORDS + 2 * CODES, live, 0, eviction_policy=EVICTION))  # type: Value
+        scales = tl.load(WORDS + 2 * CODES, live, 0, eviction_policy=EVICTION)
+        k = tl.join(k, scales.broadcast_to(k.shape))  # each word's thread gets the scales too
     else:
         d = tl.arange(0, BD)[None, :]
         k = tl.load(KEYS + slot * D + d, live & (d < D), 0.0, eviction_policy=EVICTION)
         v = tl.load(VALUES + slot * D + d, live & (d < D), 0.0, eviction_policy=EVICTION)
-        fetched = (k, v)
-    return fetched
+    return k, v
 
 
 @triton.jit
 def unpack(fetched: Value) -> Value:
     """Keys (n, BD) and values (n, BD)."""
-    k, v = fetched[0], fetched[1]
+    k, v = fetched
     if k.dtype == tl.int32:
-        scales = fetched[2]  # two float16s
+        k, scales = k.split()  # `scales` holds two float16s
         k = _numbers(k, scales.to(tl.int16))
         v = _numbers(v, (scales >> 16).to(tl.int16))
     return k, v
@@ -60,12 +60,12 @@ def _numbers(words: Value, scale_bits: Value) -> Value:
     It raises each code as `arithmetic.raised` does. One multiply-add then takes RAISE off again,
     and applies the scale.
     """
-    scale = scale_bits.to(tl.float16, bitcast=True).to(tl.float32)
+    scale = scale_bits.to(tl.float16, bitcast=True).to(tl.float32)[:, :, None, None]
     words ^= -0x7F7F7F80  # 0x80808080, which adds 128 to each code
     even = tl.join(_in_a_float(words, 0), _in_a_float(words, 2))
     odd = tl.join(_in_a_float(words, 1), _in_a_float(words, 3))
-    raised = tl.join(even, odd).reshape(words.shape[0], 4 * words.shape[1])
-    return tl.fma(raised, scale, scale * -RAISE)
+    numbers = tl.fma(tl.join(even, odd), scale, scale * -RAISE)
+    return numbers.reshape(words.shape[0], 4 * words.shape[1])
 
 
 @triton.jit
