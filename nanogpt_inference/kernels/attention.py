@@ -39,8 +39,10 @@ def _past(
     """Fetch R tiles of slots, from `s` on."""
     fetched = ()  # type: Value
     if KEYS.dtype.element_ty == tl.int8:
-        # Unrolled, so many loads would take Triton over ten seconds to compile. So LLVM unrolls it.
-        # A real loop cannot grow a tuple: this one begins with blanks, and shifts the tiles in.
+        # With `static_range`, Triton would take over ten seconds to compile all these loads.
+        # With `range`, it sees one tile's loads, and LLVM unrolls the loop afterwards.
+        # But a tuple cannot grow in such a loop. So we begin with R blank tiles.
+        # Each turn drops the first tile, and appends a real one.
         k, v = _tile(KEYS, VALUES, s, pos, D, BD, SLOT)  # only for their types
         fetched = ((tl.zeros_like(k), tl.zeros_like(v)),) * R
         for r in range(R):

@@ -245,8 +245,9 @@ static Int next_task(Worker *worker, Int count) {
 // ---- 3. Products ----
 //
 // Float weights multiply float32 inputs. For int8 weights, the inputs are rounded to 16-bit
-// integers, because a CPU multiplies twice as many of those at once. A Vector of inputs or of
-// weights then only carries the bits of those integers.
+// integers, because a CPU multiplies twice as many of those at once. Both kinds go through the
+// same code, so the integers are cast to Vector when loaded, and back to Shorts when multiplied.
+// Those casts change no bits.
 
 typedef struct {
     const void *weights;  // (outputs, inputs), as nn.Linear has them
@@ -289,7 +290,8 @@ INLINE Vector as_floats(Sums sums, int bytes) {
     return bytes == 1 ? __builtin_convertvector(sums.integers, Vector) : sums.floats;
 }
 
-// Round a token's K inputs to multiples of a step, and return the step: NaN if an input is NaN.
+// Round a token's K inputs to integers, and return the scale that turns them back into inputs.
+// If an input is NaN, so is the scale.
 static float round_inputs(const float *x, Int K, int16_t *rounded) {
     Vector top = all(0), total = all(0);
     for (Int k = 0; k < K; k += LANES) {
@@ -297,14 +299,16 @@ static float round_inputs(const float *x, Int K, int16_t *rounded) {
         top = larger(size, top);
         total += size;
     }
-    float step = 1e-30f;                        // for inputs that are all zero
-    step = MAX(step, largest(top) / 32767);     // each input must fit in 16 bits
-    step = MAX(step, sum(total) * 127 / 2e9f);  // a sum of products must fit in 32
+    float scale = 1e-30f;                         // for inputs that are all zero
+    scale = MAX(scale, largest(top) / 32767);     // each input must fit in 16 bits
+    scale = MAX(scale, sum(total) * 127 / 2e9f);  // a sum of products must fit in 32
     for (Int k = 0; k < K; k++) {
-        union { float number; int32_t bits; } whole = {x[k] * (1 / step) + ROUNDER};
-        rounded[k] = whole.bits;
+        float whole = x[k] * (1 / scale) + ROUNDER;
+        int32_t bits;
+        memcpy(&bits, &whole, sizeof bits);
+        rounded[k] = bits;  // the low 16 are the integer
     }
-    return step;
+    return scale;
 }
 
 // One vector's worth of the inputs: sums[token][output] += x[token] * weights[output].
@@ -380,15 +384,16 @@ static void any_tile(const Linear *layer, Int first, const void *x, int tokens, 
     if (left) finish_tile(layer, first, x, tokens, result, left);
 }
 
-// The outputs from `first` up to `end`, for `n` tokens. Rounded inputs come with their `steps`.
+// The outputs from `first` up to `end`, for `n` tokens. Only rounded inputs have `x_scales`.
 static void product_block(const Linear *layer, Int first, Int end, const void *x,
-                          const float *steps, Int n, float *y, Ending ending) {
+                          const float *x_scales, Int n, float *y, Ending ending) {
     Int K = layer->inputs, N = layer->outputs;
     Int weight_bytes = layer->bytes;
     Int tokens_in_tile = divide_up(n, divide_up(n, TILE_TOKENS));  // 8 is 4 + 4, and not 6 + 2
     Int tiles = divide_up(n, tokens_in_tile);
     Int vectors = K / in_a_vector(weight_bytes);
-    Int pace = 4 * in_a_vector(weight_bytes) * weight_bytes / tiles;  // all tiles fetch four rows
+    // While the tiles work on four rows of weights, each prefetches its share of four later rows.
+    Int pace = 4 * in_a_vector(weight_bytes) * weight_bytes / tiles;
     Int distance = MAX(4 * K * weight_bytes, 8192);  // in bytes, from the reads to the prefetch
 
     for (Int output = first; output < end; output += 4) {
@@ -405,7 +410,7 @@ static void product_block(const Linear *layer, Int first, Int end, const void *x
             ahead += pace * vectors;
             for (int t = 0; t < tokens; t++) {
                 float *to = y + (token + t) * N + output;
-                if (steps) result[t] *= steps[token + t];
+                if (x_scales) result[t] *= x_scales[token + t];
                 Four value = result[t] * scale + bias;
                 if (count == 4) {
                     Four old = {0};
@@ -440,23 +445,23 @@ static void product(Worker *worker, const Linear *layer, const float *x, Int n, 
     // Each thread rounds a task's tokens for itself, and keeps them for its next task.
     bool int8 = layer->bytes == 1;
     _Alignas(64) int16_t rounded[int8 ? tokens * K : 1];
-    float steps[int8 ? tokens : 1];
-    Int rounded_from = -1;
+    float scales[int8 ? tokens : 1];
+    Int rounded_from = -1;  // the first token that `rounded` holds
 
     FOR_EACH_TASK(task, worker, divide_up(n, tokens) * output_blocks) {
         Int token = task / output_blocks * tokens;
         Int count = MIN(tokens, n - token);
         Int first = task % output_blocks * outputs;
         Int end = MIN(first + outputs, N);
-        if (int8) {
-            for (Int t = 0; t < count && rounded_from != token; t++) {
-                steps[t] = round_inputs(x + (token + t) * K, K, rounded + t * K);
+        if (int8 && rounded_from != token) {
+            for (Int t = 0; t < count; t++) {
+                scales[t] = round_inputs(x + (token + t) * K, K, rounded + t * K);
             }
             rounded_from = token;
-            product_block(layer, first, end, rounded, steps, count, y + token * N, ending);
-        } else {
-            product_block(layer, first, end, x + token * K, NULL, count, y + token * N, ending);
         }
+        const void *inputs = int8 ? (const void *)rounded : x + token * K;
+        const float *x_scales = int8 ? scales : NULL;
+        product_block(layer, first, end, inputs, x_scales, count, y + token * N, ending);
     }
 }
 
