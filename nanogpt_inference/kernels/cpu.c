@@ -209,24 +209,52 @@ INLINE Vector gelu(Vector x, bool tanh_form) {
 // Every thread runs the same code, which is a series of phases. A phase is a number of tasks, and
 // each thread takes the next free one. The phase ends when its tasks are done, not when all threads
 // have arrived. So a thread that the system has put to sleep holds nobody up, unless it has a task.
+//
+// The threads are torch's own. Python hands us the function that starts them, from the OpenMP
+// library that torch has loaded. So the compiler needs no OpenMP, and no second library is loaded.
+
+typedef struct {
+    void (*start)(void (*run)(void *), void *argument, unsigned count, unsigned flags);  // or NULL
+    Int count;
+    _Atomic Int interrupted;  // Python sets this on Ctrl-C, and all further tasks are skipped
+} Threads;
+
+typedef struct Worker Worker;
+typedef void Work(Worker *worker, void *argument);
 
 typedef struct {
     _Alignas(64) _Atomic Int taken;  // tasks, counted through all phases
     _Alignas(64) _Atomic Int done;
-    Int threads;
+    _Alignas(64) Threads *threads;
+    Work *work;
+    void *argument;
 } Team;
 
-typedef struct {
+struct Worker {
     Team *team;
     Int before;  // the tasks of the phases that this thread has left
     bool has_task;
-} Worker;
+};
+
+static void run_worker(void *team) {
+    Worker worker = {.team = team};
+    worker.team->work(&worker, worker.team->argument);
+}
+
+// Run `work` on every thread, and wait for them all.
+static void in_parallel(Threads *threads, Work *work, void *argument) {
+    Team team = {.threads = threads, .work = work, .argument = argument};
+    if (threads->count > 1) threads->start(run_worker, &team, threads->count, 0);
+    else run_worker(&team);
+}
 
 // The number of this thread's next task in a phase of `count`, or -1 when the phase has ended.
 static Int next_task(Worker *worker, Int count) {
     Team *team = worker->team;
     Int end = worker->before + count;
     if (worker->has_task) atomic_fetch_add(&team->done, 1);
+    worker->has_task = false;
+    if (team->threads->interrupted) return -1;  // those who wait below wait only for taken tasks
     Int taken = atomic_load(&team->taken);
     while (taken < end) {
         worker->has_task = atomic_compare_exchange_weak(&team->taken, &taken, taken + 1);
@@ -235,7 +263,6 @@ static Int next_task(Worker *worker, Int count) {
     for (int spins = 0; atomic_load(&team->done) < end; spins++) {
         if (spins > 100000) sched_yield();  // the thread that we wait for may need this core
     }
-    worker->has_task = false;
     worker->before = end;
     return -1;
 }
@@ -287,7 +314,14 @@ INLINE void multiply_add(Sums *sums, Vector x, Vector w, int bytes) {
 }
 
 INLINE Vector as_floats(Sums sums, int bytes) {
-    return bytes == 1 ? __builtin_convertvector(sums.integers, Vector) : sums.floats;
+    if (bytes != 1) return sums.floats;
+#if LANES == 16
+    return _mm512_cvtepi32_ps((__m512i)sums.integers);
+#elif LANES == 8
+    return _mm256_cvtepi32_ps((__m256i)sums.integers);
+#else
+    return (Vector){sums.integers[0], sums.integers[1], sums.integers[2], sums.integers[3]};
+#endif
 }
 
 // Round a token's K inputs to integers, and return the scale that turns them back into inputs.
@@ -439,7 +473,7 @@ static void product(Worker *worker, const Linear *layer, const float *x, Int n, 
     Int tiles_that_fit = MAX(1, l2_floats / (K * TILE_TOKENS));
     Int token_blocks = divide_up(n, tiles_that_fit * TILE_TOKENS);
     Int tokens = divide_up(n, token_blocks * TILE_TOKENS) * TILE_TOKENS;
-    Int outputs = divide_up(N, 16 * 4 * worker->team->threads) * 16;
+    Int outputs = divide_up(N, 16 * 4 * worker->team->threads->count) * 16;
     Int output_blocks = divide_up(N, outputs);
 
     // Each thread rounds a task's tokens for itself, and keeps them for its next task.
@@ -736,7 +770,7 @@ static void attention(Worker *worker, const Pass *pass, Int layer, const Int *qu
     }
 }
 
-static void run_pass(Worker *worker, const Pass *pass) {
+static void run_blocks(Worker *worker, const Pass *pass) {
     const Model *model = pass->model;
     Int C = model->wte.inputs, n = pass->n;
     const Int *queried = pass->every;
@@ -764,6 +798,31 @@ static void run_pass(Worker *worker, const Pass *pass) {
         product(worker, &block->mlp_out, pass->wide, n, x, ADD);
     }
     FOR_EACH_TOKEN(i, worker, n) normalise(&model->ln_f, x + i * C, C, x + i * C);
+}
+
+// The head, for `n` tokens. With no `logits`, it does not run.
+typedef struct {
+    const Model *model;
+    const float *x;
+    Int n;
+    float *logits;
+} Head;
+
+static void run_head(Worker *worker, void *argument) {
+    const Head *head = argument;
+    if (!head->logits || head->n == 0) return;
+    product(worker, &head->model->head, head->x, head->n, head->logits, STORE);
+}
+
+typedef struct {
+    Pass *pass;
+    Head head;
+} PassAndHead;
+
+static void run_pass(Worker *worker, void *argument) {
+    PassAndHead *both = argument;
+    run_blocks(worker, both->pass);
+    run_head(worker, &both->head);
 }
 
 // Is everything that the token will read or write there?
@@ -813,7 +872,7 @@ static bool allocate(Pass *pass) {
 // Run the tokens, and put the head's input for some of them in `output`. Those are numbered in
 // `wanted`, in rising order, or are all if it is NULL. If `logits` is given, the head runs too.
 int forward(const Model *model, const Tokens *tokens, const Cache *cache, const Cache *starts,
-            const Int *wanted, Int n_wanted, float *output, float *logits, Int threads) {
+            const Int *wanted, Int n_wanted, float *output, float *logits, Threads *threads) {
     Int found = 0;  // of the wanted tokens
     for (Int first = 0, end; first < tokens->n; first = end) {
         // Short passes keep the activations in the CPU's caches. A pass ends where a text does.
@@ -834,28 +893,16 @@ int forward(const Model *model, const Tokens *tokens, const Cache *cache, const 
                 found++;
             }
         }
-        Team team = {.threads = threads};
-        #pragma omp parallel num_threads(threads)
-        if (fine) {
-            Worker worker = {.team = &team};
-            run_pass(&worker, &pass);
-            if (logits && end == tokens->n && found > 0) {
-                product(&worker, &model->head, output, found, logits, STORE);
-            }
-        }
+        Head head = {model, output, found, end == tokens->n ? logits : NULL};
+        if (fine) in_parallel(threads, run_pass, &(PassAndHead){&pass, head});
         free(pass.x);
         if (!fine) return OUT_OF_RANGE;
     }
     return found == n_wanted ? DONE : OUT_OF_RANGE;
 }
 
-int head(const Model *model, const float *x, Int n, float *logits, Int threads) {
-    Team team = {.threads = threads};
-    #pragma omp parallel num_threads(threads)
-    {
-        Worker worker = {.team = &team};
-        product(&worker, &model->head, x, n, logits, STORE);
-    }
+int head(const Model *model, const float *x, Int n, float *logits, Threads *threads) {
+    in_parallel(threads, run_head, &(Head){model, x, n, logits});
     return DONE;
 }
 
@@ -1017,36 +1064,51 @@ typedef struct {
     const float *temperature, *top_p;
 } Rows;
 
-#define WORTH_THREADS(rows, V) ((rows)->n > 1 && (rows)->n * (V) > 20000)
+typedef struct {
+    const float *logits;  // (n, V)
+    Int V;
+    const Rows *rows;
+    // For a `Batch`, whose rows have no settings or keys of their own:
+    float temperature, p;
+    Int k;
+    const float *uniforms;
+    _Atomic int status;
+} Sampling;
+
+static int run_sampler(Threads *threads, Work *work, Sampling *sampling) {
+    Int n = sampling->rows->n;
+    bool worth_threads = n > 1 && n * sampling->V > 20000;
+    in_parallel(worth_threads ? threads : &(Threads){.count = 1}, work, sampling);
+    return sampling->status;
+}
 
 // Draw each row's next token with one setting for all, and append it as `Batch.append` does.
-int sample(const float *logits, Int V, double temperature, Int k, double p, const float *uniforms,
-           const Rows *rows, Int threads) {
-    _Atomic int status = DONE;
-    #pragma omp parallel for num_threads(threads) schedule(dynamic) if (WORTH_THREADS(rows, V))
-    for (Int i = 0; i < rows->n; i++) {
+static void sample_batch(Worker *worker, void *argument) {
+    Sampling *s = argument;
+    const Rows *rows = s->rows;
+    FOR_EACH_TASK(i, worker, rows->n) {
         if (rows->length[i] < 0 || rows->length[i] >= rows->capacity) {
-            status = OUT_OF_RANGE;
+            s->status = OUT_OF_RANGE;
             continue;
         }
-        const float *mine = uniforms ? uniforms + i * V : NULL;
-        Int token = choose_token(logits + i * V, V, temperature, k, p, 0, mine, &status);
+        const float *logits = s->logits + i * s->V;
+        const float *uniforms = s->uniforms ? s->uniforms + i * s->V : NULL;
+        Int token = choose_token(logits, s->V, s->temperature, s->k, s->p, 0, uniforms, &s->status);
         rows->tokens[i * rows->capacity + rows->length[i]++] = token;
         rows->last[i] = MAX(token, 0);
         rows->pos[i]++;
     }
-    return status;
 }
 
 // The same with each row's own settings and key, appended as `Rows.append` does.
-int sample_rows(const float *logits, Int V, const Rows *rows, Int threads) {
-    _Atomic int status = DONE;
-    #pragma omp parallel for num_threads(threads) schedule(dynamic) if (WORTH_THREADS(rows, V))
-    for (Int i = 0; i < rows->n; i++) {
+static void sample_by_keys(Worker *worker, void *argument) {
+    Sampling *s = argument;
+    const Rows *rows = s->rows;
+    FOR_EACH_TASK(i, worker, rows->n) {
         Int token = 0;
         if (rows->left[i] > 0) {
-            token = choose_token(logits + i * V, V, rows->temperature[i], rows->top_k[i],
-                                 rows->top_p[i], rows->key[i], NULL, &status);
+            token = choose_token(s->logits + i * s->V, s->V, rows->temperature[i], rows->top_k[i],
+                                 rows->top_p[i], rows->key[i], NULL, &s->status);
         }
         bool going = rows->left[i] > 1 && token >= 0 && token != rows->end[i];
         rows->made[i * rows->chunk + rows->cursor[i]++] = token;
@@ -1057,5 +1119,14 @@ int sample_rows(const float *logits, Int V, const Rows *rows, Int threads) {
         rows->length[i] = rows->pos[i] + 1;
         rows->tokens[i * rows->capacity + rows->pos[i]] = rows->last[i];
     }
-    return status;
+}
+
+int sample(const float *logits, Int V, double temperature, Int k, double p, const float *uniforms,
+           const Rows *rows, Threads *threads) {
+    Sampling sampling = {logits, V, rows, temperature, p, k, uniforms};
+    return run_sampler(threads, sample_batch, &sampling);
+}
+
+int sample_rows(const float *logits, Int V, const Rows *rows, Threads *threads) {
+    return run_sampler(threads, sample_by_keys, &(Sampling){logits, V, rows});
 }

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from nanogpt_inference.kernels.cpu_build import library
+from nanogpt_inference.kernels.cpu_threads import call
 from nanogpt_inference.kernels.operands import RowFields
 from nanogpt_inference.model import GPT, Batch, weights_of
+
+LONG_CALL = 2**33  # tokens times weights: 100 tokens of gpt2, or about 0.2 s
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -137,14 +140,6 @@ def _cache(layers: Sequence[Tensor] | None, model: Model) -> Cache:
     return Cache(addresses, rows, slots, *first.stride()[:3])
 
 
-def _call(function: Any, *arguments: Any) -> None:
-    status = function(*arguments, c_int64(torch.get_num_threads()))
-    if status == 1:
-        raise MemoryError("out of memory")
-    if status == 2:
-        raise ValueError("a token id, a position or a slot of the cache is out of range")
-
-
 def _empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device="cpu")
 
@@ -160,7 +155,8 @@ class Weights:
 
     def head(self, x: Tensor) -> Tensor:
         logits = _empty(len(x), self.described.head.outputs)
-        _call(library().head, byref(self.described), _floats(x), c_int64(len(x)), _floats(logits))
+        arguments = byref(self.described), _floats(x), c_int64(len(x)), _floats(logits)
+        call(library().head, *arguments, takes_long=logits.numel() * x.size(1) > LONG_CALL)
         return logits
 
 
@@ -187,6 +183,7 @@ class Forward:
             raise ValueError("each token needs one position")
         count = n if wanted is None else len(wanted)
         self.weights = weights
+        self.takes_long = n * 12 * model.layers * model.wte.inputs**2 > LONG_CALL
         self.states = _empty(count, model.wte.inputs)
         self.logits = _empty(count, model.head.outputs) if with_head else None
         self.tensors = (tokens, cache, starts, wanted)  # so that their memory stays
@@ -203,7 +200,7 @@ class Forward:
 
     def __call__(self) -> Tensor:
         """The logits, or without the head, its input."""
-        _call(library().forward, *self.arguments)
+        call(library().forward, *self.arguments, takes_long=self.takes_long)
         if self.logits is None:
             return self.states
         if self.weights.n_tokens:
@@ -236,10 +233,10 @@ def sample(logits: Tensor, temperature: float, k: int, p: float, rows: Rows) -> 
     uniforms = torch.rand_like(logits) if temperature else None
     settings = c_double(temperature), c_int64(k), c_double(p)
     V = c_int64(logits.size(1))
-    _call(library().sample, _floats(logits), V, *settings, _floats(uniforms), byref(rows))
+    call(library().sample, _floats(logits), V, *settings, _floats(uniforms), byref(rows))
 
 
 def sample_rows(logits: Tensor, rows: Rows) -> None:
     """Append a token to each of the scheduler's rows, drawn with its own settings and key."""
     logits = _logits(logits, rows)
-    _call(library().sample_rows, _floats(logits), c_int64(logits.size(1)), byref(rows))
+    call(library().sample_rows, _floats(logits), c_int64(logits.size(1)), byref(rows))

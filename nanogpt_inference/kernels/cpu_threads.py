@@ -1,0 +1,44 @@
+"""Run a function of the C kernel on torch's threads, and let Ctrl-C end it."""
+
+import ctypes
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+
+class Threads(ctypes.Structure):
+    _fields_ = [
+        ("start", ctypes.c_void_p),
+        ("count", ctypes.c_int64),
+        ("interrupted", ctypes.c_int64),
+    ]
+
+
+@functools.cache
+def _start_of_openmp() -> int | None:
+    """The function that starts threads, in the OpenMP library that torch has loaded, if it has one.
+
+    GCC's, LLVM's and Intel's libraries all have it under this name.
+    """
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(start, ctypes.c_void_p).value if start else None
+
+
+def call(function: Any, *arguments: Any, takes_long: bool = False) -> None:
+    """Python handles no signal in a thread that is in C. So a long call runs in another thread."""
+    start = _start_of_openmp()
+    threads = Threads(start, torch.get_num_threads() if start else 1)
+    if takes_long:
+        with ThreadPoolExecutor(1) as caller:
+            try:
+                status = caller.submit(function, *arguments, ctypes.byref(threads)).result()
+            finally:
+                threads.interrupted = True  # which matters only if the call has not ended
+    else:
+        status = function(*arguments, ctypes.byref(threads))
+    if status == 1:
+        raise MemoryError("out of memory")
+    if status == 2:
+        raise ValueError("a token id, a position or a slot of the cache is out of range")
