@@ -61,7 +61,7 @@ class CausalSelfAttention(nn.Module):
         qkv = self.c_attn(x)  # each token's query, key and value, side by side
         y = self.attend(qkv, cache, slots)
         y = self.c_proj(y)
-        if slots is not None:  # a decode step never trains, so it skips dropout
+        if slots is not None and self.training:  # a decode step drops nothing
             return y
         return self.resid_dropout(y)
 
@@ -106,7 +106,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cache: Tensor | None = None, slots: Slots | None = None) -> Tensor:
         x = x + self.attn(self.ln_1(x), cache, slots)
-        return x + self.mlp(self.ln_2(x), dropout=slots is None)
+        decoding_in_training = slots is not None and self.training
+        return x + self.mlp(self.ln_2(x), dropout=not decoding_in_training)
 
 
 @dataclass
@@ -228,10 +229,13 @@ class GPT(nn.Module):
         T = idx.size(1)
         if T > self.config.block_size:
             raise ValueError(f"{T} tokens do not fit in block_size {self.config.block_size}")
+        if idx.is_cpu and torch.is_grad_enabled():
+            widen(self)
         if slots is None:  # whole texts, which begin at position 0
-            x = net.drop(net.wte(idx) + net.wpe.weight[:T])
+            x = net.drop(net.wte(idx) + net.wpe(torch.arange(T, device=idx.device)))
         else:  # decode: one token a row, so the T dimension goes, and x is (B, C)
             x = net.wte(idx)[:, 0] + net.wpe(slots.pos)
+            x = x if self.training else net.drop(x)
         for layer, block in enumerate(net.h):
             x = block(x, cache[layer] if cache else None, slots)
         return x
@@ -462,6 +466,10 @@ class Engine:
     def new_cache(self, decoder: Decoder, rows: int, length: int) -> Cache:
         return decoder.model.new_cache(rows, length)
 
+    def for_model(self, model: GPT) -> Engine:
+        """An engine that does not run the model's code may hand a changed model to another."""
+        return self
+
 
 class Decoder:
     """Generates text with one engine. Keep it: it owns the cache, and the graphs that use it."""
@@ -557,6 +565,11 @@ class Decoder:
             return _GPU_LOCKS.setdefault(device, self._own_lock)
         return self._own_lock
 
+    def check_model(self) -> None:
+        """Take the engine for the model as it is now. Every call begins with this."""
+        with self.lock:
+            self.engine = self.engine.for_model(self.model)
+
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Take a turn with the cache and the graphs. Start afresh if the model has changed."""
@@ -579,6 +592,7 @@ class Decoder:
         if not windows or not all(windows) or not hasattr(windows[0][0], "__index__"):
             raise ValueError("generation needs at least one prompt, and in each an int or more")
         lengths = {len(window) for window in windows}
+        self.check_model()
         with self.claim():
             self.reserve(len(windows), max(lengths) + n)
             idx = self.batch.load(windows)
@@ -619,6 +633,7 @@ class Decoder:
         self.device = device_of(self.model)
         self.table: Any = None  # the scheduler's rows and cache, when it is the one that generates
         self.graphs = {}
+        self.graph_weights: list[Tensor] = []
         self.cache = []
         self.batch = Batch(0, 0, self.device)
         self.frozen = self._what_graphs_freeze()
@@ -629,6 +644,8 @@ class Decoder:
 
     def _room_for_a_graph(self) -> Any:
         """Drop the oldest graph if there are too many. Return the memory pool that all share."""
+        if not self.graphs:  # a weight that is replaced must stay for as long as a graph reads it
+            self.graph_weights = [p.data for p in weights_of(self.model)]
         graphs = list(self.graphs.items())
         if len(graphs) == MAX_GRAPHS:
             del self.graphs[graphs[0][0]]
@@ -660,6 +677,20 @@ def weights_of(model: GPT) -> list[Tensor]:
     for module in modules:
         modules += module._modules.values()
     return [p for module in modules for p in module._parameters.values() if p is not None]
+
+
+def widen(model: GPT) -> None:
+    """Store a float32 model's float16 tensors in float32, in place.
+
+    The fused engine keeps a CPU's matrices in float16. torch is slow on those, and an optimizer
+    turns them into NaN.
+    """
+    if dtype_of(model) != torch.float32:
+        return
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.dtype == torch.float16:
+            with torch.inference_mode(False):
+                tensor.data = tensor.data.float()
 
 
 def check(name: str, value: Any, low: float, high: float = torch.inf, whole: bool = True) -> Any:
@@ -859,7 +890,9 @@ def _centred_like(model: GPT, state: Any) -> tuple[Any, Tensor]:
         return state, model.centre  # torch will say what does not fit
     mean = wte[: config.n_tokens].mean(0)
     rounding = max(torch.finfo(state[wte_key].dtype).eps, torch.finfo(torch.float16).eps) / 2
-    if mean.norm() < rounding * wte.norm() / len(wte) ** 0.5:  # centred already: this model's own
+    is_centred = mean.norm() < rounding * wte.norm() / len(wte) ** 0.5
+    own = model.transformer.wte.weight  # which is off centre after training, or rounding to 8 bits
+    if is_centred or (wte.shape == own.shape and torch.equal(wte.to(own), own)):
         return state, model.centre
     wte = wte - mean
     if round_up(len(wte), 64) == config.vocab_size:

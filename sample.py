@@ -96,6 +96,9 @@ class Settings:
     keep: str = setting("", "fields to copy from each line to its rows, like label,topic")
     top_logprobs: int = setting(0, "also give this many likeliest tokens at each position")
     logit_bias: str | list[str] = setting("", "ID:BIAS, added to that logit; may be repeated")
+    tokenizer: str = setting(
+        "", "a folder, meta.pkl or hub name; by default the model's", path=True
+    )
 
     def request(self) -> Request:
         return Request(
@@ -128,7 +131,7 @@ def generate(s: Settings, ranks: Ranks) -> None:
     lines, seed = ranks.gather(given)[0]
     with ranks.together():
         model, tokenizer, loss = checkpoint.load_with_loss(
-            s.init_from, s.out_dir, s.device, s.dtype
+            s.init_from, s.out_dir, s.device, s.dtype, s.tokenizer or None
         )
         # Getting an engine ready can take long, so the prompts are checked first.
         decoder = Decoder(model, Engine())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from nanogpt_inference import cpu, engines
+from nanogpt_inference import cpu, engines, int8
 from nanogpt_inference.batching.encoding import Text, are_ids
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request, Sample, TextStream, check_text
@@ -73,14 +73,19 @@ class LanguageModel:
     ) -> None:
         self.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else name
         self.model, self.tokenizer = checkpoint.load(name, None, device, dtype, tokenizer)
-        self.engine, parts = engines.choose(engine, self.model)
+        self._chosen, parts = engines.choose(engine, self.model)
         self._dtype = dtype
-        self._round_weights()
+        if dtype == "auto":
+            cpu.use_half_weights(self.model, store=self._chosen == "fused")
         self.decoder = Decoder(self.model, parts)
 
-    def _round_weights(self) -> None:
-        if self._dtype == "auto":
-            cpu.use_half_weights(self.model, store=self.engine == "fused")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _chosen=state.get("_chosen") or state["engine"])  # as in 0.3.0
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine that ran last."""
+        return engines.name_of(self.decoder.engine, self._chosen)
 
     def __repr__(self) -> str:
         device = str(self.decoder.device)
@@ -89,8 +94,14 @@ class LanguageModel:
     def update(self, model: nn.Module | Mapping[str, Tensor]) -> None:
         """Take new weights from a model or a state dict, in place: the graphs stay."""
         with self.decoder.lock:
-            live.update(self.model, model)
-            self._round_weights()
+            if self.model.int8:
+                self.decoder.check_model()  # which refuses one that is no longer plain
+            if not (isinstance(model, nn.Module) and live.unwrapped(model) is self.model):
+                live.update(self.model, model)
+                if self._dtype == "auto":
+                    cpu.use_half_weights(self.model, store=False)
+            elif self.model.int8:
+                int8.update_twin(self.model, round_model=True)
             if self.decoder.table:  # a stream that goes on must not use what the old weights cached
                 self.decoder.table.user = None
 
@@ -104,6 +115,7 @@ class LanguageModel:
             check_text("prompt", prompt)
         self.tokenizer.encode("")  # which fails if there is no tokenizer
         job = self._job([prompt], {**options})
+        job.plan()  # so that a refusal comes now, and not with the first piece
         if job.total > 1:
             raise ValueError("stream makes one sample: use generate for `num_samples`")
         return _pieces(job)
@@ -144,7 +156,8 @@ class LanguageModel:
         sampling = Sampling(
             options.pop("temperature", 0.8), options.pop("top_k", 200), options.pop("top_p", None)
         )
-        return Job(self.decoder, self.tokenizer, prompts, Request(sampling=sampling, **options))
+        request = Request(sampling=sampling, **options)
+        return Job(self.decoder, self.tokenizer, prompts, request, plan=False)
 
 
 def _is_one(texts: Any) -> bool:

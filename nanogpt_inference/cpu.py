@@ -1,6 +1,7 @@
 """A model's weights on a CPU, where a step is limited by reading them."""
 
-from functools import partial
+import os
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,7 @@ def use_onednn(model: nn.Module) -> None:
             module.__class__ = Linear
 
 
+@torch.inference_mode(False)
 def use_half_weights(model: GPT, store: bool = True) -> None:
     """Round a CPU model's matrices to float16. One that float16 cannot hold stays as it is.
 
@@ -61,14 +63,28 @@ def use_half_weights(model: GPT, store: bool = True) -> None:
     use_onednn(model)
     for layer in matrices(model):
         weight = layer.weight
-        low, high = weight.data.aminmax()
-        size = max(-low, high)
-        if 1e-3 < size < torch.finfo(torch.float16).max:  # below that, its values are too coarse
+        if weight.dtype == torch.float32 and fits_float16(weight.data):
             if store:
                 weight.data = weight.data.half()
             else:
                 for rows in weight.data.split(256):  # in pieces that stay in the CPU's cache
                     rows.copy_(rows.half())
+
+
+def fits_float16(matrix: Tensor) -> bool:
+    low, high = matrix.aminmax()
+    size = max(-low.item(), high.item())
+    return 1e-3 < size < torch.finfo(torch.float16).max  # below that, its values are too coarse
+
+
+@cache
+def use_one_thread_after_a_fork() -> None:
+    """A forked process has none of OpenMP's threads, and would wait for them for ever.
+
+    torch's own DataLoader does the same in its workers.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 def matrices(model: nn.Module) -> list[nn.Linear]:

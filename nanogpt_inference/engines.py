@@ -1,18 +1,19 @@
 """Choose from sample.py's table an engine that this machine and model can run."""
 
+import sysconfig
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from nanogpt_inference import lesson
 from nanogpt_inference.backends import cpu, flashinfer_probe
-from nanogpt_inference.model import GPT, Engine, device_of
-
-
-class Unavailable(ValueError):
-    """This machine or model cannot run the engine."""
+from nanogpt_inference.backends.step_aside import CheckedEngine
+from nanogpt_inference.backends.step_aside import Unavailable as Unavailable
+from nanogpt_inference.kernels import cpu_build
+from nanogpt_inference.model import GPT, Engine, device_of, dtype_of
 
 
 def table() -> dict[str, Callable[[], Engine]]:
@@ -38,9 +39,17 @@ def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
         raise Unavailable(f"engine {name} {why}; {remedy}")
     else:
         engine = _engine(name, model)
+        if isinstance(engine, CheckedEngine):
+            engine = replace(engine, asked_by_name=True)
     if compile:
         engine = _compiled(engine, device_of(model))
-    return name, engine
+    engine = engine.for_model(model)
+    return name_of(engine, name), engine
+
+
+def name_of(engine: Engine, chosen: str) -> str:
+    """The name that `choose` gave, unless that engine has stepped aside since, or come back."""
+    return engine.name if isinstance(engine, CheckedEngine) else chosen
 
 
 def _engine(name: str, model: GPT) -> Engine:
@@ -65,6 +74,8 @@ def _fastest(model: GPT, compile: bool) -> tuple[str, Engine]:
         engine = Engine(cache=True, graphs=True) if cuda else _engine(name, model)
     if reasons:
         warnings.warn(f"using engine {name}: {'; '.join(reasons)}", stacklevel=3)
+    if engine.graphs and name != "fused":
+        engine = CheckedEngine(**vars(engine), name=name)
     return name, engine
 
 
@@ -92,14 +103,37 @@ def _obstacle(name: str, model: GPT, compile: bool, by_name: bool) -> str | None
         return flashinfer_probe.obstacle(table()[name]().sampler, model, may_build=by_name)
     if compile:
         return "has nothing for `compile` to compile"
-    if kind not in ("cuda", "cpu"):
-        return "needs a CUDA GPU or a CPU"
+    if kind == "cpu":
+        return _cpu_obstacle(model)
+    if kind == "cuda":
+        return _gpu_obstacle(model)
+    return f"does not run on {kind}: use `device`=cpu for it"
+
+
+def _cpu_obstacle(model: GPT) -> str | None:
+    """This compiles the kernel."""
+    if dtype_of(model) != torch.float32:
+        return "computes in float32 on a CPU: leave `dtype` out"
     try:
-        if kind == "cpu":
-            return cpu.obstacle(model)
+        cpu_build.library()
+    except cpu_build.NoCompiler as error:
+        return f"needs a C compiler ({error})"
+    except (cpu_build.CannotBuild, OSError) as error:
+        return f"could not build its kernel ({flashinfer_probe.cause_of(error)})"
+    return None
+
+
+def _gpu_obstacle(model: GPT) -> str | None:
+    try:
         from nanogpt_inference.kernels.forward import obstacle
 
         return obstacle(model)
-    except Exception as error:  # a missing package or compiler shows up as many kinds of error
-        needs = "a C compiler" if kind == "cpu" else "Triton and a C compiler"
-        return f"needs {needs} ({flashinfer_probe.cause_of(error)})"
+    except ImportError as error:
+        return f"needs Triton ({error})"
+    except Exception as error:  # Triton compiles C as it starts, which fails in many ways
+        header = Path(sysconfig.get_path("include"), "Python.h")
+        if not header.exists():
+            return (
+                f"needs Python's headers for Triton, but there is no {header}: install python3-dev"
+            )
+        return f"could not start Triton ({flashinfer_probe.cause_of(error)})"

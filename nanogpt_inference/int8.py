@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from nanogpt_inference import cpu
-from nanogpt_inference.model import GPT, dtype_of
+from nanogpt_inference.model import GPT, dtype_of, weights_of
 
 
 def use_int8(model: GPT) -> None:
@@ -25,30 +25,68 @@ def use_int8(model: GPT) -> None:
         twin = copy.deepcopy(model, shared)
         twin.transformer.ln_f = copy.deepcopy(model.transformer.ln_f)
         for layer in cpu.matrices(twin):
-            codes = torch.empty_like(layer.weight, dtype=torch.int8)
+            codes = torch.zeros_like(layer.weight, dtype=torch.int8)
             layer.weight = nn.Parameter(codes, requires_grad=False)
-            layer.register_buffer("scales", codes.new_empty(len(codes), dtype=torch.float32))
+            layer.register_buffer("scales", codes.new_zeros(len(codes), dtype=torch.float32))
     vars(model)["int8"] = twin  # not as a submodule, so it stays out of the state dict
     model.register_load_state_dict_post_hook(_round_matrices)
     _round_matrices(model)
 
 
-@torch.no_grad()
+def follow_edits(model: GPT) -> None:
+    """Make new codes if a parameter was replaced or changed. The model keeps its exact values."""
+    if model.int8 and getattr(model.int8, "made_from", None) != _versions(model):
+        update_twin(model, round_model=False)
+
+
+def _versions(model: GPT) -> list[tuple[int, int]]:
+    """torch counts a tensor's changes, but not those through `.data` or in inference mode."""
+    return [(p.data_ptr(), 0 if p.is_inference() else p._version) for p in weights_of(model)]
+
+
 def _round_matrices(model: GPT, *_: Any) -> None:
-    twin = model.int8
-    assert twin is not None
-    blocks = cpu.matrices(model.transformer)
-    for layer, rounded in zip(blocks, cpu.matrices(twin.transformer), strict=True):
-        layer.weight.copy_(_round_rows(layer.weight.float(), rounded))
+    update_twin(model, round_model=True)
+
+
+@torch.inference_mode()
+def update_twin(model: GPT, round_model: bool) -> None:
+    """With `round_model`, the model's own matrices get the values that the codes stand for."""
+    twin: Any = model.int8
+    for name, part in twin.named_modules():
+        original: Any = model.get_submodule(name)
+        if part is twin.transformer.ln_f:
+            continue
+        for key in part._parameters:  # all but the codes are the model's own
+            if not (key == "weight" and isinstance(part, nn.Linear)):
+                part._parameters[key] = original._parameters[key]
+        if isinstance(part, nn.Linear) and part is not twin.lm_head:
+            values = _round_rows(original.weight.float(), part)
+            if round_model:
+                original.weight.copy_(values)
 
     # A few channels of the head's input are huge, and their weights tiny: a row's scale would be
     # far too coarse for those. So each column has a scale too, which the norm before it applies.
     head = model.lm_head.weight.float()
-    columns = head.abs().amax(0)
-    columns = (columns / columns.max()).nan_to_num(1).clamp(min=1e-3)
-    model.lm_head.weight.copy_(_round_rows(head / columns, twin.lm_head) * columns)
+    columns = _columns_if_rounded(head, twin.lm_head)
+    if columns is None:
+        columns = head.abs().amax(0)
+        columns = (columns / columns.max()).nan_to_num(1).clamp(min=1e-3)
+        values = _round_rows(head / columns, twin.lm_head) * columns
+        if round_model:
+            model.lm_head.weight.copy_(values)
     for name, p in model.transformer.ln_f.named_parameters():
         twin.transformer.ln_f.get_parameter(name).copy_(p * columns)
+    twin.made_from = _versions(model)
+
+
+def _columns_if_rounded(head: Tensor, layer: Any) -> Tensor | None:
+    """The columns' scales, if the layer's codes stand for this head already.
+
+    Rounding a block's matrix twice changes nothing. But the head would get other scales each time.
+    """
+    values = layer.weight * layer.scales[:, None]
+    columns = ((head * values).sum(0) / values.square().sum(0)).nan_to_num(1)  # the best fit
+    return columns if torch.allclose(head, values * columns, rtol=2e-3, atol=1e-7) else None
 
 
 def _round_rows(weight: Tensor, layer: Any) -> Tensor:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,6 +59,7 @@ def logprobs(gpt):
     return generated.logprobs + gpt.score("abc")[0].logprobs, streamed.tolist()
 
 
+@torch.no_grad()
 def by_torch(model):
     idx = torch.tensor([[2, 3, 4]])
     logits = model(idx, idx)[0][0]
@@ -93,8 +95,8 @@ def test_the_model_stays_an_ordinary_torch_model(out_dir):
     gpt.model.to("cpu", torch.float32)
     assert logprobs(gpt) == by_torch(gpt.model)
     gpt.model.bfloat16()
-    with pytest.raises(ValueError, match="float32.*bfloat16"):
-        logprobs(gpt)
+    with pytest.warns(UserWarning, match="using engine kv_cache.*bfloat16"):
+        assert logprobs(gpt)[0] == pytest.approx(seen[-1][0], abs=0.3)
 
 
 def test_the_last_line_says_how_the_weights_are_stored(cli, out_dir):
@@ -131,10 +133,30 @@ def test_the_cache_is_keyed_by_the_source_the_compiler_and_the_cpu(library, tmp_
     assert names[0] == names[1] and len(list((tmp_path / "cache").rglob("*.so"))) == 4
 
 
-def test_no_openmp_and_a_cache_that_cannot_be_written(library, tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written(library, tmp_path):
     (tmp_path / "cache").write_text("a file, where even root cannot make a folder")
-    compiler(tmp_path, monkeypatch, 'case "$*" in *-fopenmp*) exit 1;; esac; exec cc "$@"')
     assert library().one() == 1
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 1], ids=["empty", "cut short", "a wrong byte"])
+def test_a_damaged_file_in_the_cache_is_built_again_once(kept, library, tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    compiler(tmp_path, monkeypatch, f'echo "$*" >> {log}; exec cc "$@"')
+    file = Path(library()._name)
+    data = file.read_bytes()
+    file.unlink()  # this process has mapped it
+    file.write_bytes(data[: int(len(data) * kept)].replace(b"ELF", b"ORC"))
+    assert library().one() == library().one() == 1
+    assert log.read_text().count("-shared") == 2
+    assert [file.read_bytes() for file in file.parent.iterdir()] == [data]
+
+
+def test_a_compiler_that_fails_is_quoted(cli, out_dir, tmp_path, monkeypatch):
+    compiler(tmp_path, monkeypatch, "echo 'cpu.c(9): fatal error C1083: sched.h'; echo bye; exit 2")
+    monkeypatch.setattr(cpu_build, "library", cpu_build.library.__wrapped__)
+    status, _, err = cli(sample, f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=2")
+    assert status == 0 and "using engine kv_cache: fused could not build its kernel" in err[0]
+    assert "C1083: sched.h" in err[0] and "needs a C compiler" not in err[0]
 
 
 def test_two_processes_build_at_once(tmp_path):

@@ -152,6 +152,42 @@ def test_an_update_gives_what_a_new_load_gives(penalty):
     assert gpt.decoder.graphs == graphs
 
 
+def logprobs(gpt):
+    made = gpt.generate(IDS, max_new_tokens=3, temperature=0, logprobs=True)[0]
+    return made.logprobs + gpt.score(IDS)[0].logprobs
+
+
+@pytest.mark.parametrize("update", [True, False])
+@pytest.mark.parametrize(
+    "name", ["h.0.mlp.c_fc.weight", "h.1.attn.c_proj.bias", "ln_f.weight", "wpe.weight"]
+)
+@pytest.mark.parametrize("in_place", [True, False])
+@torch.no_grad()
+def test_a_parameter_that_was_changed_counts(in_place, name, update):
+    gpt = load(tiny_model(), dtype="int8")
+    before = logprobs(gpt)
+    owner, _, kind = name.rpartition(".")
+    layer = gpt.model.transformer.get_submodule(owner)
+    new = getattr(layer, kind).flip(0)
+    getattr(layer, kind).copy_(new) if in_place else setattr(layer, kind, torch.nn.Parameter(new))
+    if update:
+        gpt.update(gpt.model)
+    expected = logprobs(load(gpt.model, dtype="float32"))
+    assert logprobs(gpt) == pytest.approx(expected, abs=0.1 if CUDA else 0.01)
+    assert before != pytest.approx(expected, abs=0.1)
+
+
+def test_rounding_again_and_again_does_not_drift():
+    gpt = load(tiny_model(), dtype="int8")
+    before = logprobs(gpt)
+    weights = copy.deepcopy(gpt.model.state_dict())
+    for _ in range(100):
+        gpt.update(gpt.model)
+        gpt.update(gpt.model.state_dict())
+    torch.testing.assert_close(gpt.model.state_dict(), weights, atol=0, rtol=0)
+    assert logprobs(gpt) == pytest.approx(before, abs=0.02 if CUDA else 2e-3)
+
+
 def test_a_deep_copy_has_codes_of_its_own():
     model = rounded("fused_cpu")
     codes = model.int8.lm_head.weight.clone()

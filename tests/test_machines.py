@@ -19,8 +19,10 @@ from torch.torch_version import TorchVersion
 import model as model_py
 import sample
 from nanogpt_inference import engines
+from nanogpt_inference.backends.step_aside import CheckedEngine
 from nanogpt_inference.loading import checkpoint, hub
 from nanogpt_inference.loading.devices import placement
+from nanogpt_inference.terminal.command import notice
 
 CPU = (torch.device("cpu"), torch.float32)
 
@@ -34,6 +36,17 @@ def test_mps_runs_in_16_bits_only_where_its_mask_holds(version, auto, monkeypatc
     if auto == torch.float32:
         with pytest.raises(ValueError, match="wrong on mps.*float32"):
             placement("mps", "bfloat16")
+
+
+def test_a_mac_gets_its_cpu_for_int8_and_is_told_of_it_otherwise(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert placement(dtype="int8") == CPU
+    monkeypatch.setattr(engines, "device_of", lambda model: torch.device("mps"))
+    with pytest.warns(UserWarning) as notices:
+        assert engines.choose("auto", tiny_model(device="cpu"))[0] == "kv_cache"
+    notice(notices[0].message)
+    assert "fused does not run on mps: use --device=cpu" in capsys.readouterr().err
 
 
 def card(monkeypatch, capability, builds="sm_75 sm_80 sm_86 sm_90 sm_100", driver=True):
@@ -100,10 +113,29 @@ def test_auto_takes_flashinfer_only_once_it_is_built(t4):
         name, engine = engines.choose("auto", model)
     assert (name, engine.graphs, len(notices)) == ("kv_cache+graphs", True, 1)
     assert "must first build FlashInfer" in str(notices[0].message)
+    assert isinstance(engine, CheckedEngine)  # so that no graph freezes a hook
     assert engines.choose("cuda_graphs", model)[0] == "cuda_graphs"
     t4.is_compiled = True
     with pytest.warns(UserWarning, match="using engine cuda_graphs"):
         assert engines.choose("auto", model)[0] == "cuda_graphs"
+
+
+@pytest.mark.parametrize(
+    ("has_header", "words"), [(False, "Python.h: install python3-dev"), (True, "no C compiler")]
+)
+def test_triton_that_cannot_start_gives_the_real_cause(
+    has_header, words, t4, monkeypatch, tmp_path
+):
+    def obstacle(model):
+        raise RuntimeError("no C compiler")
+
+    forward = types.SimpleNamespace(obstacle=obstacle)
+    monkeypatch.setitem(sys.modules, "nanogpt_inference.kernels.forward", forward)
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
+    if has_header:
+        (tmp_path / "Python.h").touch()
+    with pytest.raises(engines.Unavailable, match=words):
+        engines.choose("fused", tiny_model(device="cpu"))
 
 
 def test_the_probe_draws_a_token_with_top_k(t4, monkeypatch):

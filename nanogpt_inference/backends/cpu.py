@@ -12,22 +12,12 @@ from torch import Tensor
 from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.interface import Filters
 from nanogpt_inference.backends.torch_form import TorchBackend
-from nanogpt_inference.kernels import cpu_build, cpu_calls
+from nanogpt_inference.kernels import cpu_calls
 from nanogpt_inference.kernels.cpu_calls import Forward, Weights
 from nanogpt_inference.kernels.operands import Packed, RowFields
-from nanogpt_inference.model import GPT, Batch, Cache, Decoder, Sampling, dtype_of
+from nanogpt_inference.model import GPT, Batch, Cache, Decoder, Sampling
 
 WORK_BETWEEN_READS = 2**31  # weights times rows: four steps of gpt2, or about 40 ms
-
-
-def obstacle(model: GPT) -> str | None:
-    """Why the kernel cannot run this model, if it cannot. This compiles it."""
-    if dtype_of(model) != torch.float32:
-        return "computes in float32 on a CPU: leave `dtype` out"
-    if model.training and model.config.dropout:
-        return "has no dropout: call model.eval()"
-    cpu_build.library()
-    return None
 
 
 def engine() -> FusedEngine:
@@ -80,6 +70,9 @@ def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
 
 
 class CpuBackend(TorchBackend):
+    device_type = "cpu"
+    dtypes = (torch.float32,)
+
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
         self.traits = self.traits._replace(least_saving=0)

@@ -12,6 +12,7 @@ from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters, cache_form
 from nanogpt_inference.backends.torch_form import GRAPH_SIZES, SMALL_BATCH, TorchBackend
 from nanogpt_inference.kernels import forward, sampler, tiles
+from nanogpt_inference.kernels.arithmetic import INTERPRETED
 from nanogpt_inference.kernels.compiling import compile_ahead, compile_together
 from nanogpt_inference.kernels.operands import Packed, RowFields, Sharing
 from nanogpt_inference.model import GPT, Decoder, Sampling, generating
@@ -36,6 +37,9 @@ def engine() -> FusedEngine:
 
 
 class GpuBackend(TorchBackend):
+    device_type = "cpu" if INTERPRETED.value else "cuda"
+    dtypes = (torch.float16, torch.bfloat16, torch.float32)
+
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
         self.traits = self.traits._replace(least_saving=LEAST_SAVING)
@@ -50,6 +54,9 @@ class GpuBackend(TorchBackend):
         ids, pos, row, _, sharing = tokens
         with generating(self.device):
             return forward.packed(self.model, ids, row, pos, layers, wanted, sharing)
+
+    def head(self, x: Tensor) -> Tensor:
+        return self.model.lm_head(x)  # `forward.packed` has applied the last norm
 
     @cached_property
     @torch.inference_mode(False)

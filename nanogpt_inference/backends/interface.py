@@ -4,7 +4,9 @@ A cache here is one tensor (layers, 2, B, H, S, D), unless its `CacheForm` says 
 """
 
 import math
+import mmap
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -59,16 +61,24 @@ class CacheForm(NamedTuple):
 
     def zeros(self, rows: int, slots: int, device: torch.device) -> Tensor:
         shape = (self.layers, self.parts, rows, self.heads, slots, self.slot)
-        return torch.zeros(shape, dtype=self.dtype, device=device)
+        size = math.prod(shape) * self.dtype.itemsize
+        if device.type != "cpu" or size == 0:
+            return torch.zeros(shape, dtype=self.dtype, device=device)
+        # Most rows never fill their slots. New pages are zero, and take no memory until written.
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # on Linux, one slot could bring in a page of 2 MB
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+        return torch.frombuffer(pages, dtype=self.dtype).view(shape)
 
 
 def cache_form(model: GPT, int8: bool = False) -> CacheForm:
     """As `GPT.new_cache` makes it, or in 8 bits as kernels/slots.py describes."""
     config = model.config
     D = config.n_embd // config.n_head
+    layers = len(model.transformer.h)
     if int8:
-        return CacheForm(config.n_layer, 1, config.n_head, 2 * round_up(D, 8) + 8, torch.int8)
-    return CacheForm(config.n_layer, 2, config.n_head, D, dtype_of(model))
+        return CacheForm(layers, 1, config.n_head, 2 * round_up(D, 8) + 8, torch.int8)
+    return CacheForm(layers, 2, config.n_head, D, dtype_of(model))
 
 
 class Filters(NamedTuple):
@@ -91,7 +101,7 @@ class Backend(Protocol):
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         """Run texts, and fill the cache if there is one.
 
-        Returns the head's input (len(wanted), C) for the tokens with these numbers, if any.
+        Returns what `head` takes (len(wanted), C) for the tokens with these numbers, if any.
         """
 
     def head(self, x: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class TorchBackend:
 
         def run(group: np.ndarray, width: int) -> Tensor:
             numbers = self._rectangle(tokens, group, width)
-            x = self.model.transformer.ln_f(self.model.hidden(tokens.ids[numbers]))
+            x = self.model.hidden(tokens.ids[numbers])
             is_real = np.arange(width) < tokens.lengths[group, None]
             real = put(np.flatnonzero(is_real), self.device)
             states[numbers.flatten()[real]] = x.flatten(0, 1)[real]
@@ -83,7 +83,7 @@ class TorchBackend:
         return states
 
     def head(self, x: Tensor) -> Tensor:
-        return self.model.lm_head(x)
+        return self.model.head(x)
 
     def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
         return self.engine.decode(self.model, rows.last, rows.pos, list(cache))

@@ -28,14 +28,14 @@ class Arrival(NamedTuple):
         return self.shared == 0 or self.entry.start is other.entry.start
 
 
-def arrival_of(entry: Entry, starts: HeldStarts, window: int, stride: int) -> Arrival | None:
+def arrival_of(entry: Entry, starts: HeldStarts | None, window: int, stride: int) -> Arrival | None:
     """None if there is no room for its start."""
     text = entry.ids
     if entry.sample.tokens:  # it has lost a row before
         text = text + array("i", entry.sample.tokens)
     if len(text) > window:
         return Arrival(entry, NO_START, 0, text[-window_size(len(text), window, stride) :])
-    if entry.start is None:
+    if entry.start is None or starts is None:
         return Arrival(entry, NO_START, 0, text)
     row = starts.hold(entry.start, entry.sample.prompt_index)
     if row is None:

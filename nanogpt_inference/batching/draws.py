@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from nanogpt_inference import int8
 from nanogpt_inference.cpu import Linear
 from nanogpt_inference.kernels.operands import RowFields
-from nanogpt_inference.model import GPT, dtype_of
+from nanogpt_inference.model import GPT, device_of, dtype_of
 
 GROUP = 256  # ids
 SHIFT_COLUMNS = 64  # two would do, but the rows of logits should stay aligned
@@ -55,28 +56,45 @@ def _shift_right(z: Tensor, bits: int) -> Tensor:
     return (z >> bits) & (2 ** (64 - bits) - 1)  # the mask drops the copies of the sign bit
 
 
+class HeadWithShift(nn.Module):
+    """The model's own head, whatever that is, with the shift's columns after its logits."""
+
+    def __init__(self, head: nn.Module, weight: Tensor) -> None:
+        super().__init__()
+        self.head = head
+        self.weight = nn.Parameter(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.head(x), F.linear(x, self.weight)], dim=-1)
+
+
 @torch.inference_mode(False)
-def with_shift_column(model: GPT, view: GPT | None) -> GPT:
+def with_shift_column(model: GPT, earlier: GPT | None, for_kernels: bool) -> GPT:
     """A view of the model whose last two logits add up to what centring took from the others.
 
     The repetition penalty multiplies logits, so it needs them as they were. Because the shift comes
-    out of the head, it reaches the sampler through any engine. An earlier `view` is refreshed.
+    out of the head, it reaches the sampler through any engine. An `earlier` view's matrix is used
+    again, since graphs point at it.
     """
-    weight = model.lm_head.weight.data
-    V, C = weight.shape
-    if view is None:
-        view = copy.copy(model)
-        view._modules = dict(model._modules)
-        view.config = replace(model.config, vocab_size=V + SHIFT_COLUMNS, n_tokens=None)
+    V, C = model.config.vocab_size, model.config.n_embd
+    centre = model.centre.to(device_of(model), dtype_of(model))
+    view: Any = copy.copy(model)
+    view._modules = dict(model._modules)
+    view.config = replace(model.config, vocab_size=V + SHIFT_COLUMNS, n_tokens=None)
+    if for_kernels:  # which call no module, so the whole head becomes one longer matrix
+        head = model.lm_head.weight.data
+        weight = earlier.lm_head.weight.data if earlier else head.new_empty(V + SHIFT_COLUMNS, C)
+        weight[:V] = head
         view.lm_head = Linear(C, V + SHIFT_COLUMNS, bias=False, device="meta")
-        view.lm_head.weight = nn.Parameter(weight.new_empty(V + SHIFT_COLUMNS, C))
-        if model.int8:
-            vars(view)["int8"] = int8.with_the_head_of(model.int8, view)
-    view.lm_head.weight.data[:V] = weight
+        view.lm_head.weight = nn.Parameter(weight)
+    else:
+        weight = earlier.lm_head.weight.data if earlier else centre.new_empty(SHIFT_COLUMNS, C)
+        view.lm_head = HeadWithShift(model.lm_head, weight)
     # Where the weights are narrower than the activations, a second row holds what rounding lost.
-    centre = model.centre.to(weight.device, dtype_of(model))
-    view.lm_head.weight.data[V:] = centre
-    view.lm_head.weight.data[-2] = centre - view.lm_head.weight.data[-1]
+    weight[-SHIFT_COLUMNS:] = centre
+    weight[-2] = centre - weight[-1]
+    if model.int8:
+        vars(view)["int8"] = int8.with_the_head_of(model.int8, view)
     return view
 
 

@@ -42,7 +42,7 @@ class Job:
         *,
         plan: bool = True,
     ) -> None:
-        """Without `plan`, call `plan()` once the decoder has the engine that will run the job."""
+        """Without `plan`, the job has no `batch_size` until `plan()` is called, or it runs."""
         given = as_given(named(prompts))
         self.decoder = decoder
         self.tokenizer = tokenizer
@@ -109,7 +109,11 @@ class Job:
             raise ValueError("`stop` needs a tokenizer: load the model with `tokenizer`")
 
     def plan(self) -> None:
-        """Find the shared starts and the batch size, for the engine that the decoder has now."""
+        """Find the shared starts and the batch size, for the engine that the model needs now."""
+        self.decoder.check_model()
+        self._plan_for_the_engine()
+
+    def _plan_for_the_engine(self) -> None:
         new = np.array([self.request_of(i).max_new_tokens for i in range(len(self.tokens))])
         lengths = new + [len(tokens) for tokens in self.tokens]  # of the finished texts
         self._plan, self._starts = plan_job(
@@ -139,7 +143,7 @@ class Job:
                 f"past {self.window} positions, each token runs the whole window: "
                 f"`stride`={stride} is several times faster, but the model then sees as few as "
                 f"{self.window - stride + 1} tokens",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def __iter__(self) -> Iterator[Sample]:
@@ -163,6 +167,8 @@ class Job:
                     if watch:
                         watch(scheduler.waiting)
             yield ready
+            if scheduler.busy:  # the caller may have changed the model
+                self.decoder.check_model()
 
     def run(self, first: int, watch: Callable[[list[Sample]], None] | None = None) -> list[Sample]:
         """The `batch_size` samples from number `first` on. `watch` sees them as they grow."""
@@ -186,11 +192,14 @@ class Job:
             self._advance(scheduler, show_all=True)
             scheduler.ready()
             yield samples
+            if scheduler.busy:
+                self.decoder.check_model()
 
     def _begin(self, new_run: bool) -> None:
         """A request with no seed takes one from torch for each run."""
+        self.decoder.check_model()
         if self._planned_for is not self.decoder.engine:
-            self.plan()
+            self._plan_for_the_engine()
         if self.seed is not None and (not new_run or self.request.seed is not None):
             return
         seed = seeds.seed_from_torch() if self.request.seed is None else self.request.seed
@@ -224,8 +233,6 @@ class Job:
     def _advance(self, scheduler: Scheduler, show_all: bool) -> None:
         if sample := scheduler.overflowed():
             raise overflow(self.decoder.model, self.names[sample.prompt_index])
-        if scheduler.plan.room.starts and self._planned_for is not self.decoder.engine:
-            raise RuntimeError("a job that shares starts must end on the engine that it began on")
         before = scheduler.row_steps
         scheduler.turn(show_all)
         self.row_steps += scheduler.row_steps - before

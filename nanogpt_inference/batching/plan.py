@@ -49,6 +49,10 @@ class Plan(NamedTuple):
         """One more row keeps a prompt's cache for its later samples."""
         return self.room.rows > self.batch_size
 
+    def without_sharing(self) -> "Plan":
+        room = self.room._replace(slots=self.room.tokens, starts=0, start_slots=0)
+        return self._replace(longest_own=room.tokens, room=room)
+
     def with_rows(self, rows: int, spare: bool) -> "Plan":
         return self._replace(batch_size=rows, room=self.room._replace(rows=rows + spare))
 

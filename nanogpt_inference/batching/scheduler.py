@@ -57,6 +57,7 @@ class Scheduler:
         self.tokenizer = tokenizer
         self.requests = requests
         self.plan = plan
+        self.planned_for = decoder.engine
         self.config = decoder.model.config
         self.stride = requests[0].stride
         self.row_steps = 0  # the steps taken, times the rows in each
@@ -87,6 +88,9 @@ class Scheduler:
         Afterwards the first waiting sample is up to date, or with `show_all` every one.
         """
         with self.decoder.claim():
+            if self.plan.room.starts and self.decoder.engine is not self.planned_for:
+                self.plan = self.plan.without_sharing()  # which not every engine can do
+                self.mark = object()
             table = table_of(self.decoder, self.plan.room)
             if table.user is not self.mark:
                 self._take_over(table)
@@ -149,9 +153,10 @@ class Scheduler:
     def _arrivals(self, table: Table, most: int) -> list[Arrival]:
         """The next entries, as far as there are rows for them and room for their starts."""
         table.starts.unpin(but=self.start[(self.seat != FREE) & (self.start != NO_START)])
+        starts = table.starts if self.plan.room.starts else None
         arrivals: list[Arrival] = []
         for entry in islice(self._next_entries(), most):
-            arrival = arrival_of(entry, table.starts, self.plan.window, self.stride)
+            arrival = arrival_of(entry, starts, self.plan.window, self.stride)
             if arrival is None:
                 self.delayed.appendleft(entry)
                 break

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from nanogpt_inference.backends.choice import backend_for
@@ -98,6 +99,9 @@ class Scoring:
         self, numbers: Iterable[int], watch: Callable[[Sequence[Any]], None] | None = None
     ) -> Iterator[list[Score]]:
         """The scores with these rising numbers, as they become ready."""
+        self.decoder.check_model()
+        engine = self.decoder.engine
+        numbers = iter(numbers)
         starts = self._shared_starts()
         scores_starts = any(len(self.passages[number].given) == 1 for number in starts)
         every_start = distinct(list(starts.values()))
@@ -117,6 +121,10 @@ class Scoring:
                     scores, windows, tokens = {number: unfinished}, [], 0
                     if watch:
                         watch(())
+                    self.decoder.check_model()  # the caller may have changed it
+                    if self.decoder.engine is not engine:
+                        yield from self.batches(chain([number], numbers), watch)
+                        return
                 windows.append(window)
                 tokens += len(window.ids)
         self._run(scorer, windows, scores)

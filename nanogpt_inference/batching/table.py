@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends import padding
-from nanogpt_inference.backends.choice import backend_for
+from nanogpt_inference.backends.choice import FusedEngine, backend_for
 from nanogpt_inference.backends.interface import Filters
 from nanogpt_inference.backends.transfers import fetch_later, put
 from nanogpt_inference.batching import draws, memory
@@ -81,7 +81,11 @@ class Table:
                 np.array(biases, np.float32), self.device
             )
         if self.mode.penalty:
-            self.shifted_model = draws.with_shift_column(self.model, self.shifted_model)
+            engine = decoder.engine
+            for_kernels = isinstance(engine, FusedEngine) and not engine.stands_in_for
+            self.shifted_model = draws.with_shift_column(
+                self.model, self.shifted_model, for_kernels
+            )
             self.shifted_backend = backend_for(decoder, self.shifted_model)
         self.stepper = self.shifted_backend if self.mode.penalty else self.backend
         self._prepare()
@@ -175,7 +179,9 @@ class Table:
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
         if mode.penalty:
             config = self.model.config
-            shift = logits[:, -2:].sum(1, keepdim=True)
+            if logits.size(1) != config.vocab_size + draws.SHIFT_COLUMNS:
+                raise ValueError("`repetition_penalty` needs logits from the given model's lm_head")
+            shift = logits[:, -2:].sum(1, keepdim=True).float()
             logits = logits[:, : config.vocab_size].to(torch.float32, copy=True)
             logits[:, config.unpadded_vocab_size :] = -torch.inf
         adjusted = logits + self.bias if mode.bias else logits

@@ -3,10 +3,13 @@
 To learn which kernels a step needs, rehearse it: its Python runs, but `launch` only takes notes.
 """
 
+import signal
+import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,6 +58,7 @@ rehearsal = Rehearsal()
 _builds: dict[tuple, Future] = {}  # by variant
 _builds_lock = threading.Lock()
 BACKGROUND_BUILDS = 3  # Triton's front end holds the GIL, so more would starve the running job
+TRIES = 5
 STEP_KERNELS = 12  # about as many different kernels as one step has
 _compilers = ThreadPoolExecutor(BACKGROUND_BUILDS + STEP_KERNELS)
 # Kernels for later wait in this queue, which hands them to the compilers a few at a time.
@@ -93,9 +97,47 @@ def _rehearse(step: Step) -> list[Launch]:
 
 def _begin(launch: Launch) -> Future:
     with _builds_lock:
-        if launch.variant not in _builds:
-            _builds[launch.variant] = _compilers.submit(_compile, launch)
+        build = _builds.get(launch.variant)
+        if build is None or (build.done() and build.exception()):
+            _builds[launch.variant] = _compilers.submit(undisturbed, _compile, launch)
         return _builds[launch.variant]
+
+
+def undisturbed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Call a function that may compile.
+
+    Before Python 3.11.8 and 3.12.2, two threads that parse code at once can get a SystemError
+    (CPython's gh-106905). Another try then works.
+    """
+    for tries_left in reversed(range(TRIES)):
+        try:
+            with _signals_blocked():
+                return function(*args, **kwargs)
+        except Exception as error:
+            if not tries_left or not _comes_from_a_system_error(error):
+                raise
+
+
+@contextmanager
+def _signals_blocked() -> Iterator[None]:
+    """Ctrl-C would also kill the assembler, and Triton would print its input among our samples.
+
+    A program inherits the blocked signals of the thread that starts it. Python still handles them.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _comes_from_a_system_error(error: BaseException | None) -> bool:
+    while error and not isinstance(error, SystemError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _compile(launch: Launch) -> None:

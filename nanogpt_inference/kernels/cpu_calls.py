@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nanogpt_inference.kernels.cpu_build import library
 from nanogpt_inference.kernels.cpu_threads import call
 from nanogpt_inference.kernels.operands import RowFields
-from nanogpt_inference.model import GPT, Batch, weights_of
+from nanogpt_inference.model import GPT, Batch
 
 LONG_CALL = 2**33  # tokens times weights: 100 tokens of gpt2, or about 0.2 s
 
@@ -78,54 +78,6 @@ def _ints(tensor: Tensor | None) -> c_void_p:
     return _address(tensor, torch.int64)
 
 
-def _linear(layer: Any, inputs: int, outputs: int | None) -> Linear:
-    """Of an nn.Linear or an nn.Embedding."""
-    weight = layer.weight
-    bias = getattr(layer, "bias", None)
-    scales = getattr(layer, "scales", None)
-    shape = (outputs or len(weight), inputs)
-    if weight.shape != shape or any(p is not None and p.shape != shape[:1] for p in (bias, scales)):
-        raise ValueError(f"expected a layer of shape {shape}, not {tuple(weight.shape)}")
-    dtypes = (torch.float32, torch.float16) if scales is None else (torch.int8,)
-    return Linear(
-        _address(weight, *dtypes), _floats(scales), _floats(bias), *shape, weight.itemsize
-    )
-
-
-def _norm(norm: nn.LayerNorm, C: int) -> Norm:
-    if any(p.shape != (C,) for p in norm.parameters()):
-        raise ValueError(f"expected a layer norm of {C} channels")
-    return Norm(_floats(norm.weight), _floats(norm.bias), norm.eps)
-
-
-def _block(block: Any, C: int) -> Block:
-    attn, mlp = block.attn, block.mlp
-    return Block(
-        ln_1=_norm(block.ln_1, C),
-        ln_2=_norm(block.ln_2, C),
-        qkv=_linear(attn.c_attn, C, 3 * C),
-        projection=_linear(attn.c_proj, C, C),
-        mlp_in=_linear(mlp.c_fc, C, None),
-        mlp_out=_linear(mlp.c_proj, len(mlp.c_fc.weight), C),
-    )
-
-
-def _model(model: GPT) -> Model:
-    config, net = model.config, model.transformer
-    C = config.n_embd
-    blocks = [_block(block, C) for block in net.h]
-    return Model(
-        wte=_linear(net.wte, C, None),
-        wpe=_linear(net.wpe, C, None),
-        head=_linear(model.lm_head, C, None),
-        ln_f=_norm(net.ln_f, C),
-        blocks=(Block * len(blocks))(*blocks),
-        layers=len(blocks),
-        heads=config.n_head,
-        tanh_gelu=config.gelu == "tanh",
-    )
-
-
 def _cache(layers: Sequence[Tensor] | None, model: Model) -> Cache:
     if not layers:
         return Cache()
@@ -148,10 +100,63 @@ class Weights:
     """Where a model's weights lie. An edit in place shows, but a new tensor needs new `Weights`."""
 
     def __init__(self, model: GPT) -> None:
-        self.model = model = model.int8 or model  # which holds the scales
-        self.described = _model(model)
-        self.tensors = [p.data for p in weights_of(model)]  # so that their memory stays
-        self.n_tokens = model.config.n_tokens
+        model = model.int8 or model  # which holds the scales
+        config, net = model.config, model.transformer
+        self.tensors: list[Tensor] = []  # whose addresses C has
+        self.n_tokens = config.n_tokens
+        C = config.n_embd
+        blocks = [self._block(block, C) for block in net.h]
+        self.described = Model(
+            wte=self._linear(net.wte, C, None),
+            wpe=self._linear(net.wpe, C, None),
+            head=self._linear(model.lm_head, C, None),
+            ln_f=self._norm(net.ln_f, C),
+            blocks=(Block * len(blocks))(*blocks),
+            layers=len(blocks),
+            heads=config.n_head,
+            tanh_gelu=config.gelu == "tanh",
+        )
+
+    def _keep(
+        self, tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype
+    ) -> c_void_p:
+        """Its address. Its memory stays, even if the model drops it or computed it just for us."""
+        if tensor is not None:
+            if tensor.shape != shape:
+                raise ValueError(f"engine fused needs the shape {shape}, not {tuple(tensor.shape)}")
+            self.tensors.append(tensor.data)
+        return _address(tensor, *dtypes)
+
+    def _linear(self, layer: Any, inputs: int, outputs: int | None) -> Linear:
+        """Of an nn.Linear or an nn.Embedding."""
+        weight = layer.weight
+        scales = getattr(layer, "scales", None)
+        outputs = outputs or len(weight)
+        dtypes = (torch.float32, torch.float16) if scales is None else (torch.int8,)
+        return Linear(
+            weights=self._keep(weight, (outputs, inputs), *dtypes),
+            scales=self._keep(scales, (outputs,), torch.float32),
+            bias=self._keep(getattr(layer, "bias", None), (outputs,), torch.float32),
+            outputs=outputs,
+            inputs=inputs,
+            bytes=weight.itemsize,
+        )
+
+    def _norm(self, norm: nn.LayerNorm, C: int) -> Norm:
+        gain = self._keep(norm.weight.data, (C,), torch.float32)
+        return Norm(gain, self._keep(norm.bias, (C,), torch.float32), norm.eps)
+
+    def _block(self, block: Any, C: int) -> Block:
+        attn, mlp = block.attn, block.mlp
+        mlp_in = self._linear(mlp.c_fc, C, None)
+        return Block(
+            ln_1=self._norm(block.ln_1, C),
+            ln_2=self._norm(block.ln_2, C),
+            qkv=self._linear(attn.c_attn, C, 3 * C),
+            projection=self._linear(attn.c_proj, C, C),
+            mlp_in=mlp_in,
+            mlp_out=self._linear(mlp.c_proj, mlp_in.outputs, C),
+        )
 
     def head(self, x: Tensor) -> Tensor:
         logits = _empty(len(x), self.described.head.outputs)

@@ -30,14 +30,15 @@ def call(function: Any, *arguments: Any, takes_long: bool = False) -> None:
     """Python handles no signal in a thread that is in C. So a long call runs in another thread."""
     start = _start_of_openmp()
     threads = Threads(start, torch.get_num_threads() if start else 1)
+    run = functools.partial(function, *arguments, ctypes.byref(threads))
     if takes_long:
         with ThreadPoolExecutor(1) as caller:
             try:
-                status = caller.submit(function, *arguments, ctypes.byref(threads)).result()
+                status = caller.submit(run).result()
             finally:
                 threads.interrupted = True  # which matters only if the call has not ended
     else:
-        status = function(*arguments, ctypes.byref(threads))
+        status = run()
     if status == 1:
         raise MemoryError("out of memory")
     if status == 2:

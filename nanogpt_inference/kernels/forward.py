@@ -138,7 +138,5 @@ def obstacle(model: GPT) -> str | None:
         return "needs an NVIDIA GPU from Ampere on"
     if c.n_embd // c.n_head > 256 or c.n_embd > 8192 or c.vocab_size > 131072:
         return "serves heads up to 256 wide, n_embd up to 8,192 and 131,072 token ids"
-    if model.training and c.dropout:
-        return "has no dropout: call model.eval()"
     triton.runtime.driver.active.get_current_target()  # raises if Triton finds no C compiler
     return None

@@ -16,7 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from nanogpt_inference.kernels import tiles
 from nanogpt_inference.kernels.compiling import compile_together as compile_together
-from nanogpt_inference.kernels.compiling import rehearsal
+from nanogpt_inference.kernels.compiling import rehearsal, undisturbed
 
 
 def launch(
@@ -27,7 +27,7 @@ def launch(
     options |= {"PDL": pdl, "launch_pdl": pdl and overlap, "enable_fp_fusion": True}
     hash_helpers_first(kernel)
     if rehearsal.launches is None:
-        kernel[grid](*args, **options)
+        undisturbed(kernel[grid], *args, **options)
     else:
         rehearsal.note(kernel, args, options)
 

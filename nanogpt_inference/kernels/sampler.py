@@ -313,7 +313,8 @@ def _sample_rows(
 
 
 def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
-    (B, V), logits = logits.shape, logits.contiguous()
+    B, V = logits.shape
+    logits = (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
     groups = max(TILE.value, triton.next_power_of_2(V) // SIZE.value)
     maxima, short_list = logits.new_empty(B, groups), logits.new_empty(B, groups, dtype=torch.int32)
     BG = min(groups, tiles.MAXIMA)

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from nanogpt_inference import cpu, int8
+from nanogpt_inference.backends import plain_code
 from nanogpt_inference.loading import live
 from nanogpt_inference.loading import tokenizer as tokenizers
 from nanogpt_inference.loading.devices import DTYPES as DTYPES
 from nanogpt_inference.loading.devices import placement as placement
-from nanogpt_inference.loading.hub import WEIGHTS, has_their_config, read_model
+from nanogpt_inference.loading.hub import WEIGHTS, MissingFile, has_their_config, read_model
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.loading.training import read_checkpoint
 from nanogpt_inference.model import GPT, device_of
@@ -47,6 +48,7 @@ def load(
     return loaded.model, loaded.tokenizer
 
 
+@torch.inference_mode(False)  # or the weights could not be changed outside that mode
 def load_with_loss(
     init_from: Source | nn.Module | None,
     out_dir: Source | None,
@@ -70,7 +72,15 @@ def load_with_loss(
 
 def prepare(model: GPT, device: torch.device, activations: torch.dtype, dtype: str) -> None:
     """`device` and `activations` are what `placement` gave for this `dtype`."""
-    cpu.use_onednn(model.for_inference(device, activations))
+    if any(method.startswith("GPT.") for method in plain_code.EDITS):
+        model.to(
+            device, activations
+        ).eval()  # centring relies on how wte, wpe and the head are used
+    else:
+        model.for_inference(device, activations)
+    if device.type == "cpu":
+        cpu.use_onednn(model)
+        cpu.use_one_thread_after_a_fork()
     if str(dtype).removeprefix("torch.") == "int8":
         int8.use_int8(model)
 
@@ -80,6 +90,12 @@ def _from_memory(module: nn.Module, tokenizer: Source | None) -> Loaded:
     V = model.config.unpadded_vocab_size
     if tokenizer is not None:
         return Loaded(model, _named_tokenizer(tokenizer, V))
+    theirs = live.unwrapped(module)
+    if live.is_from_transformers(theirs) and theirs.name_or_path:  # where it was loaded from
+        try:
+            return Loaded(model, _tokenizer_beside(str(theirs.name_or_path), V))
+        except ValueError as error:
+            warnings.warn(f"not using the model's own tokenizer: {error}", stacklevel=6)
     if V in GPT2_SIZES:
         return Loaded(model, tokenizers.from_pretrained("gpt2"))
     return Loaded(model, tokenizers.ids_only(V))
@@ -115,7 +131,19 @@ def _from_files(
     model = read_model(name, path if is_whole_weights else None)
     if tokenizer is not None:
         return Loaded(model, _named_tokenizer(tokenizer, model.config.vocab_size))
-    return Loaded(model, tokenizers.from_pretrained(name))
+    return Loaded(model, _tokenizer_beside(name, model.config.vocab_size))
+
+
+def _tokenizer_beside(name: str, vocab_size: int) -> Tokenizer:
+    """A Hugging Face model's own. `save_pretrained` leaves a folder without one."""
+    try:
+        return tokenizers.from_pretrained(name)
+    except MissingFile as error:
+        if vocab_size not in GPT2_SIZES:
+            raise ValueError(f"{error}: name its tokenizer with `tokenizer`") from error
+    message = f"{name} has no tokenizer files, so using GPT-2's: `tokenizer` can name another"
+    warnings.warn(message, stacklevel=7)
+    return tokenizers.from_pretrained("gpt2")
 
 
 def _checkpoint_at(path: Path, resume: bool) -> Path | None:

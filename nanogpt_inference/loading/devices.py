@@ -14,6 +14,8 @@ def placement(device: str = "auto", dtype: str = "auto") -> tuple[torch.device, 
     dtype = str(dtype).removeprefix("torch.")
     if dtype == "int8":  # which is how the weights are stored: activations are as by default
         dtype = "auto"
+        if str(device) == "auto" and where.type == "mps":  # only fused runs int8, and not there
+            where = torch.device("cpu")
     if dtype != "auto" and dtype not in DTYPES:
         raise ValueError(f"`dtype` must be auto, {', '.join(DTYPES)} or int8, not {dtype!r}")
 

@@ -11,6 +11,7 @@ from nanogpt_inference.loading.weights import (
     adopt,
     copies,
     read_tensors,
+    refuse_adapter,
     state_dict_in,
     unwrapped_weights,
 )
@@ -73,14 +74,17 @@ def has_their_config(folder: Path) -> bool:
 
 
 def read_config(name: str) -> GPTConfig:
-    config_file = pretrained_file(name, "config.json")
-    hf = read_json(config_file)
+    config_file = pretrained_file(name, "config.json", "adapter_config.json")
+    if config_file.with_name("adapter_config.json").exists():
+        refuse_adapter(name)
+    return config_of(read_json(config_file), name)
+
+
+def config_of(hf: dict[str, Any], name: str) -> GPTConfig:
+    """From the fields of transformers' config."""
     for key, values in SUPPORTED.items():
         if hf.get(key, values[0]) not in values:
             raise ValueError(f"expected a GPT-2 with {key}={values[0]}, but {name} has {hf[key]}")
-    if config_file.with_name("adapter_config.json").exists():
-        problem = f"expected a whole GPT-2, but {name} has an adapter"
-        raise ValueError(f"{problem}: merge it into the weights")
     fields: Any = {}
     for ours, (key, usual, alias) in FIELDS.items():
         fields[ours] = hf.get(alias, hf.get(key, usual))
@@ -107,6 +111,10 @@ def read_model(name: str, file: Path | None = None) -> GPT:
     return adopt(config, copies(weights))
 
 
+class MissingFile(ValueError):
+    pass
+
+
 def pretrained_file(name: str, *choices: str) -> Path:
     """The first of `choices` that a model has. A cached copy is used without asking the hub."""
     if Path(name).is_dir():
@@ -117,7 +125,7 @@ def pretrained_file(name: str, *choices: str) -> Path:
         except Exception as error:  # the hub's client passes on those of its HTTP library
             raise ValueError(_why_not_supplied(name, error)) from error
     if not found:
-        raise ValueError(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
+        raise MissingFile(f"expected a GPT-2 model in {name}, but it has no {' or '.join(choices)}")
     return found[0]
 
 

@@ -7,7 +7,7 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
@@ -57,11 +57,11 @@ class Tokenizer:
 
 def ids_only(vocab_size: int) -> Tokenizer:
     """For a model that has no tokenizer: every id stands for no text."""
+    return Tokenizer(_encode_nothing, [b""] * vocab_size)
 
-    def encode(text: str) -> list[int]:
-        raise ValueError("this model has no tokenizer: give token ids, or load it with `tokenizer`")
 
-    return Tokenizer(encode, [b""] * vocab_size)
+def _encode_nothing(text: str) -> NoReturn:
+    raise ValueError("this model has no tokenizer: give token ids, or load it with `tokenizer`")
 
 
 class Gpt2Encoder:
@@ -170,13 +170,17 @@ def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
         ) from error
     eot = backend.token_to_id(theirs.eos_token or END_OF_TEXT)
     pieces = [_bytes_of(backend.id_to_token(i) or "") for i in ids]
-    tokenizer = Tokenizer(lambda text: backend.encode(text).ids, pieces, eot)
+    tokenizer = Tokenizer(partial(_encode_with, backend), pieces, eot)
     if tokenizer.decode(probe) != text:  # streaming and stop strings need each token's own bytes
         cause = (
             "cleans up spaces" if cleans else f"has the decoder {type(backend.decoder).__name__}"
         )
         raise ValueError(f"expected a byte-level tokenizer in {file.parent}, but it {cause}")
     return tokenizer
+
+
+def _encode_with(backend: Any, text: str) -> list[int]:
+    return backend.encode(text).ids
 
 
 class _PlainData(pickle.Unpickler):
@@ -203,11 +207,11 @@ def from_meta(path: Path) -> Tokenizer:
             f"{path} has words such as {words[0]!r}, and does not tell how to split text: "
             "put a tokenizer.json in its place"
         )
+    return Tokenizer(partial(_encode_characters, stoi, path), pieces, stoi.get(END_OF_TEXT))
 
-    def encode(text: str) -> list[int]:
-        try:
-            return [stoi[character] for character in text]
-        except KeyError as missing:
-            raise ValueError(f"the character {missing} is not in {path}: leave it out") from None
 
-    return Tokenizer(encode, pieces, stoi.get(END_OF_TEXT))
+def _encode_characters(stoi: dict[str, int], path: Path, text: str) -> list[int]:
+    try:
+        return [stoi[character] for character in text]
+    except KeyError as missing:
+        raise ValueError(f"the character {missing} is not in {path}: leave it out") from None

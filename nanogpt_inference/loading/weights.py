@@ -4,22 +4,23 @@ import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from nanogpt_inference.loading.stand_ins import SavedConfig as SavedConfig
+from nanogpt_inference.loading.stand_ins import stand_ins_for
 from nanogpt_inference.model import GPT, GPTConfig
 
 # Where training scripts put the state dict, in the order in which we look.
 HOLDERS = ("model", "state_dict", "model_state_dict", "model_state", "module", "net", "weights")
 WRAPPERS = r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."  # at any depth
 MASKS = (".attn.bias", ".attn.masked_bias")  # causal masks, which old checkpoints hold
+ADAPTERS = r"\.(lora_|base_layer\.)|^(prompt_encoder\.|prompt_embeddings$)"  # in peft's keys
+SHARDED = ("DTensor", "ShardedTensor")
+GATHER = "give the full state dict, from torch's get_model_state_dict with full_state_dict=True"
 LLMC_MODEL = (20240326).to_bytes(4, "little")
-
-
-class SavedConfig:
-    """Stands in for a pickled GPTConfig or argparse.Namespace. It only holds the fields."""
 
 
 def read_tensors(path: Path) -> Any:
@@ -39,8 +40,7 @@ def read_tensors(path: Path) -> Any:
             if any(part.CRC for part in archive.infolist()) and (part := archive.testzip()):
                 raise zipfile.BadZipFile(f"the checksum of {part} is wrong")
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        stand_ins: Any = [(SavedConfig, n) for n in names if n.endswith(("Config", ".Namespace"))]
-        with torch.serialization.safe_globals(stand_ins):
+        with torch.serialization.safe_globals(stand_ins_for(names)):
             return torch.load(path, "cpu", weights_only=True, mmap=True)
     except Exception as error:  # each format has errors of its own
         if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
@@ -83,11 +83,28 @@ def state_dict_in(saved: Any, name: str) -> Mapping[str, Any]:
     inner = next(
         (saved[key] for key in HOLDERS if isinstance(saved, Mapping) and key in saved), saved
     )
+    _check_whole(inner, name)
     raise ValueError(f"expected GPT-2's wte.weight in {name}, but it has {_keys_of(inner)}")
+
+
+def refuse_adapter(name: str) -> NoReturn:
+    problem = f"expected a whole GPT-2, but {name} has an adapter"
+    raise ValueError(f"{problem}: merge it into the weights, with peft's merge_and_unload()")
+
+
+def _check_whole(state: Any, name: str) -> None:
+    """Refuse peft's adapters, and the shards that FSDP gives each rank."""
+    for key, weight in state.items() if isinstance(state, Mapping) else ():
+        if re.search(ADAPTERS, str(key)):
+            refuse_adapter(name)
+        is_flat = str(key).endswith("wte.weight") and getattr(weight, "ndim", 2) == 1
+        if is_flat or "_flat_param" in str(key) or type(weight).__name__ in SHARDED:
+            raise ValueError(f"expected a whole GPT-2, but {name} has only shards: {GATHER}")
 
 
 def unwrapped_weights(state: Any, name: str) -> dict[str, Tensor]:
     """Under nanoGPT's names and in its layout, whatever prefix the keys share."""
+    _check_whole(state, name)
     key = _embedding_key(state)
     if key is None:
         raise ValueError(f"expected GPT-2's wte.weight in {name}, but it has {_keys_of(state)}")
@@ -98,6 +115,9 @@ def unwrapped_weights(state: Any, name: str) -> dict[str, Tensor]:
         if not isinstance(weight, Tensor):
             raise ValueError(f"expected GPT-2 weights in {name}, but {key} is no tensor")
         if not key.endswith(MASKS):
+            if not weight.is_floating_point() or weight.is_meta or weight.layout != torch.strided:
+                found = f"{weight.dtype} on {weight.device} in the layout {weight.layout}"
+                raise ValueError(f"expected plain floats in {name}, but {key} is {found}")
             is_whole = key.startswith(("transformer.", "lm_head."))
             weights[key if is_whole else f"transformer.{key}"] = weight
     if "transformer.wte.weight" not in weights:  # safetensors saves tied weights only once
@@ -147,16 +167,21 @@ def adopt(config: GPTConfig, weights: dict[str, Tensor], kind: type[GPT] = GPT) 
     for name, p in model.named_parameters():
         if name not in weights or weights[name].shape != p.shape:
             raise ValueError(f"expected GPT-2 weights with {name} of shape {tuple(p.shape)}")
+    check_tied(weights)
     wte, wanted = weights["transformer.wte.weight"], model.state_dict()
-    head = weights.get("lm_head.weight")
-    if head is not None and not torch.equal(head.nan_to_num(), wte.nan_to_num()):
-        raise ValueError("expected GPT-2 weights, whose lm_head is tied to wte")
     for name in weights:
         if name not in wanted and not name.endswith(MASKS):
             raise ValueError(f"expected GPT-2 weights, but found {name}")
     model.load_state_dict({name: weights.get(name, wte) for name in wanted}, assign=True)
     model.lm_head.weight = model.transformer.wte.weight
     return model.float()
+
+
+def check_tied(weights: dict[str, Tensor]) -> None:
+    wte = weights["transformer.wte.weight"]
+    head = weights.get("lm_head.weight", wte)
+    if not head.is_set_to(wte) and not torch.equal(head.nan_to_num().to(wte), wte.nan_to_num()):
+        raise ValueError("expected GPT-2 weights, whose lm_head is tied to wte")
 
 
 def saved_fields(state_dict: Any) -> dict[str, Any]:

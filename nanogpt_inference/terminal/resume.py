@@ -17,6 +17,7 @@ from typing import Any, TextIO
 
 import torch
 
+from nanogpt_inference.backends import plain_code
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scoring import Scoring
@@ -26,6 +27,11 @@ from nanogpt_inference.terminal.command import notice
 
 RUN = re.compile(r'\{"run": "(-?\d+/[^"]*)"')
 ROW_START = '{"run": "'
+NO_FLAG = {  # facts that are no flag's value
+    "model": "another model, or another --dtype",
+    "tokenizer": "another tokenizer",
+    "code": "another model.py",
+}
 
 
 def _digest(*facts: Any) -> str:
@@ -89,12 +95,15 @@ class Run:
             facts = {"score": True, "overlap": job.overlap, "top_logprobs": job.top_logprobs}
         if job.window < config.block_size:
             facts["window"] = job.window
+        stepped_aside = getattr(job.decoder.engine, "stands_in_for", None)
         facts |= {
-            "engine": random_numbers_of(engine, model),
+            "engine": random_numbers_of(stepped_aside.name if stepped_aside else engine, model),
             "dtype": dtype_name(model),
             "model": _digest(weight_sums(model), config.n_head, config.gelu, config.eps),
             "tokenizer": _digest(job.tokenizer.pieces, job.tokenizer.ends),
         }
+        if stepped_aside and plain_code.EDITS:
+            facts["code"] = _digest(plain_code.EDITS)
         self.seed = seed
         self.facts = {name: str(value) for name, value in facts.items()}
         self.prompts = [_checksum(token_file)] if token_file else list(_prompts(job, copied))
@@ -118,11 +127,8 @@ class Run:
         for fact in self.facts | theirs:
             if theirs.get(fact) == self.facts.get(fact):
                 continue
-            if fact in ("model", "tokenizer"):
-                return {
-                    "model": "another model, or another --dtype",
-                    "tokenizer": "another tokenizer",
-                }[fact]
+            if fact in NO_FLAG:
+                return NO_FLAG[fact]
             readable = fact in theirs and fact not in ("stop", "logit_bias")
             return f"another --{fact}" + (f", {theirs[fact]}" if readable else "")
         count = int(prompts.partition(":")[0])

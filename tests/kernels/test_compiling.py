@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ from helpers import ROOT
 pytest.importorskip("triton")
 compiling = importlib.import_module("nanogpt_inference.kernels.compiling")
 launch = importlib.import_module("nanogpt_inference.kernels.launch").launch
+SIGNAL_ITSELF = "import os, signal; signal.signal(2, signal.SIG_DFL); os.kill(os.getpid(), 2)"
 
 
 class Kernel:
@@ -89,3 +91,46 @@ def test_cache_keys_do_not_depend_on_which_kernel_came_first():
         for step in (1, -1)
     )
     assert forwards == backwards
+
+
+def failing_once(kernel, error):
+    warmup, errors = kernel.warmup, [error]
+
+    def fail(*args, **options):
+        if errors:
+            raise errors.pop()
+        return warmup(*args, **options)
+
+    kernel.warmup = fail
+    return partial(kernel.step, torch.zeros(8), 1)
+
+
+def test_a_build_that_failed_is_made_again_by_the_next_call(kernel):
+    step = failing_once(kernel, RuntimeError("ptxas was killed"))
+    with pytest.raises(RuntimeError, match="killed"):
+        compiling.compile_together(step)
+    compiling.compile_together(step)
+    assert kernel.compiled == [(1, 0)]
+
+
+def test_pythons_race_between_two_parsers_costs_only_another_try(kernel):
+    wrapped = RuntimeError("in a helper of the kernel")  # as Triton reports it
+    wrapped.__cause__ = SystemError("AST constructor recursion depth mismatch")
+    compiling.compile_together(failing_once(kernel, wrapped))
+    assert kernel.compiled == [(1, 0)]
+
+
+@pytest.mark.parametrize("ahead", [True, False])
+def test_ctrl_c_does_not_reach_the_assembler(ahead, kernel, monkeypatch):
+    statuses = []
+
+    def assemble(*_, **__):
+        statuses.append(subprocess.run([sys.executable, "-c", SIGNAL_ITSELF]).returncode)
+        return Mock()
+
+    kernel.warmup = assemble
+    monkeypatch.setattr(Kernel, "__getitem__", lambda self, grid: assemble, raising=False)
+    step = partial(kernel.step, torch.zeros(8), 1)
+    compiling.compile_together(step) if ahead else step()
+    assemble()  # and afterwards the signal is no longer blocked
+    assert statuses == [0, -signal.SIGINT]

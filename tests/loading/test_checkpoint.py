@@ -1,5 +1,6 @@
 """Training checkpoints, sound and broken."""
 
+import argparse
 import dataclasses
 import os
 import pickle
@@ -8,7 +9,10 @@ import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
+from datetime import datetime
+from pathlib import Path, PureWindowsPath
 
+import numpy as np
 import pytest
 import torch
 from helpers import ALPHABET, GPT2, ROOT, assert_refused, copy_gpt2_vocabulary, tiny_model
@@ -246,3 +250,25 @@ def test_a_flipped_byte_anywhere_is_refused_or_changes_nothing(out_dir):
         except ValueError as error:
             refused += "damaged" in str(error)
     assert refused >= 35
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+def test_numpy_numbers_paths_and_dates_beside_the_weights_load(kind, out_dir):
+    def add(saved):
+        saved["best_val_loss"] = kind(1.5)
+        saved["model_args"]["n_head"] = np.int64(2)
+        saved["args"] = argparse.Namespace(out=Path("a/b"), other=PureWindowsPath("C:/a"))
+        saved["config"]["dataset"] = Path("letters")
+        saved["more"] = [np.random.get_state(), np.str_("a"), datetime.now(), torch.__version__]
+
+    expected = resume(out_dir)[0].state_dict()
+    rewrite(out_dir, add)
+    model, _, loss = checkpoint.load_with_loss(out_dir, None, "cpu", "float32")
+    torch.testing.assert_close(model.state_dict(), expected)
+    assert loss == 1.5
+
+    saved = torch.load(out_dir / "ckpt.pt", weights_only=False)
+    torch.save(saved | {"x": np.array([Trap(out_dir / "ran")])}, out_dir / "ckpt.pt")
+    with pytest.raises(ValueError, match="could run code"):
+        resume(out_dir)
+    assert not (out_dir / "ran").exists()

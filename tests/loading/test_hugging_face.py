@@ -1,6 +1,7 @@
 """Saved models and tokenizers: the same as in transformers, or refused with the cause."""
 
 import json
+import pickle
 import random
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import huggingface_hub
 import pytest
 import tokenizers
 import torch
-from helpers import GPT2, GREEDY, ROOT, assert_refused, copy_gpt2_vocabulary
+from helpers import GPT2, GREEDY, ROOT, assert_refused, copy_gpt2_vocabulary, records, tiny_model
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoTokenizer,
@@ -22,9 +23,11 @@ from transformers import (
 
 import sample
 from model import GPT, Decoder, Engine
+from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scoring import Scoring
+from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, hub, tokenizer
 
 TEXT = (ROOT / "LICENSE").read_text()
@@ -336,3 +339,37 @@ def test_the_default_run_does_not_import_transformers_or_change_global_state():
         subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
         == " the capital set()\n"
     )
+
+
+@pytest.mark.parametrize("file", ["", "adapter_model.safetensors"])
+def test_a_folder_with_only_an_adapter_is_refused(file, cli, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    weights = {"base_model.model.transformer.h.0.attn.c_attn.lora_A.weight": torch.ones(2, 2)}
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    assert_refused(cli(sample, f"--init_from={tmp_path / file}"), "merge_and_unload")
+
+
+def test_a_folder_without_a_tokenizer_gets_gpt2s_or_the_one_that_is_named(cli, tmp_path, out_dir):
+    def saved(vocab_size):
+        theirs = as_transformers(tiny_model(device="cpu", vocab_size=vocab_size, n_embd=8))
+        theirs.save_pretrained(tmp_path / str(vocab_size))
+        return [f"--init_from={tmp_path / str(vocab_size)}", "--score", "--start=a b"]
+
+    status, out, err = cli(sample, *saved(50257))
+    assert status == 0 and records(out)[0]["tokens"] == [275]
+    assert "using GPT-2's: --tokenizer can name another" in err[0]
+    small = saved(40)
+    assert_refused(cli(sample, *small), "--tokenizer")
+    assert records(cli(sample, *small, f"--tokenizer={out_dir}")[1])[0]["tokens"] == [1, 3]
+
+
+@pytest.mark.parametrize("kind", ["characters", "transformers", "none"])
+def test_gpt_pickles_with_any_tokenizer(kind, out_dir, tmp_path):
+    copy_gpt2_vocabulary(tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<new>": 50257}')
+    tokenizer = {"characters": out_dir, "transformers": tmp_path, "none": None}[kind]
+    model = tiny_model(vocab_size=50258 if kind == "transformers" else 40, n_embd=8)
+    gpt = load(model, tokenizer=tokenizer)
+    prompt = "ab" if tokenizer else [1, 2]
+    expected = gpt.generate(prompt, max_new_tokens=5, seed=0)
+    assert pickle.loads(pickle.dumps(gpt)).generate(prompt, max_new_tokens=5, seed=0) == expected

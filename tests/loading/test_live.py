@@ -1,6 +1,7 @@
 """A model in memory: loading it, checking that we compute what it computes, and updating."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from helpers import CACHED, CUDA, DEVICE, GPT2, tiny_model
 from their_model import TheirGPT, training
 
 from nanogpt_inference import engines, load
+from nanogpt_inference.benchmark.runners import as_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 IDS = [5, 8, 11, 1, 30, 2, 2, 39, 7, 10, 13]
@@ -143,6 +145,149 @@ def test_weights_that_do_not_fit_change_nothing():
         with pytest.raises(ValueError, match=words):
             gpt.update(wrong)
     assert_scores_as(model, gpt)
+
+
+def untied():
+    model = trained(steps=0)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    return model
+
+
+def with_four_heads():
+    model = trained(steps=0)
+    model.config.n_head = 4
+    return model
+
+
+def steered():
+    model = trained(steps=0)
+    model.transformer.h[0].mlp.c_proj.register_forward_hook(lambda _, x, y: y.flip(-1) * 9)
+    return model
+
+
+def ours(**config):
+    return tiny_model(block_size=32, vocab_size=40, n_embd=32, bias=False, **config)
+
+
+def under_peft():
+    """As `get_peft_model` leaves it, with the same keys."""
+    model = trained(steps=0)
+    attn = model.transformer.h[0].attn
+    lora = torch.nn.ModuleDict({"default": torch.nn.Linear(2, 2)})
+    attn.c_attn = torch.nn.ModuleDict({"base_layer": attn.c_attn, "lora_A": lora})
+    wrapped = torch.nn.ModuleDict({"base_model": torch.nn.ModuleDict({"model": model})})
+    wrapped.config = model.config
+    return wrapped
+
+
+def with_last(change):
+    state = trained(steps=0).state_dict()
+    return state | {"transformer.ln_f.weight": change(state["transformer.ln_f.weight"])}
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (untied, "tied"),
+        (lambda: untied().state_dict(), "tied"),
+        (with_four_heads, "n_head=4"),
+        (lambda: ours(gelu="tanh"), "gelu=tanh"),
+        (lambda: ours(eps=0.1).state_dict(), "eps=0.1"),
+        (steered, "does not compute GPT-2.*hooks"),
+        (under_peft, "merge_and_unload"),
+        (lambda: under_peft().state_dict(), "merge_and_unload"),
+        (lambda: {"base_model.model.h.0.attn.c_attn.lora_A.weight": torch.ones(1)}, "merge_and"),
+        (lambda: with_last(lambda weight: weight.to("meta")), "plain floats"),
+        (lambda: with_last(lambda weight: weight.char()), "plain floats"),
+        (lambda: {"_flat_param": torch.ones(9)}, "full state dict"),
+    ],
+)
+def test_update_refuses_what_is_another_model_and_takes_nothing(source, words):
+    model = trained()
+    gpt = load(model, dtype="float32")
+    with pytest.raises(ValueError, match=words):
+        gpt.update(source())
+    assert_scores_as(model, gpt)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"), [(steered, "hooks"), (under_peft, "merge_and_unload")]
+)
+def test_load_refuses_them_too(source, words):
+    with pytest.raises(ValueError, match=words):
+        load(source())
+
+
+def test_a_source_whose_hooks_only_watch_is_taken():
+    gpt, model = load(trained(steps=0), dtype="float32"), trained()
+    model.transformer.ln_f.register_forward_hook(lambda *_: None)
+    gpt.update(model)
+    assert_scores_as(model, gpt)
+
+
+def test_a_model_under_fsdp_is_refused_and_its_full_state_dict_taken(tmp_path):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    gpt, model = load(trained(steps=0), dtype="float32"), trained()
+    backend = "nccl" if CUDA else "gloo"
+    dist.init_process_group(backend, f"file://{tmp_path}/rendezvous", world_size=1, rank=0)
+    try:
+        sharded = fully_shard(copy.deepcopy(model))
+        for take, source in (
+            (load, sharded),
+            (gpt.update, sharded),
+            (gpt.update, sharded.state_dict()),
+        ):
+            with pytest.raises(ValueError, match="full state dict"):
+                take(source)
+        gpt.update(get_model_state_dict(sharded, options=StateDictOptions(full_state_dict=True)))
+    finally:
+        dist.destroy_process_group()
+    assert_scores_as(model, gpt)
+
+
+def test_transformers_model_in_memory():
+    model = tiny_model(gelu="tanh", eps=1e-3)
+    gpt = load(as_transformers(model).train(), dtype="float32")
+    assert_scores_as(model, gpt)
+    other = tiny_model(1, gelu="tanh", eps=1e-3)
+    theirs = as_transformers(other)
+    gpt.update(theirs)
+    assert_scores_as(other, gpt)
+    theirs.config.scale_attn_by_inverse_layer_idx = True
+    for take in (load, gpt.update):
+        with pytest.raises(ValueError, match="scale_attn_by_inverse_layer_idx"):
+            take(theirs)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32", "int8"])
+@pytest.mark.parametrize("source", ["module", "folder", "pickle"])
+def test_a_model_loaded_in_inference_mode_updates_outside_it(source, dtype, out_dir):
+    old = load(out_dir, dtype="float32").model
+    with torch.inference_mode():
+        gpt = load(old if source == "module" else out_dir, dtype=dtype)
+        gpt = pickle.loads(pickle.dumps(gpt)) if source == "pickle" else gpt
+        gpt.generate(IDS, max_new_tokens=2)
+    new = tiny_model(1, n_embd=32, block_size=16, bias=False, vocab_size=40)
+    gpt.update(new)
+    assert gpt.score(IDS)[0].logprobs == load(new, dtype=dtype).score(IDS)[0].logprobs
+
+
+def test_new_weights_outside_float16s_range_stay_in_float32():
+    model = tiny_model(device="cpu")
+    gpt = load(model, device="cpu")
+    model.transformer.h[0].mlp.c_fc.weight.data[0, 0] = 1e5
+    gpt.update(model)
+    assert gpt.score(IDS) == load(model, device="cpu").score(IDS)
+
+
+def test_a_centred_model_that_has_moved_since_keeps_its_logits_for_the_penalty():
+    options = {"max_new_tokens": 20, "temperature": 0, "repetition_penalty": 1.5}
+    source, gpt = (load(tiny_model(seed), dtype="float32") for seed in (0, 1))
+    source.model.lm_head.weight.data += torch.randn(64, device=DEVICE)
+    gpt.update(source.model)
+    assert gpt.generate(IDS, **options) == source.generate(IDS, **options)
 
 
 def test_the_tokenizer_of_a_live_model(out_dir):

@@ -158,7 +158,9 @@ def test_two_ranks_share_starts_and_go_on_from_half_a_file(cli, out_dir, tmp_pat
     assert torchrun(*arguments, f"--output={rows}", "--batch_size=8").returncode == 0
 
     gpt = load(out_dir, device="cpu", dtype="float32")
-    assert all(gpt._job(prompts, dict(options))._starts)
+    job = gpt._job(prompts, dict(options))
+    job.plan()
+    assert all(job._starts)
     alone = [made.tokens for prompt in prompts for made in gpt.generate(prompt, **options)]
     assert [row["tokens"] for row in records(rows.read_text())] == alone
 
