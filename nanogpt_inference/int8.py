@@ -67,26 +67,35 @@ def update_twin(model: GPT, round_model: bool) -> None:
     # A few channels of the head's input are huge, and their weights tiny: a row's scale would be
     # far too coarse for those. So each column has a scale too, which the norm before it applies.
     head = model.lm_head.weight.float()
-    columns = _columns_if_rounded(head, twin.lm_head)
-    if columns is None:
+    columns = _best_columns(head, twin.lm_head)
+    # Rounding a block's matrix twice changes nothing. But the head would get other scales.
+    is_new = not _is_close(head, _values(twin.lm_head) * columns)
+    if is_new:
         columns = head.abs().amax(0)
         columns = (columns / columns.max()).nan_to_num(1).clamp(min=1e-3)
         values = _round_rows(head / columns, twin.lm_head) * columns
         if round_model:
             model.lm_head.weight.copy_(values)
     for name, p in model.transformer.ln_f.named_parameters():
-        twin.transformer.ln_f.get_parameter(name).copy_(p * columns)
+        scaled = twin.transformer.ln_f.get_parameter(name)
+        if is_new or not _is_close(scaled.float(), p * columns):
+            scaled.copy_(p * columns)
     twin.made_from = _versions(model)
 
 
-def _columns_if_rounded(head: Tensor, layer: Any) -> Tensor | None:
-    """The columns' scales, if the layer's codes stand for this head already.
+def _values(layer: Any) -> Tensor:
+    return layer.weight * layer.scales[:, None]
 
-    Rounding a block's matrix twice changes nothing. But the head would get other scales each time.
-    """
-    values = layer.weight * layer.scales[:, None]
-    columns = ((head * values).sum(0) / values.square().sum(0)).nan_to_num(1)  # the best fit
-    return columns if torch.allclose(head, values * columns, rtol=2e-3, atol=1e-7) else None
+
+def _best_columns(head: Tensor, layer: Any) -> Tensor:
+    """The columns' scales with which the layer's present codes come closest to this head."""
+    values = _values(layer)
+    return ((head * values).sum(0) / values.square().sum(0)).nan_to_num(1)
+
+
+def _is_close(a: Tensor, b: Tensor) -> bool:
+    """Within float16's rounding."""
+    return torch.allclose(a, b, rtol=2e-3, atol=1e-7)
 
 
 def _round_rows(weight: Tensor, layer: Any) -> Tensor:

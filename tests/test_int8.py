@@ -185,7 +185,7 @@ def test_rounding_again_and_again_does_not_drift():
         gpt.update(gpt.model)
         gpt.update(gpt.model.state_dict())
     torch.testing.assert_close(gpt.model.state_dict(), weights, atol=0, rtol=0)
-    assert logprobs(gpt) == pytest.approx(before, abs=0.02 if CUDA else 2e-3)
+    assert logprobs(gpt) == before
 
 
 def test_a_deep_copy_has_codes_of_its_own():

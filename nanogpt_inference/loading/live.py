@@ -143,7 +143,7 @@ def update(model: GPT, source: nn.Module | Mapping[str, Tensor]) -> None:
     theirs = unwrapped(source) if isinstance(source, nn.Module) else None
     settings = saved_fields(source) if theirs is None else _settings_of(theirs)
     state = source if theirs is None else theirs.state_dict()
-    weights = unwrapped_weights(state, "the new weights")
+    weights = unwrapped_weights(state, "the source")
     _check_shapes(model, weights)
     check_tied(weights)
     for name in ("n_head", "gelu", "eps"):

@@ -94,8 +94,11 @@ def refuse_adapter(name: str) -> NoReturn:
 
 def _check_whole(state: Any, name: str) -> None:
     """Refuse peft's adapters, and the shards that FSDP gives each rank."""
-    for key, weight in state.items() if isinstance(state, Mapping) else ():
-        if re.search(ADAPTERS, str(key)):
+    if not isinstance(state, Mapping):
+        return
+    has_no_model = _embedding_key(state) is None
+    for key, weight in state.items():
+        if re.search(ADAPTERS, str(key)) or (has_no_model and str(key).startswith("base_model.")):
             refuse_adapter(name)
         is_flat = str(key).endswith("wte.weight") and getattr(weight, "ndim", 2) == 1
         if is_flat or "_flat_param" in str(key) or type(weight).__name__ in SHARDED:

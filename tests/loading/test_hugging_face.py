@@ -349,6 +349,7 @@ def test_a_folder_with_only_an_adapter_is_refused(file, cli, tmp_path):
     assert_refused(cli(sample, f"--init_from={tmp_path / file}"), "merge_and_unload")
 
 
+@pytest.mark.skipif(GPT2 != "gpt2", reason="needs the hub's gpt2")
 def test_a_folder_without_a_tokenizer_gets_gpt2s_or_the_one_that_is_named(cli, tmp_path, out_dir):
     def saved(vocab_size):
         theirs = as_transformers(tiny_model(device="cpu", vocab_size=vocab_size, n_embd=8))

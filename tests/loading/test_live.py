@@ -196,7 +196,7 @@ def with_last(change):
         (steered, "does not compute GPT-2.*hooks"),
         (under_peft, "merge_and_unload"),
         (lambda: under_peft().state_dict(), "merge_and_unload"),
-        (lambda: {"base_model.model.h.0.attn.c_attn.lora_A.weight": torch.ones(1)}, "merge_and"),
+        (lambda: {"base_model.model.h.0.attn.c_attn.ia3_l": torch.ones(1)}, "merge_and"),
         (lambda: with_last(lambda weight: weight.to("meta")), "plain floats"),
         (lambda: with_last(lambda weight: weight.char()), "plain floats"),
         (lambda: {"_flat_param": torch.ones(9)}, "full state dict"),
