@@ -157,9 +157,8 @@ def _attend(
     top, total, values = nothing - 1e30, nothing, tl.zeros_like(q)
     if SHARED is not None:
         lane = tl.arange(0, LANES)[:, None]
-        begun = (lane < PARTS) & (tl.load(SHARED + head // H) > 0)
-        if SPLITS > 1:
-            begun &= split == 0
+        has_start = tl.load(SHARED + head // H) > 0
+        begun = lane < tl.where(has_start, tl.where(split == 0, PARTS, 0), 0)
         top = tl.load(LOGS + head * PARTS + lane, begun, -1e30)
         total = begun.to(tl.float32)
         values = tl.load(MEANS + (head * PARTS + lane) * D + d, begun & (d < D), 0.0)
