@@ -47,6 +47,9 @@ def read_tensors(path: Path) -> Any:
             raise ValueError(
                 f"expected plain weights in {path}, but {unsafe[1]} could run code"
             ) from error
+        if "not in the zipfile format" in str(error):
+            problem = f"expected torch's zip format in {path}: this torch reads no older one safely"
+            raise ValueError(f"{problem}, so save it again, or use torch 2.14") from error
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0][:120]
         raise ValueError(
             f"expected weights in {path}, but they cannot be read: it is damaged, cut short "

@@ -1,5 +1,6 @@
 """Saved models and tokenizers: the same as in transformers, or refused with the cause."""
 
+import io
 import json
 import pickle
 import random
@@ -60,6 +61,16 @@ def save_model(folder, shard="1GB", **config):
     return model
 
 
+def reads_old_pickles():
+    """Later torches refuse the format from before 1.6, unless code may run."""
+    file = io.BytesIO()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    try:
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
 def assert_same_logits(ours, folder):
     theirs, idx = (
         GPT2LMHeadModel.from_pretrained(folder, dtype=torch.float32),
@@ -108,6 +119,10 @@ def test_models_with_varied_settings(tmp_path, seed):
         dtype = torch.half if layout == "half" else torch.float32
         weights = {k.replace(old, new): w.to(dtype, copy=True) for k, w in load_file(file).items()}
         save_file(weights, file, {"format": "pt"})
+    if layout == "old pickle" and not reads_old_pickles():
+        with pytest.raises(ValueError, match="zip format.*save it again"):
+            hub.read_model(str(tmp_path))
+        return
     assert_same_logits(hub.read_model(str(tmp_path)), tmp_path)
     if (
         model.config.activation_function in ("gelu", "gelu_new")
@@ -152,7 +167,12 @@ def test_other_models_are_refused(cli, tmp_path, config, words):
         ({}, "notes.txt", b"", "model.safetensors"),
         ({}, "model.safetensors", b"cut", "cannot be read"),
         ({}, "adapter_config.json", b"{}", "adapter"),
-        ({}, "pytorch_model.bin", b"\x80\x02cargparse\nNamespace\nq\x00.", "argparse.Namespace"),
+        (
+            {},
+            "pytorch_model.bin",
+            b"\x80\x02cargparse\nNamespace\nq\x00.",
+            "argparse.Namespace" if reads_old_pickles() else "zip format",
+        ),
         ([], "notes.txt", b"", "config.json"),
     ],
 )
