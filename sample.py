@@ -17,11 +17,12 @@ from torch import Tensor
 
 from configurator import parse, setting
 from model import Batch, Decoder, Engine, Sampling, sample_by_sorting
-from nanogpt_inference import cpu, engines, old_names
-from nanogpt_inference.batching.ranks import Ranks
+from nanogpt_inference import engines, old_names
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.loading import half as cpu
 from nanogpt_inference.terminal import flags, session
+from nanogpt_inference.terminal.ranks import Ranks
 
 # ---- Sampling without a sort ----
 #

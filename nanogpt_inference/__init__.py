@@ -3,10 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from nanogpt_inference.old_names import old_modules_of
+
 if TYPE_CHECKING:
     from nanogpt_inference.api import LanguageModel, Sample, Score, load
 
 __all__ = ["LanguageModel", "Sample", "Score", "load"]
+__path__.append(old_modules_of("package"))
 
 
 def __getattr__(name: str) -> object:

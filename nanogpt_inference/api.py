@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from nanogpt_inference import cpu, engines, int8
-from nanogpt_inference.batching.encoding import Text, are_ids
+from nanogpt_inference import engines
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request, Sample, TextStream, check_text
-from nanogpt_inference.batching.scoring import Score, Scoring
-from nanogpt_inference.loading import checkpoint, live
+from nanogpt_inference.loading import checkpoint, int8, live
+from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading.encoding import Text, are_ids
 from nanogpt_inference.model import Decoder, Sampling
+from nanogpt_inference.scoring.scoring import Score, Scoring
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

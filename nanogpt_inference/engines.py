@@ -12,7 +12,7 @@ from nanogpt_inference import lesson
 from nanogpt_inference.backends import cpu, flashinfer_probe
 from nanogpt_inference.backends.step_aside import CheckedEngine
 from nanogpt_inference.backends.step_aside import Unavailable as Unavailable
-from nanogpt_inference.kernels import cpu_build
+from nanogpt_inference.kernels.cpu import build as cpu_build
 from nanogpt_inference.model import GPT, Engine, device_of, dtype_of
 
 
@@ -125,7 +125,7 @@ def _cpu_obstacle(model: GPT) -> str | None:
 
 def _gpu_obstacle(model: GPT) -> str | None:
     try:
-        from nanogpt_inference.kernels.forward import obstacle
+        from nanogpt_inference.kernels.gpu.forward import obstacle
 
         return obstacle(model)
     except ImportError as error:

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from nanogpt_inference.batching import draws
+from nanogpt_inference.backends import sampling as draws
 
 sampling = sys.modules[__name__]  # for `from flashinfer import sampling`
 

@@ -13,7 +13,7 @@ import torch
 from model import GPT, Decoder, Engine, GPTConfig, Sampling, sample_by_sorting
 from nanogpt_inference import engines
 from nanogpt_inference.backends import cpu
-from nanogpt_inference.batching import draws
+from nanogpt_inference.backends import sampling as draws
 from nanogpt_inference.loading.hub import pretrained_file
 from nanogpt_inference.loading.tokenizer import Tokenizer
 

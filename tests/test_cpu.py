@@ -14,11 +14,12 @@ from helpers import GPT2, GREEDY, NUMBERS, ROOT, tiny_model
 
 import sample
 from model import Decoder, Engine
-from nanogpt_inference import cpu, load
+from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.kernels import cpu_build
+from nanogpt_inference.kernels.cpu import build as cpu_build
 from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.loading import half as cpu
 
 
 @torch.no_grad()

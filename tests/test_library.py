@@ -28,10 +28,11 @@ from helpers import (
 import model as model_py
 import sample
 from model import Decoder, Engine, Sampling, sample_by_sorting
-from nanogpt_inference import cpu, load
+from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.scoring import Scoring
+from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.scoring.scoring import Scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 WILD = {"max_new_tokens": 30, "temperature": 3, "seed": 1, "repetition_penalty": 1.3}
@@ -191,7 +192,7 @@ def test_onednn_sees_no_small_model_and_few_shapes(width, most, monkeypatch):
 
 
 def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypatch):
-    from nanogpt_inference.batching import table
+    from nanogpt_inference.batching import runner as table
     from nanogpt_inference.terminal import output
 
     clock = [0.0]

@@ -205,4 +205,7 @@ def test_any_top_level_file_brings_the_old_modules_and_no_import_hook(tmp_path):
         "import model, prompts, nanogpt_inference.terminal.prompts as new\n"
         "print(prompts is new, sys.meta_path == finders, sys.path[-1])"
     )
-    assert python(tmp_path, "-c", code) == f"True True {ROOT / 'nanogpt_inference/old_names'}\n"
+    assert (
+        python(tmp_path, "-c", code)
+        == f"True True {ROOT / 'nanogpt_inference/old_names/top_level'}\n"
+    )

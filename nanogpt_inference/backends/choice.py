@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanogpt_inference.backends.interface import Backend
+from nanogpt_inference.backends.pytorch import TorchBackend, UncachedBackend
 from nanogpt_inference.backends.step_aside import CheckedEngine
-from nanogpt_inference.backends.torch_form import TorchBackend, UncachedBackend
 from nanogpt_inference.model import GPT, Cache, Decoder, Engine, dtype_of
 
 PARTS = ("prefill", "decode", "sampler")

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.interface import Filters
-from nanogpt_inference.backends.torch_form import TorchBackend
-from nanogpt_inference.kernels import cpu_calls
-from nanogpt_inference.kernels.cpu_calls import Forward, Weights
-from nanogpt_inference.kernels.operands import Packed, RowFields
+from nanogpt_inference.backends.operands import Packed, RowFields
+from nanogpt_inference.backends.pytorch import TorchBackend
+from nanogpt_inference.kernels.cpu import calls as cpu_calls
+from nanogpt_inference.kernels.cpu.calls import Forward, Weights
 from nanogpt_inference.model import GPT, Batch, Cache, Decoder, Sampling
 
 WORK_BETWEEN_READS = 2**31  # weights times rows: four steps of gpt2, or about 40 ms

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters, cache_form
-from nanogpt_inference.backends.torch_form import GRAPH_SIZES, SMALL_BATCH, TorchBackend
-from nanogpt_inference.kernels import forward, sampler, tiles
-from nanogpt_inference.kernels.arithmetic import INTERPRETED
-from nanogpt_inference.kernels.compiling import compile_ahead, compile_together
-from nanogpt_inference.kernels.operands import Packed, RowFields, Sharing
+from nanogpt_inference.backends.operands import Packed, RowFields, Sharing
+from nanogpt_inference.backends.pytorch import GRAPH_SIZES, SMALL_BATCH, TorchBackend
+from nanogpt_inference.kernels.gpu import forward, sampler, tiles
+from nanogpt_inference.kernels.gpu.arithmetic import INTERPRETED
+from nanogpt_inference.kernels.gpu.compiling import compile_ahead, compile_together
 from nanogpt_inference.model import GPT, Decoder, Sampling, generating
 
 # A prefill is padded to one of these numbers of tokens, and each has a graph.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.kernels.operands import Packed, RowFields
+from nanogpt_inference.backends.operands import Packed, RowFields
 from nanogpt_inference.model import GPT, Sampling, dtype_of, round_up
 
 PREFILL_TOKENS = 16384  # in one call of `extend`, which bounds the memory for activations

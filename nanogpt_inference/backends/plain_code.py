@@ -12,8 +12,8 @@ from typing import Any
 from torch import nn
 from torch.nn import functional as F
 
-from nanogpt_inference import cpu
 from nanogpt_inference import model as model_py
+from nanogpt_inference.loading import half as cpu
 
 # Change a digest only if the kernels still compute what that method computes.
 DIGESTS = {

@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import Parameter
 from torch.nn.modules import module as torch_modules
 
-from nanogpt_inference import cpu
 from nanogpt_inference.backends import plain_code
+from nanogpt_inference.loading import half as cpu
 from nanogpt_inference.model import (
     GPT,
     MLP,

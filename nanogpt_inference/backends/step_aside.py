@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from nanogpt_inference import int8
 from nanogpt_inference.backends import plain_model
+from nanogpt_inference.loading import int8
 from nanogpt_inference.model import GPT, Cache, Engine, device_of, sample_by_sorting, widen
 
 

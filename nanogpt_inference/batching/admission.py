@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanogpt_inference.batching.collector import Entry
-from nanogpt_inference.batching.held_starts import HeldStarts
-from nanogpt_inference.batching.memory import window_size
-from nanogpt_inference.batching.rows import Floats, Ints
+from nanogpt_inference.backends.memory import window_size
+from nanogpt_inference.backends.rows import Floats, Ints
+from nanogpt_inference.batching.output_processor import Entry
 from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.prefix.cache import HeldStarts
 
 NO_START = -1
 

@@ -9,8 +9,11 @@ import torch
 
 from nanogpt_inference.backends.choice import backend_for
 from nanogpt_inference.batching import seeds
-from nanogpt_inference.batching.collector import Entry
-from nanogpt_inference.batching.encoding import (
+from nanogpt_inference.batching.output_processor import Entry
+from nanogpt_inference.batching.plan import plan_job
+from nanogpt_inference.batching.request import Request, Sample, check_top, window_for
+from nanogpt_inference.batching.scheduler import Scheduler
+from nanogpt_inference.loading.encoding import (
     Text,
     as_given,
     check_ids,
@@ -18,9 +21,6 @@ from nanogpt_inference.batching.encoding import (
     named,
     some_of,
 )
-from nanogpt_inference.batching.plan import plan_job
-from nanogpt_inference.batching.request import Request, Sample, check_top, window_for
-from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import GPT, Decoder, Engine, check, dtype_of
 

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nanogpt_inference.backends import memory
 from nanogpt_inference.backends.choice import backend_for
 from nanogpt_inference.backends.interface import Backend
-from nanogpt_inference.batching import memory
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.starts import (
+from nanogpt_inference.model import Decoder
+from nanogpt_inference.prefix.finding import (
     Start,
     Worth,
     distinct,
@@ -20,7 +21,6 @@ from nanogpt_inference.batching.starts import (
     most_at_once,
     saving,
 )
-from nanogpt_inference.model import Decoder
 
 # A longer start is read at every step, with its parent's part, so it must save as much as that.
 WORTH = Worth(least_length=32, parent_cost=1)

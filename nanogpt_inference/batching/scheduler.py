@@ -20,13 +20,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nanogpt_inference.backends.packed import StartsOf
+from nanogpt_inference.backends.rows import CHUNK
 from nanogpt_inference.batching.admission import NO_START, Arrival, arrival_of, fields_of
-from nanogpt_inference.batching.collector import Collector, Entry
-from nanogpt_inference.batching.passes import StartsOf
+from nanogpt_inference.batching.output_processor import Collector, Entry
 from nanogpt_inference.batching.plan import Plan
 from nanogpt_inference.batching.request import Request, Sample
-from nanogpt_inference.batching.rows import CHUNK
-from nanogpt_inference.batching.table import Table, Wait, table_of
+from nanogpt_inference.batching.runner import Table, Wait, table_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 

@@ -1,1 +1,4 @@
-"""What bench.py measures beside the engines, and how it reports."""
+"""What bench.py needs beside its timing loop: the peers, a whole job, the floor and the report.
+
+Start reading at runners.py.
+"""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.interface import cache_form
-from nanogpt_inference.cpu import Linear
+from nanogpt_inference.loading.half import Linear
 from nanogpt_inference.model import GPT, device_of
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from nanogpt_inference.batching.memory import number_in
+from nanogpt_inference.backends.memory import number_in
 
 
 def watch_memory(device: torch.device) -> Callable[[], float | None]:

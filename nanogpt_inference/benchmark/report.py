@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nanogpt_inference.batching.memory import is_out_of_memory
+from nanogpt_inference.backends.memory import is_out_of_memory
 from nanogpt_inference.engines import Unavailable
 
 COLUMNS = {  # key: heading, format

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from nanogpt_inference import cpu, engines, int8
+from nanogpt_inference import engines
 from nanogpt_inference.benchmark import floor
 from nanogpt_inference.benchmark.runners import PEERS
-from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.loading import checkpoint, int8
+from nanogpt_inference.loading import half as cpu
 from nanogpt_inference.model import GPT, GPTConfig, check, device_of, dtype_of
 
 if TYPE_CHECKING:

@@ -1,7 +1,11 @@
-"""Step 5: fused kernels. Start reading at forward.py for a GPU, and at cpu.c for a CPU."""
+"""Kernel fusion: GPT-2's passes and its sampler, in Triton for a GPU and in C for a CPU.
+
+Only `backends/` calls them. Start reading at gpu/forward.py, or at cpu/forward.c.
+"""
 
 from functools import partial
 
-from nanogpt_inference.old_names import moved_out_of
+from nanogpt_inference.old_names import moved_out_of, old_modules_of
 
+__path__.append(old_modules_of("kernels"))
 __getattr__ = partial(moved_out_of, "kernels")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from nanogpt_inference import cpu, int8
 from nanogpt_inference.backends import plain_code
-from nanogpt_inference.loading import live
+from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import int8, live
 from nanogpt_inference.loading import tokenizer as tokenizers
 from nanogpt_inference.loading.devices import DTYPES as DTYPES
 from nanogpt_inference.loading.devices import placement as placement

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nanogpt_inference import cpu
+from nanogpt_inference.loading import half as cpu
 from nanogpt_inference.loading import hub
 from nanogpt_inference.loading.weights import (
     adopt,

@@ -1,7 +1,8 @@
 """All that exists only for programs and files from earlier releases.
 
-Each file here without an underscore stands for one of 0.1.0's top-level modules. The wheel installs
-them at its top level. In a clone, importing this package puts this folder last on `sys.path`.
+The files in the folders stand for modules that have moved. `batching/`, `kernels/` and `package/`
+are found through those packages' `__path__`. `top_level/` has 0.1.0's modules: the wheel installs
+them at its top level, and in a clone, importing this package puts that folder last on `sys.path`.
 """
 
 import sys
@@ -13,12 +14,12 @@ from typing import Any
 NAMES = {
     "model": {
         "adopt": "loading.weights",
-        "Linear": "cpu",
-        "PREFILL_TOKENS": "batching.memory",
+        "Linear": "loading.half",
+        "PREFILL_TOKENS": "backends.memory",
         "pretrained_file": "loading.hub",
         "read_json": "loading.hub",
         "saved_gelu": "old_names._dropped",
-        "window_size": "batching.memory",
+        "window_size": "backends.memory",
     },
     "sample": {"given_prompts": "old_names._dropped", "read_line": "terminal.session"},
     "cpu": {"HalfLinear": "old_names._pickles"},
@@ -42,7 +43,11 @@ def alias(old: str, new: str) -> None:
     sys.modules[old] = import_module(f"nanogpt_inference.{new}")
 
 
+def old_modules_of(package: str) -> str:
+    return str(_HERE / package)
+
+
 _HERE = Path(__file__).resolve().parent
 _INSTALLED = (_HERE.parent.parent / "bench_floor.py").exists()
-if not _INSTALLED and str(_HERE) not in sys.path:
-    sys.path.append(str(_HERE))
+if not _INSTALLED and old_modules_of("top_level") not in sys.path:
+    sys.path.append(old_modules_of("top_level"))

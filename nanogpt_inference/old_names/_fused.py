@@ -2,12 +2,12 @@
 
 from torch import Tensor, nn
 
-from nanogpt_inference.kernels import tiles
-from nanogpt_inference.kernels.attention import attend
-from nanogpt_inference.kernels.forward import decode, obstacle, prefill
-from nanogpt_inference.kernels.products import product
-from nanogpt_inference.kernels.rows import add_norm, embed
-from nanogpt_inference.kernels.tiles import NARROW, Hardware, hardware
+from nanogpt_inference.kernels.gpu import tiles
+from nanogpt_inference.kernels.gpu.decode_attention import attend
+from nanogpt_inference.kernels.gpu.forward import decode, obstacle, prefill
+from nanogpt_inference.kernels.gpu.matmul import product
+from nanogpt_inference.kernels.gpu.residual import add_norm, embed
+from nanogpt_inference.kernels.gpu.tiles import NARROW, Hardware, hardware
 from nanogpt_inference.model import LayerNorm
 
 __all__ = [

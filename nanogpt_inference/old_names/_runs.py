@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.scoring import Scoring
 from nanogpt_inference.model import GPT
+from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal.resume import random_numbers_of, weight_sums
 
 NEW_FIELDS = ("stop", "stop_logprob")  # that its rows do not have

@@ -67,7 +67,7 @@ def _discard(stream: Any) -> None:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    from nanogpt_inference.batching.memory import is_out_of_memory
+    from nanogpt_inference.backends.memory import is_out_of_memory
 
     # Under python -u nothing is buffered, and a signal would cut a write short.
     if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):

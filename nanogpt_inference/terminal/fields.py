@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nanogpt_inference.batching.encoding import are_ids
+from nanogpt_inference.loading.encoding import are_ids
 from nanogpt_inference.terminal.records import MISSING, Record, Row
 
 # The settings that a line may have.

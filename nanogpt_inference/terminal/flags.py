@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanogpt_inference import engines
-from nanogpt_inference.batching.ranks import Ranks
 from nanogpt_inference.batching.request import Sample
-from nanogpt_inference.batching.scoring import Score
 from nanogpt_inference.loading.devices import placement
+from nanogpt_inference.scoring.scoring import Score
 from nanogpt_inference.terminal.command import notice
 from nanogpt_inference.terminal.output import FORMATS
+from nanogpt_inference.terminal.ranks import Ranks
 
 if TYPE_CHECKING:
     from sample import Settings

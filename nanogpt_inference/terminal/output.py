@@ -11,8 +11,8 @@ from tqdm import tqdm
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import FIELDS as FIELDS
 from nanogpt_inference.batching.request import Sample, TextStream
-from nanogpt_inference.batching.scoring import SCORE_FIELDS as SCORE_FIELDS
-from nanogpt_inference.batching.scoring import Scoring
+from nanogpt_inference.scoring.scoring import SCORE_FIELDS as SCORE_FIELDS
+from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal.summary import Summary
 
 FORMATS = ("text", "jsonl")

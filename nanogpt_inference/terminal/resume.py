@@ -20,9 +20,9 @@ import torch
 from nanogpt_inference.backends import plain_code
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.scoring import Scoring
-from nanogpt_inference.int8 import dtype_name
+from nanogpt_inference.loading.int8 import dtype_name
 from nanogpt_inference.model import GPT, device_of, dtype_of
+from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal.command import notice
 
 RUN = re.compile(r'\{"run": "(-?\d+/[^"]*)"')

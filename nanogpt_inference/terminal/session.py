@@ -10,15 +10,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from nanogpt_inference import cpu
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.passages import TokenFile
-from nanogpt_inference.batching.ranks import Ranks
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.scoring import Scoring
+from nanogpt_inference.loading import half as cpu
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 from nanogpt_inference.old_names import _runs
+from nanogpt_inference.scoring.requests import TokenFile
+from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal import fields, resume
 from nanogpt_inference.terminal.command import Terminated, deferred_interrupts, notice
 from nanogpt_inference.terminal.fields import Line
@@ -26,6 +25,7 @@ from nanogpt_inference.terminal.flags import has_token_file, kept_fields
 from nanogpt_inference.terminal.flags import resolve as resolve
 from nanogpt_inference.terminal.output import Output
 from nanogpt_inference.terminal.prompts import read_lines, read_text
+from nanogpt_inference.terminal.ranks import Ranks
 
 if TYPE_CHECKING:
     from sample import Settings

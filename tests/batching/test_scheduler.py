@@ -28,7 +28,9 @@ from helpers import (
 )
 
 from model import GPT, Decoder, Engine, Sampling
-from nanogpt_inference.batching import collector, memory, scheduler
+from nanogpt_inference.backends import memory
+from nanogpt_inference.batching import output_processor as collector
+from nanogpt_inference.batching import scheduler
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading import checkpoint

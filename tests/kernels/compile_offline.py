@@ -9,10 +9,12 @@ from triton.backends.compiler import GPUTarget
 
 from model import GPT, Batch, GPTConfig, Sampling
 from nanogpt_inference.backends.interface import cache_form
-from nanogpt_inference.batching.rows import Rows
-from nanogpt_inference.int8 import use_int8
-from nanogpt_inference.kernels import attention, forward, products, sampler, tiles
-from nanogpt_inference.kernels.operands import Sharing
+from nanogpt_inference.backends.operands import Sharing
+from nanogpt_inference.backends.rows import Rows
+from nanogpt_inference.kernels.gpu import decode_attention as attention
+from nanogpt_inference.kernels.gpu import forward, sampler, tiles
+from nanogpt_inference.kernels.gpu import matmul as products
+from nanogpt_inference.loading.int8 import use_int8
 
 gc.disable()  # a short process that makes many objects
 architecture = int(sys.argv[1])

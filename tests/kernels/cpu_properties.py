@@ -8,10 +8,11 @@ import random
 import torch
 
 from model import GPT, Batch, GPTConfig, Sampling, sample_by_sorting
-from nanogpt_inference import cpu, int8
 from nanogpt_inference.backends import cpu as fused
-from nanogpt_inference.batching.rows import Rows
-from nanogpt_inference.kernels.cpu_calls import Linear, Weights
+from nanogpt_inference.backends.rows import Rows
+from nanogpt_inference.kernels.cpu.calls import Linear, Weights
+from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import int8
 
 SEEDS = range(18)
 

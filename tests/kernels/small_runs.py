@@ -8,8 +8,8 @@ from helpers import NUMBERS, collect, engine, random_prompts, spelled, tiny_mode
 from model import Decoder, Sampling
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.scoring import Scoring
-from nanogpt_inference.int8 import use_int8
+from nanogpt_inference.loading.int8 import use_int8
+from nanogpt_inference.scoring.scoring import Scoring
 
 model = tiny_model(dtype=torch.float16, n_head=3, n_embd=144, vocab_size=5003, block_size=136)
 decoder = Decoder(model, replace(engine("fused", model), graphs=False))

@@ -17,8 +17,8 @@ import torch
 from helpers import ROOT
 
 pytest.importorskip("triton")
-compiling = importlib.import_module("nanogpt_inference.kernels.compiling")
-launch = importlib.import_module("nanogpt_inference.kernels.launch").launch
+compiling = importlib.import_module("nanogpt_inference.kernels.gpu.compiling")
+launch = importlib.import_module("nanogpt_inference.kernels.gpu.launch").launch
 SIGNAL_ITSELF = "import os, signal; signal.signal(2, signal.SIG_DFL); os.kill(os.getpid(), 2)"
 
 
@@ -79,7 +79,10 @@ def test_kernels_that_wait_keep_no_cache_alive(kernel):
 
 def test_cache_keys_do_not_depend_on_which_kernel_came_first():
     code = """if True:
-        from nanogpt_inference.kernels import attention, held, launch, sampler
+        from nanogpt_inference.kernels.gpu import decode_attention as attention
+        from nanogpt_inference.kernels.gpu import gemv as held
+        from nanogpt_inference.kernels.gpu import launch
+        from nanogpt_inference.kernels.gpu import sampler
         kernels = [sampler._sample_rows, sampler._maxima, attention._attend, held._thin]
         for kernel in kernels[::{step}]:
             launch.hash_helpers_first(kernel)

@@ -11,7 +11,7 @@ import torch
 from helpers import ROOT, tiny_model
 
 from nanogpt_inference.backends import cpu as fused
-from nanogpt_inference.int8 import use_int8
+from nanogpt_inference.loading.int8 import use_int8
 
 
 @pytest.mark.parametrize("seed", cpu_properties.SEEDS)

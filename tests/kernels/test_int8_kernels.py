@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 pytest.importorskip("triton")
 attention, products, tiles = (
-    importlib.import_module(f"nanogpt_inference.kernels.{name}")
-    for name in ("attention", "products", "tiles")
+    importlib.import_module(f"nanogpt_inference.kernels.gpu.{name}")
+    for name in ("decode_attention", "matmul", "tiles")
 )
-Sharing = importlib.import_module("nanogpt_inference.kernels.operands").Sharing
+Sharing = importlib.import_module("nanogpt_inference.backends.operands").Sharing
 PLANS = {min(width, 1600): plans for width, plans in tiles.INT8_PLANS.items()}
 
 

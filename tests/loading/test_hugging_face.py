@@ -27,9 +27,9 @@ from model import GPT, Decoder, Engine
 from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.scoring import Scoring
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, hub, tokenizer
+from nanogpt_inference.scoring.scoring import Scoring
 
 TEXT = (ROOT / "LICENSE").read_text()
 TEXTS = [

@@ -10,7 +10,7 @@ from helpers import assert_refused, records
 
 import sample
 from model import GPT, GPTConfig
-from nanogpt_inference.batching.passages import TokenFile
+from nanogpt_inference.scoring.requests import TokenFile
 
 IDS = np.random.default_rng(0).integers(40, size=16 * 5 + 1).astype(np.uint16)
 

@@ -1,0 +1,136 @@
+"""Matrix products, with the bias, GELU, norm and residual that ride along."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+from torch.nn import functional as F
+from triton import cdiv
+from triton.language import constexpr
+from triton.language import tensor as Value
+
+from nanogpt_inference.kernels.gpu import tiles
+from nanogpt_inference.kernels.gpu.arithmetic import activate, widen
+from nanogpt_inference.kernels.gpu.gemv import _matvec, _thin
+from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch, wait
+from nanogpt_inference.model import LayerNorm
+
+
+@triton.jit(do_not_specialize=["early", "M"])
+def _matmul(
+    X: Value,
+    W: Value,
+    SCALES: Value,
+    BIAS: Value,
+    Y: Value,
+    NEXT: Value,
+    before: Value,
+    after: Value,
+    early: Value,
+    M: Value,
+    N: constexpr,
+    K: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    STEPS: constexpr,
+    GELU: constexpr,
+    VALID: constexpr,
+    PDL: constexpr,
+) -> None:
+    """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K, in STEPS of BK.
+
+    It computes the transpose, W @ x.T: Hopper's tensor cores want 64 rows on the left and take few
+    columns on the right, so that way round a small batch wastes little.
+    """
+    m = tl.program_id(0) % tl.cdiv(M, BM) * BM + tl.arange(0, BM)[:, None]
+    n = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)
+    part = tl.program_id(1)
+    scale = 1.0 if SCALES is None else tl.load(SCALES + n[None, :], n[None, :] < N)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + n[None, :], n[None, :] < N)
+    prefetch(NEXT, before, PDL)
+    wait(early, PDL)  # before the loop: Triton would hoist the loads of x above a wait inside it
+
+    total = tl.zeros((BN, BM), tl.float32)
+    for step in range(STEPS):
+        k = (part * STEPS + step) * BK + tl.arange(0, BK)[None, :]
+        x = tl.load(X + m * K + k, (m < M) & (k < K), 0.0)
+        w = tl.load(W + n[:, None] * K + k, (n[:, None] < N) & (k < K), 0)
+        total = tl.dot(widen(w), tl.trans(x), total)
+    prefetch(NEXT, after, PDL)
+    y = activate(tl.trans(total) * scale + bias, n[None, :], GELU, VALID)
+    tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))
+
+
+def product(
+    x: Tensor,
+    layer: nn.Linear,
+    tile: tiles.Tile,
+    then: nn.Linear | None = None,
+    *,
+    norm: LayerNorm | None = None,
+    add_to: Tensor | None = None,
+    split: bool = False,
+    gelu: str = "",
+    valid: int | None = None,
+) -> Tensor:
+    """The layer's output (M, N). With `split`: parts (some, M, N) for `add_norm`, without the bias.
+
+    `then` is the layer to prefetch. Only the kernels of held.py take `norm` and `add_to`.
+    """
+    (M, K), N, w, bias = x.shape, len(layer.weight), layer.weight, None if split else layer.bias
+    tile = tiles.fitted(tile, M, N, K, tiles.hardware(x.device))
+    if tile.kernel == "cublas" and tile.parts > 1:
+        pieces = x.view(M, tile.parts, -1).transpose(0, 1)
+        return torch.bmm(pieces, w.view(N, tile.parts, -1).permute(1, 2, 0))
+    if tile.kernel == "cublas":
+        y = _cublas(x, w, bias, gelu, valid)
+        return y[None] if split else y
+
+    steps = cdiv(cdiv(K, tile.BK), tile.parts)
+    scales, dtype = (layer.scales, torch.float16) if w.dtype == torch.int8 else (None, w.dtype)
+    parts = cdiv(K, steps * tile.BK)
+    y = w.new_empty(parts, M, N, dtype=dtype) if add_to is None else add_to[None]
+    grid = cdiv(M, tile.BM) * cdiv(N, tile.BN), len(y)
+    arguments = (x, w, scales, bias, y, *overlap_arguments(tile.overlap, then, w))
+    options: Any = {
+        "N": N,
+        "K": K,
+        "BN": tile.BN,
+        "BK": tile.BK,
+        "STEPS": steps,
+        "GELU": gelu,
+        "VALID": valid,
+        "num_warps": tile.warps,
+    }
+    gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
+    held: Any = {"WARPS": tile.warps, "EPS": eps, "ADD": add_to is not None}
+    if tile.kernel == "matvec":
+        launch(_matvec, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **held)
+    elif tile.kernel == "thin":
+        launch(
+            _thin,
+            grid,
+            *arguments,
+            M,
+            gain,
+            shift,
+            **options,
+            **held,
+            BM=tile.BM,
+            maxnreg=tile.registers,
+        )
+    else:
+        launch(_matmul, grid, *arguments, M, **options, BM=tile.BM, num_stages=tile.stages)
+    return y if split else y[0]
+
+
+def _cublas(x: Tensor, w: Tensor, bias: Tensor | None, gelu: str, valid: int | None) -> Tensor:
+    if gelu == "tanh" and bias is not None and x.is_cuda:  # the one GELU that cuBLAS can fuse
+        return torch._addmm_activation(bias, x, w.T, use_gelu=True)
+    y = F.linear(x, w, bias)
+    if valid is not None:
+        y[:, valid:] = -torch.inf
+    return F.gelu(y, approximate="tanh" if gelu == "tanh" else "none") if gelu else y

@@ -1,0 +1,132 @@
+"""Attention for texts that lie end to end."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.language import constexpr
+from triton.language import tensor as Value
+
+from nanogpt_inference.backends.operands import Sharing
+from nanogpt_inference.kernels.gpu import tiles
+from nanogpt_inference.kernels.gpu.arithmetic import fold
+from nanogpt_inference.kernels.gpu.kv_cache import store
+from nanogpt_inference.kernels.gpu.launch import launch, wait
+from nanogpt_inference.kernels.gpu.prefix_attention import attend_starts
+
+
+@triton.jit(do_not_specialize=["n"])
+def _attend_packed(
+    QKV: Value,
+    KEYS: Value,
+    VALUES: Value,
+    ROW: Value,
+    POS: Value,
+    OWN_SLOT: Value,
+    SHARED: Value,
+    MEANS: Value,
+    LOGS: Value,
+    Y: Value,
+    row_stride: Value,
+    head_stride: Value,
+    n: Value,
+    H: constexpr,
+    D: constexpr,
+    BD: constexpr,
+    SLOT: constexpr,
+    BT: constexpr,
+    PDL: constexpr,
+) -> None:
+    """Attention for one head of BT packed tokens, which it also writes to the cache.
+
+    Token i sees the pos[i] tokens before it and itself, so prompts need no padding between them.
+    After a shared start, that many of them are in what start_attention.py found.
+    """
+    head = tl.program_id(0) % H
+    first = tl.program_id(0) // H * BT
+    t = tl.arange(0, BT)
+    d = tl.arange(0, BD)[None, :]
+    wait(False, PDL)
+    inside = first + t < n
+    here = inside[:, None] & (d < D)
+    # QKV is (n, 3, H, D).
+    QKV += first.to(tl.int64) * (3 * H * D) + head * D + t[:, None] * (3 * H * D) + d
+    q = tl.load(QKV, here, 0.0)
+    k = tl.load(QKV + H * D, here, 0.0)
+    v = tl.load(QKV + 2 * H * D, here, 0.0)
+    earlier = tl.load(POS + first + t, inside, 0).to(tl.int32)  # tokens of its text in this pass
+    before = tl.load(POS + first).to(tl.int32)  # the same for the tile's first token
+    slot = earlier
+    top = tl.full((BT,), -1e30, tl.float32)
+    total = tl.zeros((BT,), tl.float32)
+    values = tl.zeros((BT, BD), tl.float32)
+    if SHARED is not None:
+        shared = tl.load(SHARED + first + t, inside, 0).to(tl.int32)
+        earlier -= shared
+        before -= tl.load(SHARED + first).to(tl.int32)
+        slot = tl.load(OWN_SLOT + first + t, inside, 0).to(tl.int32)
+        result = (first + t).to(tl.int64) * H + head
+        top = tl.load(LOGS + result, shared > 0, -1e30)
+        total = (shared > 0).to(tl.float32)
+        values = tl.load(MEANS + result[:, None] * D + d, (shared > 0)[:, None] & (d < D), 0.0)
+    if KEYS is not None:
+        row = tl.load(ROW + first + t, inside, -1)[:, None]  # padding has row -1
+        at = row * row_stride + head.to(tl.int64) * head_stride + slot[:, None] * SLOT
+        store(KEYS + at, VALUES + at, k, v, row >= 0, D, SLOT)
+
+    # First this tile's own keys. A value that overflowed must spoil its own prompt and no other,
+    # but 0 * NaN is NaN: so leave it out of the product, and mark its token's total instead.
+    sound = tl.abs(v) < float("inf")
+    visible = (t[None, :] <= t[:, None]) & (t[None, :] >= (t - earlier)[:, None])
+    total += tl.sum(tl.where(sound, 0.0, float("nan")), 1)
+    v = tl.where(sound, v, 0.0).to(v.dtype)
+    top, total, values = fold(q, k, v, visible, top, total, values, D)
+    Y += first.to(tl.int64) * (H * D) + head * D + t[:, None] * (H * D) + d
+    continued = (earlier > t)[:, None]  # the tokens of a prompt that began before this tile
+    tl.store(Y, values / total[:, None], here & ~continued)
+    if before > 0:
+        for back in range(-before, 0, BT):
+            live = back + t < 0
+            old_k = tl.load(QKV + back * (3 * H * D) + H * D, live[:, None] & (d < D), 0.0)
+            old_v = tl.load(QKV + back * (3 * H * D) + 2 * H * D, live[:, None] & (d < D), 0.0)
+            top, total, values = fold(q, old_k, old_v, live[None, :], top, total, values, D)
+        tl.store(Y, values / total[:, None], here & continued)
+
+
+def attend_packed(
+    qkv: Tensor,
+    H: int,
+    row: Tensor | None,
+    pos: Tensor,
+    cache: Tensor | None,
+    sharing: Sharing | None = None,
+    layer: int = 0,
+) -> Tensor:
+    n, D = len(qkv), qkv.size(1) // 3 // H
+    BD = max(16, next_power_of_2(D))
+    BT, warps, stages = tiles.PACKED_ATTENTION[qkv.element_size() == 2 and BD <= 128]
+    y = qkv.new_empty(n, H * D)
+    keys, values = (None, None) if cache is None else (cache[0], cache[-1])
+    strides = (0, 0) if cache is None else cache.stride()[1:3]
+    after_starts = (sharing.slot, *attend_starts(qkv, sharing, layer)) if sharing else (None,) * 4
+    launch(
+        _attend_packed,
+        (cdiv(n, BT) * H,),
+        qkv,
+        keys,
+        values,
+        row,
+        pos,
+        *after_starts,
+        y,
+        *strides,
+        n,
+        H=H,
+        D=D,
+        BD=BD,
+        SLOT=0 if cache is None else cache.size(-1),
+        BT=BT,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return y

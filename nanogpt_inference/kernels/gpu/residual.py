@@ -1,0 +1,129 @@
+"""Kernels with one program a token: the embedding, and the residual sum with its norm."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+from triton import next_power_of_2
+from triton.language import constexpr
+from triton.language import tensor as Value
+from triton.language.extra.cuda import gdc_launch_dependents
+
+from nanogpt_inference.kernels.gpu import tiles
+from nanogpt_inference.kernels.gpu.arithmetic import normalise
+from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch, wait
+from nanogpt_inference.model import GPT, LayerNorm
+
+
+@triton.jit
+def _embed(
+    IDX: Value,
+    POS: Value,
+    WTE: Value,
+    WPE: Value,
+    X: Value,
+    ARRIVED: Value,
+    C: constexpr,
+    BC: constexpr,
+    H: constexpr,
+    PDL: constexpr,
+) -> None:
+    """x = wte[idx] + wpe[pos]. Also clears the counters of `_attend`."""
+    if PDL:  # launched the plain way, so the last step is over: every later kernel relies on that
+        gdc_launch_dependents()
+    row, c = tl.program_id(0).to(tl.int64), tl.arange(0, BC)
+    token = tl.load(WTE + tl.load(IDX + row) * C + c, c < C).to(tl.float32)
+    tl.store(X + row * C + c, token + tl.load(WPE + tl.load(POS + row) * C + c, c < C), c < C)
+    tl.store(ARRIVED + row * H + c, 0, c < H)
+
+
+def embed(model: GPT, idx: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The residual stream (B * T, C) in float32, and a zeroed counter for each head of each row."""
+    net, C, H = model.transformer, model.config.n_embd, model.config.n_head
+    if pos is None:
+        pos = torch.arange(idx.size(1), device=idx.device).repeat(len(idx))
+    x = idx.new_empty(idx.numel(), C, dtype=torch.float32)
+    arrived = idx.new_empty(idx.numel(), H, dtype=torch.int32)
+    launch(
+        _embed,
+        (len(x),),
+        idx.contiguous(),
+        pos,
+        net.wte.weight,
+        net.wpe.weight,
+        x,
+        arrived,
+        C=C,
+        BC=next_power_of_2(C),
+        H=H,
+        overlap=False,
+    )
+    return x, arrived
+
+
+@triton.jit(do_not_specialize=["early"])
+def _add_norm(
+    X: Value,
+    PARTS: Value,
+    BIAS: Value,
+    GAIN: Value,
+    SHIFT: Value,
+    Y: Value,
+    NEXT: Value,
+    before: Value,
+    after: Value,
+    early: Value,
+    C: constexpr,
+    BC: constexpr,
+    N_PARTS: constexpr,
+    EPS: constexpr,
+    PDL: constexpr,
+) -> None:
+    """x += the parts of a projection + its bias; y = norm(x)."""
+    # Four channels a thread for both dtypes: otherwise values are reshuffled through shared memory.
+    row, c = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BC), 4)
+    gain = tl.load(GAIN + c, c < C)
+    shift = 0.0 if SHIFT is None else tl.load(SHIFT + c, c < C)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + c, c < C, 0.0)
+    prefetch(NEXT, before, PDL)
+    wait(early, PDL)
+
+    x = tl.load(X + row * C + c, c < C, 0.0) + bias
+    for i in tl.static_range(N_PARTS):
+        x += tl.load(PARTS + (i * tl.num_programs(0) + row) * C + c, c < C, 0.0)
+    total, squares = tl.sum(tl.join(x, x * x), 0).split()
+    y = normalise(x, total, squares, C, EPS)
+    # Store only after the sums, whose barrier follows every load. In a narrow row, several
+    # threads hold the same channel.
+    tl.store(X + row * C + c, x, c < C)
+    tl.store(Y + row * C + c, y * gain + shift, c < C)
+    prefetch(NEXT, after, PDL)
+
+
+def add_norm(
+    x: Tensor,
+    parts: Tensor | None,
+    bias: Tensor | None,
+    norm: LayerNorm,
+    overlap: tiles.Overlap = tiles.EARLY,
+    then: nn.Linear | None = None,
+) -> Tensor:
+    M, C = x.shape
+    y = norm.weight.new_empty(M, C)
+    launch(
+        _add_norm,
+        (M,),
+        x,
+        parts,
+        bias,
+        norm.weight,
+        norm.bias,
+        y,
+        *overlap_arguments(overlap, then, y),
+        C=C,
+        BC=next_power_of_2(C),
+        N_PARTS=0 if parts is None else len(parts),
+        EPS=norm.eps,
+        num_warps=tiles.norm_warps(M),
+    )
+    return y

@@ -1,0 +1,166 @@
+"""Check and tokenise a job's texts."""
+
+import numbers
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from nanogpt_inference.backends.packed import packs
+from nanogpt_inference.batching.request import check_text
+from nanogpt_inference.loading.tokenizer import Gpt2Encoder, Tokenizer
+from nanogpt_inference.model import GPT
+
+MAX_PROMPT_CHARACTERS = 1_000_000
+LEAST_HEAD = 200  # characters
+CHARACTERS_IN_A_SHARE = 2**16  # that one thread encodes at a time
+
+
+Text = str | Sequence[int] | np.ndarray | torch.Tensor  # or its token ids
+
+
+def named(prompts: Any, what: str = "prompt") -> Mapping[str, Text]:
+    """Each text under the name that messages give it."""
+    if isinstance(prompts, Iterable) and not isinstance(prompts, Mapping | str):
+        prompts = {f"{what} {i}": prompt for i, prompt in enumerate(prompts)}
+    if not isinstance(prompts, Mapping) or not prompts:
+        raise ValueError(f"{what}s must be a list of one or more strings")
+    return prompts
+
+
+def some_of(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def are_ids(text: Any) -> bool:
+    """Is it meant as one text's token ids? Whether they are valid is checked later."""
+    if isinstance(text, np.ndarray):
+        return text.ndim == 1 and text.dtype.kind not in "OUS"
+    if isinstance(text, torch.Tensor):
+        return text.ndim == 1
+    if not isinstance(text, list | tuple | array | range) or len(text) == 0:
+        return False
+    return isinstance(text[0], numbers.Number) or getattr(text[0], "ndim", None) == 0
+
+
+def as_given(texts: Mapping[str, Any]) -> dict[str, str | array]:
+    """Each text as a string, or as an array of ids."""
+    return {
+        name: text if isinstance(text, str) else _as_ids(name, text) for name, text in texts.items()
+    }
+
+
+def _as_ids(name: str, text: Any) -> array:
+    if not are_ids(text) and not (isinstance(text, list | tuple | array) and len(text) == 0):
+        raise ValueError(f"{name} must be a string or token ids, not {type(text).__name__}")
+    ids = text.tolist() if isinstance(text, np.ndarray | torch.Tensor) else text
+    try:
+        if bool in set(map(type, ids)):
+            raise TypeError("True and False are not")
+        return array("i", ids)
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"{name} must have whole numbers as its token ids ({error})") from None
+
+
+def check_ids(
+    model: GPT, tokenizer: Tokenizer, names: Iterable[str], texts: Sequence[array]
+) -> None:
+    """The ids are the tokenizer's. The model may know fewer."""
+    known = model.config.unpadded_vocab_size
+    if len(tokenizer.pieces) > known:
+        for name, ids in zip(names, texts, strict=True):
+            _check_range(name, ids, known)
+
+
+def _check_range(name: str, ids: array, known: int) -> None:
+    for token in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token < known:
+            raise ValueError(f"{name} has the token id {token}, and the model only {known} ids")
+
+
+def encode_all(
+    tokenizer: Tokenizer, texts: Mapping[str, Any], any_length: bool = False
+) -> list[array]:
+    """The ids of each text. Equal texts are encoded once, and share one array."""
+    given = as_given(texts)
+    first_names: dict[str, str] = {}
+    for name, text in given.items():
+        if not isinstance(text, str):
+            _check_range(name, text, len(tokenizer.pieces))
+        elif text not in first_names:
+            check_text(name, text)
+            if len(text) > MAX_PROMPT_CHARACTERS and not any_length:
+                raise ValueError(f"{name} is over {MAX_PROMPT_CHARACTERS:,} characters: shorten it")
+            first_names[text] = name
+
+    def one_by_one(texts: list[str]) -> list[array]:
+        encoded = []
+        for text in texts:
+            try:
+                encoded.append(array("i", tokenizer.encode(text)))
+            except ValueError as error:
+                raise ValueError(f"{first_names[text]}: {error}") from None
+        return encoded
+
+    different = list(first_names)
+    if isinstance(tokenizer.encode, Gpt2Encoder):
+        encoded = _sharing_heads(tokenizer.encode, different)
+    else:
+        encoded = _in_threads(one_by_one, different, least_average=200)
+    ids_of = dict(zip(different, encoded, strict=True))
+    return [ids_of[text] if isinstance(text, str) else text for text in given.values()]
+
+
+def _sharing_heads(encoder: Gpt2Encoder, texts: list[str]) -> list[array]:
+    """Texts that begin alike have a head in common, which is encoded once."""
+    alike = defaultdict(list)
+    for i, text in enumerate(texts):
+        if len(text) > LEAST_HEAD:
+            alike[text[:LEAST_HEAD]].append(i)
+    groups = [group for group in alike.values() if len(group) > 1]
+    heads = []
+    tails = list(texts)
+    for group in groups:
+        common = os.path.commonprefix([texts[i] for i in group])
+        heads.append(common[: encoder.last_cut(common)])
+        for i in group:
+            tails[i] = texts[i][len(heads[-1]) :]
+
+    encoded = _in_threads(encoder.many, tails + heads)
+    for group, head in zip(groups, encoded[len(texts) :], strict=True):
+        for i in group:
+            encoded[i] = head + encoded[i]
+    return encoded[: len(texts)]
+
+
+def _in_threads(
+    encode: Callable[[list[str]], list[array]], texts: list[str], least_average: int = 0
+) -> list[array]:
+    """Tokenizers let go of Python's lock as they work. That pays only in long calls."""
+    lengths = np.array([len(text) for text in texts])
+    shares = [texts[share] for share in packs(lengths, CHARACTERS_IN_A_SHARE)]
+    threads = min(torch.get_num_threads(), 8, len(shares))
+    if threads < 2 or lengths.mean() < least_average:
+        return [ids for share in shares for ids in encode(share)]
+    with ThreadPoolExecutor(threads) as pool:
+        return [ids for encoded in pool.map(encode, shares) for ids in encoded]
+
+
+def encode_prompts(
+    tokenizer: Tokenizer, prompts: Mapping[str, Any], any_length: bool = False
+) -> list[array]:
+    """As `encode_all`, with end-of-text for an empty prompt."""
+    encoded = encode_all(tokenizer, prompts, any_length)
+    for i, name in enumerate(prompts):
+        if not encoded[i]:
+            if tokenizer.eot is None:
+                raise ValueError(
+                    f"{name} is empty, and this model has no end-of-text: give it text"
+                )
+            encoded[i] = array("i", [tokenizer.eot])
+    return encoded

@@ -1,0 +1,3 @@
+from nanogpt_inference.old_names import alias
+
+alias(__name__, "old_names._fused")

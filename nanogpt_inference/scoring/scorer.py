@@ -1,0 +1,165 @@
+"""Run windows of given tokens through a back end, and find each token's log-probability."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanogpt_inference.backends import memory
+from nanogpt_inference.backends.choice import backend_for
+from nanogpt_inference.backends.operands import Packed
+from nanogpt_inference.backends.packed import StartsOf, packed, spread
+from nanogpt_inference.backends.transfers import put
+from nanogpt_inference.batching.plan import depth_of
+from nanogpt_inference.model import Decoder, generating
+from nanogpt_inference.prefix.cache import HeldStarts
+from nanogpt_inference.prefix.finding import Start, most_at_once
+
+HEAD_ROWS = 1024  # positions whose logits are held at once
+
+
+class Window(NamedTuple):
+    ids: array  # those after its start: the ones that run, and the one after them
+    scored: int  # how many of the last tokens are scored, which may reach back into the start
+    start: Start | None = None
+    user: int = 0  # its text's index, as `Start.users` has it
+
+
+class Judged(NamedTuple):
+    """For some tokens."""
+
+    logprobs: np.ndarray
+    greedy: np.ndarray  # was it the likeliest?
+    top_ids: np.ndarray  # (tokens, k): the likeliest there
+    top_logprobs: np.ndarray
+
+    def part(self, first: int, end: int | None = None) -> "Judged":
+        return Judged(*[field[first:end] for field in self])
+
+    def after(self, earlier: "Judged | None") -> "Judged":
+        if earlier is None:
+            return self
+        return Judged(*map(np.concatenate, zip(earlier, self, strict=True)))
+
+
+class Scorer:
+    def __init__(self, decoder: Decoder, starts: set[Start], scores_starts: bool, top: int) -> None:
+        """`scores_starts` says that some windows score tokens within their starts."""
+        self.decoder = decoder
+        self.backend = backend_for(decoder)
+        self.device = self.backend.device
+        self.scores_starts = scores_starts
+        self.top = top
+        self.starts = self._room_for(starts)
+        self.judged_starts: dict[int, Judged] = {}  # by row: each token that the start predicts
+
+    @torch.inference_mode(False)
+    def _room_for(self, starts: set[Start]) -> HeldStarts:
+        model = self.decoder.model
+        traits = self.backend.traits
+        if not starts:
+            return HeldStarts(self.backend, 0, 0)
+        slots = memory.capacity_for(model, self.backend, max(start.length for start in starts))
+        budget = min(traits.start_bytes, memory.free_memory(self.device) / 2)
+        fit = int(budget // (slots * memory.slot_bytes(self.backend)))
+        useful = most_at_once(starts, span=traits.batch_size)
+        return HeldStarts(self.backend, max(depth_of(starts), min(fit, useful)), slots)
+
+    def run(self, windows: Sequence[Window]) -> Iterator[Judged]:
+        """For each window, its scored tokens."""
+        counts = [min(window.scored, len(window.ids) - 1) for window in windows]  # after the start
+        order: list[int] = []  # the windows' numbers, as they ran
+        in_starts: dict[int, Judged] = {}  # by a window's number
+        queued: list[list[Tensor]] = []
+        with self.decoder.lock, generating(self.device):
+            while len(order) < len(windows):
+                start_rows, numbers = zip(*self._next_pass(windows, len(order)), strict=True)
+                self._fill_starts()
+                some = [windows[number] for number in numbers]
+                queued += self._run_pass(some, start_rows, [counts[number] for number in numbers])
+                for row, number in zip(start_rows, numbers, strict=True):
+                    if missing := windows[number].scored - counts[number]:
+                        in_starts[number] = self.judged_starts[row].part(-missing)
+                order += numbers
+            judged = _fetched(queued)
+
+        # The results lie end to end in the order in which the windows ran.
+        ends = accumulate(counts[number] for number in order)
+        end_of = dict(zip(order, ends, strict=True))
+        for number, count in enumerate(counts):
+            end = end_of[number]
+            yield judged.part(end - count, end).after(in_starts.get(number))
+
+    def _next_pass(self, windows: Sequence[Window], first: int) -> list[tuple[int, int]]:
+        """The windows that fit in a pass, with their starts held: (that start's row, number)."""
+        self.starts.unpin()
+        chosen: list[tuple[int, int]] = []
+        tokens = 0
+        for number in range(first, len(windows)):
+            window = windows[number]
+            tokens += len(window.ids) - 1
+            if chosen and tokens > memory.PREFILL_TOKENS:
+                break
+            row = self.starts.hold(window.start, window.user) if window.start else -1
+            if row is None:
+                break
+            chosen.append((row, number))
+        return sorted(chosen)  # so that tiles share a start
+
+    def _fill_starts(self) -> None:
+        cache = self.starts.cache
+        for starts, tokens in self.starts.passes():
+            if not self.scores_starts:
+                # With None for `wanted`, the decoder would keep a graph that points at our cache.
+                self.backend.extend(tokens, cache, wanted=tokens.ids[:0])
+                continue
+            predicted = [start.text[start.inherited + 1 : start.length + 1] for start in starts]
+            targets = np.frombuffer(b"".join(predicted), np.int32)
+            judged = _fetched(self._judge(tokens, cache, np.arange(len(targets)), targets))
+            row_of = self.starts.row_of
+            at = 0
+            for start, ids in zip(starts, predicted, strict=True):
+                parents = self.judged_starts[row_of[start.parent]] if start.parent else None
+                self.judged_starts[row_of[start]] = judged.part(at, at + len(ids)).after(parents)
+                at += len(ids)
+
+    def _run_pass(
+        self, windows: list[Window], start_rows: Sequence[int], counts: list[int]
+    ) -> list[list[Tensor]]:
+        """Run the windows, and judge the last `counts` tokens of each."""
+        lengths = np.array([len(window.ids) - 1 for window in windows])
+        ids = np.frombuffer(b"".join(window.ids for window in windows), np.int32)
+        texts = np.arange(len(windows))
+        text, number = spread(texts, lengths)
+        place = np.arange(len(text)) + text  # in `ids`, where each window has one token more
+        wanted = np.flatnonzero(number >= (lengths - counts)[text])
+
+        inputs = put(ids[place].astype(np.int64), self.device)
+        shared = np.array([window.start.length if window.start else 0 for window in windows])
+        after = StartsOf(self.starts.cache, np.array(start_rows), shared)
+        tokens = packed(lambda row, pos: inputs, texts, lengths, self.device, after)
+        return self._judge(tokens, None, wanted, ids[place[wanted] + 1])
+
+    def _judge(
+        self, tokens: Packed, cache: Tensor | None, wanted: np.ndarray, targets: np.ndarray
+    ) -> list[list[Tensor]]:
+        """The fields of `Judged`, in pieces, on the device."""
+        numbers, ids = put(np.stack([wanted, targets]), self.device)
+        states = self.backend.extend(tokens, cache, numbers)
+        assert states is not None
+        pieces = []
+        for x, target in zip(states.split(HEAD_ROWS), ids.split(HEAD_ROWS), strict=True):
+            logits = self.backend.head(x)[:, : self.decoder.model.config.n_tokens]
+            logprobs = logits.log_softmax(1, torch.float32)
+            of_target = logprobs.gather(1, target[:, None])[:, 0]
+            top = logprobs.topk(self.top)
+            pieces.append([of_target, logits.argmax(1) == target, top.indices, top.values])
+        return pieces
+
+
+def _fetched(pieces: list[list[Tensor]]) -> Judged:
+    return Judged(*[torch.cat(field).cpu().numpy() for field in zip(*pieces, strict=True)])

@@ -1,0 +1,330 @@
+"""Shared starts: they are found, run once, and change no sample and no score."""
+
+import random
+import tracemalloc
+from array import array
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+from helpers import (
+    CUDA,
+    DEVICE,
+    ENGINES,
+    GPT2,
+    GREEDY,
+    NUMBERS,
+    ROOT,
+    assert_as_alone,
+    decoder,
+    needs_gpu,
+    random_prompts,
+    records,
+    spelled,
+    tiny_model,
+)
+
+import sample
+from model import Sampling
+from nanogpt_inference.backends import memory
+from nanogpt_inference.backends.choice import backend_for
+from nanogpt_inference.batching import plan, scheduler
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.benchmark.runners import as_transformers
+from nanogpt_inference.loading import checkpoint, encoding, tokenizer
+from nanogpt_inference.prefix.finding import Worth, distinct, find_starts
+from nanogpt_inference.scoring import scoring
+from nanogpt_inference.scoring.scoring import Scoring
+
+FUSED = ENGINES[4:]
+FAST = "fused" if CUDA else "fused_cpu"
+
+
+@pytest.fixture
+def share_everything(monkeypatch):
+    """Even two tokens make a start, so that small texts can have trees of them."""
+    monkeypatch.setattr(plan, "WORTH", Worth(2, 0))
+    monkeypatch.setattr(scoring, "WORTH", Worth(2, 0))
+    monkeypatch.setattr(plan, "LEAST_SHARE", 0)
+    if find_spec("triton"):
+        monkeypatch.setattr("nanogpt_inference.backends.gpu.LEAST_SAVING", 0)
+
+
+def tree(pick, count, longest, vocab=64):
+    """Prompts of which each goes on from a part of an earlier one, or is that part, or is new."""
+    prompts = []
+    for _ in range(count):
+        earlier = pick.choice(prompts) if prompts and pick.random() < 0.85 else []
+        prompt = earlier[: pick.randint(len(earlier) // 2, len(earlier) + 2)]
+        added = pick.choice([0, 1, longest // 3, longest // 2]) if prompt else longest // 2
+        prompts.append((prompt + pick.choices(range(vocab), k=added))[:longest])
+    return prompts
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_start_is_common_to_its_users_and_none_that_pays_is_missed(seed):
+    pick = random.Random(seed)
+    texts = [array("i", prompt) for prompt in tree(pick, 300 if seed == 0 else 30, 40, vocab=3)]
+    copies, least = pick.randint(1, 2), pick.randint(1, 6)
+    starts = find_starts(texts, copies, Worth(least, 0))
+    for start in distinct(starts):
+        common = start.text[: start.length + 1]
+        assert start.users == [i for i, text in enumerate(texts) if text[: len(common)] == common]
+        assert start.length - start.inherited >= least and len(start.users) * copies > 1
+    for i, (text, start) in enumerate(zip(texts, starts, strict=True)):
+        assert start is None or i in start.users
+        more = (start.length if start else 0) + least + 1
+        assert len(text) < more or sum(other[:more] == text[:more] for other in texts) * copies == 1
+
+
+def few_starts(job, count):
+    """Leave it room for so few starts that they must give way, and rows must wait."""
+    depth = plan.depth_of(distinct(job._starts))
+    job._plan = job._plan._replace(room=job._plan.room._replace(starts=max(depth, count)))
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("seed", range(16))
+def test_random_trees_against_each_prompt_alone(name, seed, share_everything, monkeypatch):
+    small = name == "fused" and not CUDA
+    if small and seed > 1:
+        pytest.skip("too slow in the interpreter")
+    pick = random.Random(seed)
+    monkeypatch.setattr(scheduler, "BUSY_CHUNK", pick.randint(1, 5))
+    monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([20, 16384]))
+    block = 10 if small else pick.choice([12, 40, 200])
+    sizes = {"n_layer": 2, "n_embd": 8, "n_head": 1} if small else {}
+    model = tiny_model(seed, block_size=block, **sizes)
+    prompts = tree(pick, 4 if small else 18, block)
+    request = Request(
+        num_samples=pick.choice([1, 2] if small else [1, 1, 3, 20]),
+        sampling=Sampling(2, pick.choice([None, 9]), 0.9),
+        stop=pick.choice(["", "7 "]),
+        stride=pick.choice([1, 3]),
+        batch_size=pick.choice([3] if small else [1, 2, 7, 40]),
+        seed=seed,
+    )
+    most = 3 if small else 24 // min(request.num_samples, 6)
+    own = {i: replace(request, max_new_tokens=pick.randint(0, most)) for i in range(len(prompts))}
+    job = Job(
+        decoder(name, model), NUMBERS, spelled(prompts), replace(request, max_new_tokens=1), own
+    )
+    assert any(job._starts)
+    if seed % 2:
+        few_starts(job, 2)
+    assert_as_alone(job, name)
+
+
+def without_sharing(monkeypatch, run):
+    with monkeypatch.context() as patch:
+        patch.setattr(plan, "LEAST_SHARE", 2)
+        return run()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_penalty_and_jobs_that_displace_each_other(seed, share_everything, monkeypatch):
+    d = decoder(FAST, tiny_model(block_size=30).for_inference(DEVICE, torch.float32))
+    request = Request(2, 25, Sampling(2), seed=1, batch_size=5, repetition_penalty=1.5, stride=2)
+    prompts = [spelled(tree(random.Random(seed + i), 8, 30)) for i in (0, 9)]
+
+    def jobs():
+        return [Job(d, NUMBERS, some, request) for some in prompts]
+
+    expected = without_sharing(monkeypatch, lambda: [list(job) for job in jobs()])
+    assert list(zip(*jobs(), strict=True)) == list(zip(*expected, strict=True))
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_start_that_overflows_spoils_only_its_own_rows(name, share_everything):
+    model = tiny_model(n_embd=8, n_head=1)
+    prompts = spelled([[1, 2, 3, 4], [1, 2, 3, 5], [6] * 7 + [1], [6] * 7 + [2]])
+    request = Request(1, 2, GREEDY, stop_at_eot=False)
+    d = decoder(name, model)
+    clean, written = list(Job(d, NUMBERS, prompts, request)), []
+    model.transformer.wpe.weight.data[5] = torch.inf
+    with pytest.raises(FloatingPointError, match="prompt 2"):
+        written.extend(Job(d, NUMBERS, prompts, request))
+    assert written == clean[:2]
+    assert list(Job(d, NUMBERS, prompts[:2], request)) == clean[:2]
+
+
+@pytest.fixture
+def extended(monkeypatch):
+    """The number of tokens in each prefill of the fused engine."""
+    backend = type(backend_for(decoder(FAST, tiny_model())))
+    counts, extend = [], backend.extend
+
+    def counted(self, tokens, cache, wanted):
+        counts.append(len(tokens.ids))
+        return extend(self, tokens, cache, wanted)
+
+    monkeypatch.setattr(backend, "extend", counted)
+    return counts
+
+
+def interleaved(starts, each, length=200):
+    heads = [[i, *head] for i, head in enumerate(random_prompts([length - 1] * starts))]
+    return [[*heads[i % starts], i // starts, 1, 2] for i in range(starts * each)]
+
+
+def test_each_start_is_prefilled_once_unless_it_had_to_make_room(extended):
+    d = decoder(FAST, tiny_model(block_size=256, n_layer=1))
+    prompts = spelled(interleaved(3, 10))
+    request = Request(1, 2, GREEDY, batch_size=1)
+    expected = list(Job(d, NUMBERS, prompts, request))
+    assert sum(extended) == 3 * 199 + 30 * 3
+    assert d.cache[0].size(3) <= 64  # a row holds only its own tokens
+
+    extended.clear()
+    d.release()
+    job = Job(d, NUMBERS, prompts, request)
+    few_starts(job, 2)
+    assert list(job) == expected
+    assert extended.count(199) == 16  # the fewest possible: every other prompt after the first two
+
+
+def test_a_start_that_is_short_or_rare_is_not_shared():
+    d = decoder(FAST, tiny_model(block_size=256, n_layer=1))
+    rare = random_prompts([200] * 200)
+    for prompts in (interleaved(3, 60, length=20), rare + rare[:1]):
+        assert not any(Job(d, NUMBERS, spelled(prompts), Request(1, 2))._starts)
+
+
+def test_memory_is_flat_in_the_number_of_prompts_and_starts():
+    d, sizes = decoder(FAST, tiny_model(block_size=128, n_layer=1, n_embd=8)), []
+    for count in (100, 400):
+        prompts = spelled(random_prompts([100] * count))
+        job = Job(d, NUMBERS, prompts, Request(8, 2, GREEDY, batch_size=16))
+        tracemalloc.start()
+        assert sum(1 for _ in job) == 8 * count and all(job._starts)
+        sizes.append((tracemalloc.get_traced_memory()[1], d.table.room))
+        tracemalloc.stop()
+    assert sizes[1][1] == sizes[0][1] and sizes[1][0] < sizes[0][0] + 300 * 1000
+
+
+def test_more_rows_fit_where_they_share(monkeypatch):
+    d = decoder(FAST, tiny_model(block_size=1024))
+    monkeypatch.setattr(memory, "free_memory", lambda device: 1e8)
+    shared, apart = interleaved(1, 60, 900), random_prompts([903] * 60)
+    sizes = [
+        Job(d, NUMBERS, spelled(prompts), Request(1, 8)).batch_size for prompts in (shared, apart)
+    ]
+    assert sizes[0] == 60 and sizes[1] < 30
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("seed", range(8))
+@torch.no_grad()
+def test_random_trees_of_scores_against_transformers(name, seed, share_everything, monkeypatch):
+    small = name == "fused" and not CUDA
+    if small and seed > 1:
+        pytest.skip("too slow in the interpreter")
+    pick = random.Random(seed)
+    monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([50, 16384]))
+    if seed % 4 == 3:
+        monkeypatch.setattr(memory, "free_memory", lambda device: 0)  # so that starts must give way
+    sizes = {"block_size": 20, "n_embd": 8} if small else {"block_size": 160}
+    theirs = as_transformers(tiny_model(device="cpu", **sizes))
+    prompts = tree(pick, 5 if small else 25, sizes["block_size"] - 4) * 2
+    pick.shuffle(prompts)
+    endings = [pick.choices(range(64), k=pick.randint(1, 4)) for _ in prompts]
+    if seed % 2:
+        endings[::3] = [None] * len(endings[::3])
+    texts = [ending and NUMBERS.decode(ending) for ending in endings]
+    scores = Scoring(decoder(name, tiny_model(**sizes)), NUMBERS, spelled(prompts), texts)
+    for prompt, ending, score in zip(prompts, endings, scores, strict=True):
+        ids, given = prompt + (ending or []), len(prompt) if ending else 1
+        table = theirs(torch.tensor([ids])).logits[0, given - 1 : -1].log_softmax(1)
+        assert score.logprobs == pytest.approx(
+            table[range(len(table)), ids[given:]].tolist(), abs=1e-3
+        )
+        assert score.greedy == (table.argmax(1).tolist() == ids[given:])
+
+
+def test_scoring_runs_the_examples_once_and_each_question_once(extended):
+    (examples,) = random_prompts([300])
+    questions = [[i, *question] for i, question in enumerate(random_prompts([29] * 15, seed=1))]
+    prompts = [examples + question for _ in range(4) for question in questions]
+    d = decoder(FAST, tiny_model(block_size=512, n_layer=1))
+    list(Scoring(d, NUMBERS, spelled(prompts), spelled(random_prompts([5] * 60))))
+    assert sum(extended) == 299 + 15 * 30 + 60 * 5
+    extended.clear()
+    list(Scoring(d, NUMBERS, spelled(prompts[:15])))  # the texts themselves
+    assert sum(extended) == 299 + 15 * 30
+
+
+def test_a_file_with_shared_starts_goes_on_to_the_same_rows(
+    cli, out_dir, tmp_path, share_everything
+):
+    (tmp_path / "p.txt").write_text("abcdef\nxyzxyz\nabcdeg\nabcd\nxyzxyz1\n")
+    flags = [f"--out_dir={out_dir}", f"--prompts={tmp_path / 'p.txt'}", "--dtype=float32"]
+    flags += ["--num_samples=3", "--max_new_tokens=14", "--temperature=3"]
+    file = tmp_path / "rows.jsonl"
+    cli(sample, *flags, f"--output={file}")
+    whole = file.read_text()
+    file.write_text("".join(whole.splitlines(keepends=True)[:7]))
+    cli(sample, *flags, f"--output={file}", "--batch_size=2")
+    assert file.read_text() == whole and len(records(whole)) == 15
+
+
+def test_texts_with_a_common_head_get_the_ids_that_they_get_alone():
+    gpt2, pick = tokenizer.from_pretrained(GPT2), random.Random(0)
+    parts = [
+        "the",
+        "re",
+        " ",
+        "  ",
+        "\n",
+        "\n\n",
+        "'s",
+        "'",
+        "12",
+        ".",
+        "é",
+        "你",
+        "\xa0",
+        "\x1c",
+        "<|",
+    ]
+    texts = ["", " ", "<|endoftext|>"]
+    for _ in range(60):
+        head = "".join(pick.choices(parts, k=200))
+        texts += [head + "".join(pick.choices(parts, k=pick.randint(0, 3))) for _ in range(4)]
+    for some in (texts, texts[3:]):
+        encoded = encoding.encode_all(gpt2, encoding.named(some))
+        assert [ids.tolist() for ids in encoded] == [gpt2.encode(text) for text in some]
+
+
+@needs_gpu
+def test_real_weights_with_starts_that_end_inside_a_token():
+    model, gpt2 = checkpoint.load(GPT2, dtype="float32")
+    text, pick = (ROOT / "LICENSE").read_text() * 3, random.Random(0)
+    heads = [text[:2500], text[:1203], text[300:1700], text[50:200]]
+    prompts = [pick.choice(heads) + text[i * 7 :][: pick.choice([0, 3, 200])] for i in range(40)]
+    request = Request(3, 24, Sampling(0.9, 200, 0.95), "\n\n", batch_size=50, seed=3)
+    job = Job(decoder("fused", model), gpt2, prompts, request)
+    assert len(distinct(job._starts)) > 3
+    assert_as_alone(job, "fused")
+
+
+@needs_gpu
+@pytest.mark.parametrize("batch_size", [1, 24, 600])
+def test_real_weights_in_half_precision_give_the_references_logprobs(batch_size, reference):
+    model, gpt2 = checkpoint.load(GPT2)
+    text = (ROOT / "LICENSE").read_text() * 3
+    prompts = [text[i % 3 * 100 : 2400] + text[i : i + 40] for i in range(max(24, batch_size))]
+    request = Request(1, 12, seed=0, batch_size=batch_size, logprobs=True, stop_at_eot=False)
+    d = decoder("fused", model)
+    job = Job(d, gpt2, prompts, request)
+    samples = list(job)
+    assert all(job._starts) and samples == list(job)
+    scores = list(Scoring(d, gpt2, prompts, [text[:30]] * len(prompts)))
+    for made in (samples[0], samples[-1], scores[1], scores[-1]):
+        ids = gpt2.encode(made.prompt) + made.tokens
+        with torch.no_grad():
+            logits = reference(torch.tensor([ids[:-1]]), logits_to_keep=len(made.tokens)).logits[0]
+        expected = logits.log_softmax(1)[range(len(made.tokens)), made.tokens]
+        assert made.logprobs == pytest.approx(expected.tolist(), abs=0.05)
