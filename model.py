@@ -325,8 +325,8 @@ class Slots(NamedTuple):
         cache[:, self.row, :, self.pos] = new  # for each b: cache[:, b, :, pos[b]] = new[b]
         q = q.transpose(1, 2)  # (B, H, 1, D)
         k, v = cache.unbind()  # (B, H, S, D) each
-        if _plain_products_are_faster(q):
-            y = _attend_by_plain_products(q, k, v, self.mask)
+        if _matmuls_are_faster(q):
+            y = _attend_by_matmuls(q, k, v, self.mask)
         else:
             y = F.scaled_dot_product_attention(q, k, v, attn_mask=self.mask)  # (B, H, 1, D)
         return y.reshape(*qkv.shape[:-1], H * D)
@@ -755,7 +755,7 @@ def capture_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _plain_products_are_faster(q: Tensor) -> bool:
+def _matmuls_are_faster(q: Tensor) -> bool:
     """torch's attention kernel pads a lone query to 64, which costs much when heads are many."""
     if not q.is_cuda or q.size(0) * q.size(1) < 1024:
         return False
@@ -763,7 +763,7 @@ def _plain_products_are_faster(q: Tensor) -> bool:
     return q.dtype != torch.bfloat16 or torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
-def _attend_by_plain_products(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def _attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     B, H, _, D = q.shape
     scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, out_dtype=torch.float32)
     scores = mask.add(scores.view(B, H, 1, -1), alpha=D**-0.5)  # (B, H, 1, S)

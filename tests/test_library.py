@@ -196,7 +196,7 @@ def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypat
     from nanogpt_inference.terminal import output
 
     clock = [0.0]
-    original = table.Table.__init__
+    original = table.ModelRunner.__init__
 
     def slowly(*arguments):
         clock[0] += 100
@@ -206,7 +206,7 @@ def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypat
         clock[0] += 1e-4
         return clock[0]
 
-    monkeypatch.setattr(table.Table, "__init__", slowly)
+    monkeypatch.setattr(table.ModelRunner, "__init__", slowly)
     monkeypatch.setattr(output.time, "perf_counter", now)
     last = cli(sample, f"--out_dir={out_dir}", "--max_new_tokens=5")[2][-1]
     assert "50 tokens in 0.00 s" in last and "100.00 s more to get ready" in last

@@ -83,7 +83,7 @@ def test_a_card_that_torch_has_code_for_is_used(arguments, monkeypatch):
 def test_a_t4_keeps_bfloat16_away_from_bmm(capability, dtype, plain, monkeypatch):
     card(monkeypatch, capability)
     q = types.SimpleNamespace(is_cuda=True, size=[86, 12].__getitem__, dtype=dtype, device="cuda")
-    assert model_py._plain_products_are_faster(q) == plain
+    assert model_py._matmuls_are_faster(q) == plain
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class FusedEngine(CheckedEngine):
     def new_cache(self, decoder: Decoder, rows: int, length: int) -> Cache:
         if self.replaced - {"sampler"}:  # a user's own pass expects the plain cache
             return super().new_cache(decoder, rows, length)
-        form = self.backend(decoder, decoder.model).cache_form
+        form = self.backend(decoder, decoder.model).cache_spec
         return list(form.zeros(rows, min(length, decoder.model.config.block_size), decoder.device))
 
 
@@ -71,7 +71,7 @@ class PartlyFused:
         self.dtype = plain.dtype
         passes = fused if replaced == {"sampler"} else plain
         self.traits = passes.traits  # as to sharing
-        self.cache_form = passes.cache_form
+        self.cache_spec = passes.cache_spec
         self.runs_ahead = plain.runs_ahead
         self.run = plain.run  # a fused step is rehearsed, which a user's code would not expect
         self.prepare = plain.prepare

@@ -86,13 +86,17 @@ class CpuBackend(TorchBackend):
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         fields = {"ids": tokens.ids, "pos": tokens.pos, "row": tokens.row}
-        starts = None
+        prefixes = None
         if sharing := tokens.sharing:
-            fields |= {"start": sharing.start, "shared": sharing.shared, "slot": sharing.slot}
-            starts = sharing.cache
+            fields |= {
+                "prefix": sharing.prefix,
+                "prefix_len": sharing.prefix_len,
+                "slot": sharing.slot,
+            }
+            prefixes = sharing.cache
         numbers = tokens.ids.new_empty(0) if wanted is None else wanted
         run = Forward(
-            self.weights, fields, _layers(cache), _layers(starts), numbers, with_head=False
+            self.weights, fields, _layers(cache), _layers(prefixes), numbers, with_head=False
         )
         states = run()
         return None if wanted is None else states
@@ -100,10 +104,15 @@ class CpuBackend(TorchBackend):
     def head(self, x: Tensor) -> Tensor:
         return self.weights.head(x)
 
-    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
+    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
         if self.decoded is None or self.decoded[0] is not rows or self.decoded[1] is not cache:
-            fields = {"ids": rows.last, "pos": rows.pos, "start": rows.start, "shared": rows.shared}
-            step = Forward(self.weights, fields, _layers(cache), _layers(starts))
+            fields = {
+                "ids": rows.last,
+                "pos": rows.pos,
+                "prefix": rows.prefix,
+                "prefix_len": rows.prefix_len,
+            }
+            step = Forward(self.weights, fields, _layers(cache), _layers(prefixes))
             self.decoded = rows, cache, step
         return self.decoded[2]()
 

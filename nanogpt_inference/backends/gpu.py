@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
-from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters, cache_form
+from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters, cache_spec
 from nanogpt_inference.backends.operands import Packed, RowFields, Sharing
 from nanogpt_inference.backends.pytorch import GRAPH_SIZES, SMALL_BATCH, TorchBackend
 from nanogpt_inference.kernels.gpu import forward, sampler, tiles
@@ -44,7 +44,7 @@ class GpuBackend(TorchBackend):
         super().__init__(decoder, model)
         self.traits = self.traits._replace(least_saving=LEAST_SAVING)
         self.reads_order = True
-        self.cache_form = cache_form(model, int8=model.int8 is not None)
+        self.cache_spec = cache_spec(model, int8=model.int8 is not None)
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         if cache is not None and wanted is None and self.engine.graphs:
@@ -69,7 +69,7 @@ class GpuBackend(TorchBackend):
         sharing = tokens.sharing
         fields = [tokens.ids, tokens.pos, tokens.row]
         if sharing:
-            fields += [sharing.start, sharing.shared, sharing.slot]
+            fields += [sharing.prefix, sharing.prefix_len, sharing.slot]
         n = len(tokens.ids)
         size = min(size for size in (*PACKED_SIZES, self._inputs.size(1)) if size >= n)
         self._inputs[: len(fields), :n] = torch.stack(fields)
@@ -81,16 +81,18 @@ class GpuBackend(TorchBackend):
 
         self.run(fill, size, cache.data_ptr(), sharing is not None)  # these tell the graphs apart
 
-    def _fill_from_inputs(self, size: int, cache: Tensor, starts: Tensor | None) -> None:
-        ids, pos, row, start, shared, slot = self._inputs[:, :size]
-        sharing = None if starts is None else Sharing(starts, start, shared, slot)
+    def _fill_from_inputs(self, size: int, cache: Tensor, prefixes: Tensor | None) -> None:
+        ids, pos, row, prefix, prefix_len, slot = self._inputs[:, :size]
+        sharing = None if prefixes is None else Sharing(prefixes, prefix, prefix_len, slot)
         forward.packed(self.model, ids, row, pos, list(cache), None, sharing)
 
-    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
+    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
         sharing = None
-        if starts is not None:
-            shared = rows.shared.minimum(rows.pos)  # which is 0 once a row has parked itself
-            sharing = Sharing(starts, rows.start, shared, rows.pos - shared)
+        if prefixes is not None:
+            prefix_len = rows.prefix_len.minimum(
+                rows.pos
+            )  # which is 0 once a row has parked itself
+            sharing = Sharing(prefixes, rows.prefix, prefix_len, rows.pos - prefix_len)
         return forward.decode(self.model, rows.last, rows.pos, list(cache), sharing, rows.order)
 
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
@@ -110,12 +112,12 @@ class GpuBackend(TorchBackend):
         return tiles.SHORT if limit <= tiles.SHORT else self.model.config.block_size
 
     def prepare(
-        self, step: Callable[[int], None], rows: int, cache: Tensor, starts: Tensor | None
+        self, step: Callable[[int], None], rows: int, cache: Tensor, prefixes: Tensor | None
     ) -> None:
         """As a job ends, its batch shrinks through sizes that each have kernels of their own."""
         if self.device.type != "cuda" or not self.engine.graphs or rows <= SMALL_BATCH:
             return
-        fills = [partial(self._fill_from_inputs, size, cache, starts) for size in PACKED_VARIANTS]
+        fills = [partial(self._fill_from_inputs, size, cache, prefixes) for size in PACKED_VARIANTS]
         smaller = [partial(step, size) for size in reversed(GRAPH_SIZES) if size < rows]
         with generating(self.device):
             compile_ahead(partial(step, rows), later=fills + smaller)

@@ -1,6 +1,6 @@
 """All that the scheduler and the scorer know of a machine.
 
-A cache here is one tensor (layers, 2, B, H, S, D), unless its `CacheForm` says otherwise.
+A cache here is one tensor (layers, 2, B, H, S, D), unless its `KVCacheSpec` says otherwise.
 """
 
 import math
@@ -26,8 +26,8 @@ class Traits(NamedTuple):
     slot_multiple: int  # a cache's length is rounded up to this, so that the next job can keep it
     scoring_tokens: int  # between two reads of scores
     flops: float  # a second, roughly
-    start_bytes: int  # the most for shared starts that no row needs at the moment
-    least_saving: float = math.inf  # tokens that a job must save for starts to be shared
+    prefix_bytes: int  # the most for shared prefixes that no row needs at the moment
+    least_saving: float = math.inf  # tokens that a job must save for prefixes to be prefix_len
 
 
 GPU_TRAITS = Traits(
@@ -35,18 +35,18 @@ GPU_TRAITS = Traits(
     slot_multiple=64,
     scoring_tokens=16 * PREFILL_TOKENS,
     flops=1e14,
-    start_bytes=2**33,
+    prefix_bytes=2**33,
 )
 CPU_TRAITS = Traits(
     batch_size=64,
     slot_multiple=8,
     scoring_tokens=4096,
     flops=1e11,
-    start_bytes=2**30,
+    prefix_bytes=2**30,
 )
 
 
-class CacheForm(NamedTuple):
+class KVCacheSpec(NamedTuple):
     """How a back end stores its cache. Others only copy its slots, whatever they hold."""
 
     layers: int  # 0 if it keeps no cache
@@ -71,14 +71,14 @@ class CacheForm(NamedTuple):
         return torch.frombuffer(pages, dtype=self.dtype).view(shape)
 
 
-def cache_form(model: GPT, int8: bool = False) -> CacheForm:
+def cache_spec(model: GPT, int8: bool = False) -> KVCacheSpec:
     """As `GPT.new_cache` makes it, or in 8 bits as kernels/slots.py describes."""
     config = model.config
     D = config.n_embd // config.n_head
     layers = len(model.transformer.h)
     if int8:
-        return CacheForm(layers, 1, config.n_head, 2 * round_up(D, 8) + 8, torch.int8)
-    return CacheForm(layers, 2, config.n_head, D, dtype_of(model))
+        return KVCacheSpec(layers, 1, config.n_head, 2 * round_up(D, 8) + 8, torch.int8)
+    return KVCacheSpec(layers, 2, config.n_head, D, dtype_of(model))
 
 
 class Filters(NamedTuple):
@@ -92,7 +92,7 @@ class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations, whatever the weights are stored in
     traits: Traits
-    cache_form: CacheForm
+    cache_spec: KVCacheSpec
     runs_ahead: bool  # steps are only queued, so the host can work while they run
     reads_order: bool  # `decode` needs `RowFields.order`
 
@@ -107,8 +107,8 @@ class Backend(Protocol):
     def head(self, x: Tensor) -> Tensor:
         """Logits for what `extend` returned."""
 
-    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
-        """Run each row's newest token, and return the logits (B, V). `starts` is a cache too."""
+    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
+        """Run each row's newest token, and return the logits (B, V). `prefixes` is a cache too."""
 
     def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
         """Run whole windows (B, T) with no cache, and return the logits (B, V) at `pos`."""
@@ -136,7 +136,7 @@ class Backend(Protocol):
         """How many slots `decode` should see. No row of this job will need over `limit`."""
 
     def prepare(
-        self, step: Callable[[int], None], rows: int, cache: Tensor, starts: Tensor | None
+        self, step: Callable[[int], None], rows: int, cache: Tensor, prefixes: Tensor | None
     ) -> None:
         """Begin to compile for a job of so many rows, while none is in use. `step(n)` decodes n."""
 

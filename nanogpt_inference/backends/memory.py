@@ -28,14 +28,14 @@ def capacity_for(model: GPT, backend: Backend, length: int) -> int:
 
 def slot_bytes(backend: Backend) -> int:
     """For one cached token, with its id."""
-    return backend.cache_form.token_bytes + 8
+    return backend.cache_spec.token_bytes + 8
 
 
 def usable_bytes(decoder: Decoder) -> float:
     """For a new table, which would replace the decoder's present one."""
     held = sum(kv.nbytes for kv in decoder.cache)
     if decoder.table:
-        held += decoder.table.starts.cache.nbytes
+        held += decoder.table.prefixes.cache.nbytes
     return 0.9 * free_memory(device_of(decoder.model)) + held
 
 

@@ -11,11 +11,11 @@ from nanogpt_inference.model import Batch
 
 
 class Sharing(NamedTuple):
-    """For n tokens: the shared start that each one's text comes after."""
+    """For n tokens: the shared prefix that each one's text comes after."""
 
-    cache: Tensor  # of the starts
-    start: Tensor  # (n,): a row of that cache
-    shared: Tensor  # (n,): the start's length; 0 if there is none
+    cache: Tensor  # of the prefixes
+    prefix: Tensor  # (n,): a row of that cache
+    prefix_len: Tensor  # (n,): the prefix's length; 0 if there is none
     slot: Tensor  # (n,): where in its own row the token's key and value go
 
 
@@ -37,9 +37,9 @@ class RowFields(Batch):
 
     left: Tensor  # tokens still to make; 0 if the row is parked
     end: Tensor  # the token that parks the row, or -1
-    start: Tensor  # as in `Sharing`. The row's own cache begins at position `shared`.
-    shared: Tensor
-    order: Tensor  # the rows' numbers: by start, and for each start the longest row first
+    prefix: Tensor  # as in `Sharing`. The row's own cache begins at position `prefix_len`.
+    prefix_len: Tensor
+    order: Tensor  # the rows' numbers: by prefix, and for each prefix the longest row first
     key: Tensor  # decides the next token's random numbers
     temperature: Tensor  # 0 is greedy
     top_k: Tensor

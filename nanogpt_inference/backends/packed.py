@@ -32,15 +32,15 @@ def spread(labels: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndar
     return labels.repeat(lengths), np.arange(lengths.sum()) - firsts.repeat(lengths)
 
 
-class StartsOf(NamedTuple):
-    """The start that each of some texts comes after."""
+class PrefixesOf(NamedTuple):
+    """The prefix that each of some texts comes after."""
 
-    cache: Tensor  # of the starts
+    cache: Tensor  # of the prefixes
     rows: np.ndarray  # in that cache
     lengths: np.ndarray  # 0 for a text that has none
 
-    def of(self, texts: slice | np.ndarray) -> "StartsOf":
-        return StartsOf(self.cache, self.rows[texts], self.lengths[texts])
+    def of(self, texts: slice | np.ndarray) -> "PrefixesOf":
+        return PrefixesOf(self.cache, self.rows[texts], self.lengths[texts])
 
 
 def packed(
@@ -48,17 +48,19 @@ def packed(
     rows: np.ndarray,
     lengths: np.ndarray,
     device: torch.device,
-    starts: StartsOf | None = None,
+    prefixes: PrefixesOf | None = None,
 ) -> Packed:
     """Texts of these lengths, for these rows of a cache. `ids(row, pos)` gives their tokens."""
     fields = list(spread(rows, lengths))
-    if starts is None or not starts.lengths.any():
+    if prefixes is None or not prefixes.lengths.any():
         row, pos = put(np.stack(fields), device)
         return Packed(ids(row, pos), pos, row, lengths)
-    fields += [starts.rows.repeat(lengths), starts.lengths.repeat(lengths)]
-    row, own, start, shared = put(np.stack(fields), device)
-    pos = shared + own
-    return Packed(ids(row, pos), pos, row, lengths, Sharing(starts.cache, start, shared, own))
+    fields += [prefixes.rows.repeat(lengths), prefixes.lengths.repeat(lengths)]
+    row, own, prefix, prefix_len = put(np.stack(fields), device)
+    pos = prefix_len + own
+    return Packed(
+        ids(row, pos), pos, row, lengths, Sharing(prefixes.cache, prefix, prefix_len, own)
+    )
 
 
 def widened(cache: Tensor) -> Tensor:

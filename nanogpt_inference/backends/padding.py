@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.interface import PREFILL_TOKENS, cache_form
+from nanogpt_inference.backends.interface import PREFILL_TOKENS, cache_spec
 from nanogpt_inference.model import GPT
 
 SCRATCH_BYTES = 2**28  # for keys and values on their way to the cache
@@ -14,7 +14,7 @@ SCRATCH_BYTES = 2**28  # for keys and values on their way to the cache
 
 def scratch_tokens(model: GPT) -> int:
     """How many tokens' keys and values may be on their way to the cache."""
-    return max(1, min(PREFILL_TOKENS, SCRATCH_BYTES // cache_form(model).token_bytes))
+    return max(1, min(PREFILL_TOKENS, SCRATCH_BYTES // cache_spec(model).token_bytes))
 
 
 def groups(lengths: np.ndarray, budget: int, device: torch.device) -> Iterator[np.ndarray]:

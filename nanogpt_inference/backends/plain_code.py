@@ -27,8 +27,8 @@ DIGESTS = {
     "GPT.head": "207d989a",
     "GPT.prefill": "13e5e812",
     "GPT.decode": "7a55dc57",
-    "Slots.attend": "05404b3e",
-    "_attend_by_plain_products": "ab74854b",
+    "Slots.attend": "636178fc",
+    "_attend_by_matmuls": "bb915be0",
 }
 
 

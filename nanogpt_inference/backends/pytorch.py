@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends import padding
-from nanogpt_inference.backends.interface import CPU_TRAITS, GPU_TRAITS, Filters, cache_form
+from nanogpt_inference.backends.interface import CPU_TRAITS, GPU_TRAITS, Filters, cache_spec
 from nanogpt_inference.backends.operands import Packed, RowFields
 from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.model import (
@@ -36,7 +36,7 @@ class TorchBackend:
         self.device = device_of(model)
         self.dtype = dtype_of(model)
         self.traits = GPU_TRAITS if self.device.type == "cuda" else CPU_TRAITS
-        self.cache_form = cache_form(model)
+        self.cache_spec = cache_spec(model)
         self.runs_ahead = self.engine.graphs
         self.reads_order = False
 
@@ -85,7 +85,7 @@ class TorchBackend:
     def head(self, x: Tensor) -> Tensor:
         return self.model.head(x)
 
-    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
+    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
         return self.engine.decode(self.model, rows.last, rows.pos, list(cache))
 
     def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
@@ -132,7 +132,7 @@ class TorchBackend:
         return self.decoder.decode_width(longest)
 
     def prepare(
-        self, step: Callable[[int], None], rows: int, cache: Tensor, starts: Tensor | None
+        self, step: Callable[[int], None], rows: int, cache: Tensor, prefixes: Tensor | None
     ) -> None:
         """torch's kernels are ready."""
 
@@ -155,12 +155,12 @@ class UncachedBackend(TorchBackend):
 
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
-        self.cache_form = self.cache_form._replace(layers=0)
+        self.cache_spec = self.cache_spec._replace(layers=0)
 
     def _fill(self, tokens: Packed, cache: Tensor) -> None:
         pass
 
-    def decode(self, rows: RowFields, cache: Tensor, starts: Tensor | None) -> Tensor:
+    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
         logits = cache.new_zeros(len(rows.pos), self.model.config.vocab_size)
         live = rows.left.nonzero()[:, 0]
         lengths = rows.length[live].cpu().numpy()

@@ -22,8 +22,8 @@ class Ints(NamedTuple):
     left: Any
     pos: Any
     last: Any
-    shared: Any
-    start: Any
+    prefix_len: Any
+    prefix: Any
     length: Any
     key: Any
     top_k: Any
@@ -37,7 +37,7 @@ class Floats(NamedTuple):
     penalty: Any
 
 
-ZERO_WHEN_PARKED = slice(Ints._fields.index("shared") + 1)  # the fields up to that one
+ZERO_WHEN_PARKED = slice(Ints._fields.index("prefix_len") + 1)  # the fields up to that one
 
 
 class Rows(RowFields):
@@ -75,9 +75,9 @@ class Rows(RowFields):
         return view
 
     def admit(self, rows: np.ndarray, ids: np.ndarray, ints: Ints, floats: Floats) -> None:
-        """Give these rows new owners, whose tokens after any start lie end to end in `ids`."""
-        row, own = spread(rows, ints.length - ints.shared)
-        pos = own + ints.shared.repeat(ints.length - ints.shared)
+        """Give these rows new owners, whose tokens after any prefix lie end to end in `ids`."""
+        row, own = spread(rows, ints.length - ints.prefix_len)
+        pos = own + ints.prefix_len.repeat(ints.length - ints.prefix_len)
         places, tokens = put(np.stack([row * self.tokens.size(1) + pos, ids]), self.device)
         self.tokens.view(-1).index_copy_(0, places, tokens)
 
@@ -98,13 +98,13 @@ class Rows(RowFields):
         self.park(sources)
 
     def slide(self, block_size: int, stride: int) -> None:
-        """Each window that has outgrown the block drops its oldest tokens, and leaves its start."""
+        """Each window that has outgrown the block drops its oldest tokens, and leaves its prefix."""
         dropped = (self.pos == block_size) * stride
         kept = self.read(back=self.length - dropped, n=self.tokens.size(1))
         self.tokens.copy_(kept)
         self.pos -= dropped
         self.length -= dropped
-        self.shared *= dropped == 0
+        self.prefix_len *= dropped == 0
 
     def draw(self, x: Tensor) -> Tensor:
         return draws.draw(x, self.key)

@@ -109,14 +109,14 @@ class Job:
             raise ValueError("`stop` needs a tokenizer: load the model with `tokenizer`")
 
     def plan(self) -> None:
-        """Find the shared starts and the batch size, for the engine that the model needs now."""
+        """Find the shared prefixes and the batch size, for the engine that the model needs now."""
         self.decoder.check_model()
         self._plan_for_the_engine()
 
     def _plan_for_the_engine(self) -> None:
         new = np.array([self.request_of(i).max_new_tokens for i in range(len(self.tokens))])
         lengths = new + [len(tokens) for tokens in self.tokens]  # of the finished texts
-        self._plan, self._starts = plan_job(
+        self._plan, self._prefixes = plan_job(
             self.decoder, self.tokens, lengths, self.request, self.window
         )
         self._planned_for = self.decoder.engine
@@ -132,7 +132,7 @@ class Job:
         # Both are counted in prefilled tokens, and a cached step costs about as much as 8.
         sliding = int(slid.sum()) * self.window
         other = (lengths - new + 8 * (new - slid)).sum()
-        if not backend.cache_form.layers or sliding < 3 * other:
+        if not backend.cache_spec.layers or sliding < 3 * other:
             return
         token_seconds = 2 * self.decoder.model.get_num_params() / backend.traits.flops
         step_seconds = token_seconds * self.window * self.batch_size
@@ -223,7 +223,7 @@ class Job:
         )
         key = self._keys.key(prompt_index, sample_index)
         request = self.request_of(prompt_index)
-        return Entry(sample, request, self.tokens[prompt_index], key, self._starts[prompt_index])
+        return Entry(sample, request, self.tokens[prompt_index], key, self._prefixes[prompt_index])
 
     def _scheduler(self, entries: Iterator[Entry], rows: int, samples: int) -> Scheduler:
         plan = self._plan.with_rows(rows, spare=self.request.num_samples > 1 and samples > rows)

@@ -13,7 +13,7 @@ import numpy as np
 from nanogpt_inference.backends.rows import CHUNK
 from nanogpt_inference.batching.request import Request, Sample
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.prefix.finding import Start
+from nanogpt_inference.prefix.finding import Prefix
 
 HOLD = 256  # tokens that a seat gathers before its sample gets them
 
@@ -26,10 +26,10 @@ class Entry:
     request: Request
     ids: array  # of the prompt
     key: int  # decides its first token's random numbers
-    start: Start | None = None
+    prefix: Prefix | None = None
 
 
-class Collector:
+class OutputProcessor:
     """A sample has a seat here until its last token is read, which can outlast its row."""
 
     def __init__(self, seats: int, tokenizer: Tokenizer, requests: Sequence[Request]) -> None:

@@ -14,13 +14,13 @@ from nanogpt_inference.backends import memory, padding
 from nanogpt_inference.backends import sampling as draws
 from nanogpt_inference.backends.choice import FusedEngine, backend_for
 from nanogpt_inference.backends.interface import Filters
-from nanogpt_inference.backends.packed import StartsOf, packed, packs, widened
+from nanogpt_inference.backends.packed import PrefixesOf, packed, packs, widened
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.backends.transfers import fetch_later, put
 from nanogpt_inference.batching.plan import Plan, Room
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.model import GPT, Decoder
-from nanogpt_inference.prefix.cache import HeldStarts
+from nanogpt_inference.prefix.cache import PrefixCache
 
 Wait = Callable[[], list[np.ndarray]]
 
@@ -37,15 +37,15 @@ class Mode(NamedTuple):
     top_logprobs: int
 
 
-class Table:
+class ModelRunner:
     def __init__(self, decoder: Decoder, room: Room) -> None:
         self.model = decoder.model
         self.room = room
         self.backend = backend_for(decoder)
         self.device = self.backend.device
         self.rows = Rows(room.rows, room.tokens, self.device, room.top_logprobs)
-        self.cache = self.backend.cache_form.zeros(room.rows, room.slots, self.device)
-        self.starts = HeldStarts(self.backend, room.starts, room.start_slots)
+        self.cache = self.backend.cache_spec.zeros(room.rows, room.slots, self.device)
+        self.prefixes = PrefixCache(self.backend, room.prefixes, room.prefix_slots)
         self.bias = self.rows.floats.new_zeros(self.model.config.vocab_size)
         self.written = np.zeros(room.rows, np.int64)  # how many slots of each row have been used
         self.view_size = (0, 0)
@@ -62,13 +62,13 @@ class Table:
         """Start afresh, for a job with these requests."""
         self.user = user
         self.plan = plan
-        self.starts.clear()
+        self.prefixes.clear()
         self.view_size = (0, 0)
         self.rows.ints.zero_()
         self.mode = Mode(
             filters=self.backend.filters({request.sampling for request in requests}),
             window=plan.window,
-            sharing=plan.room.starts > 0,
+            sharing=plan.room.prefixes > 0,
             penalty=any(request.repetition_penalty != 1 for request in requests),
             bias=bool(requests[0].logit_bias),
             logprobs=requests[0].wants_logprobs,
@@ -97,39 +97,39 @@ class Table:
         if kind_of_job not in self.prepared:
             self.prepared.add(kind_of_job)
             step = partial(self._decode_rows, width=width, mode=self.mode)
-            starts = self.starts.cache if self.mode.sharing else None
-            self.stepper.prepare(step, self.plan.batch_size, self.cache, starts)
+            prefixes = self.prefixes.cache if self.mode.sharing else None
+            self.stepper.prepare(step, self.plan.batch_size, self.cache, prefixes)
 
     # ---- The cache ----
 
     def fill_starts(self) -> None:
-        """Cache the starts that were newly held."""
-        for _, tokens in self.starts.passes():
-            self.backend.extend(tokens, self.starts.cache, wanted=None)
+        """Cache the prefixes that were newly held."""
+        for _, tokens in self.prefixes.passes():
+            self.backend.extend(tokens, self.prefixes.cache, wanted=None)
 
-    def begin_with_starts(self, rows: np.ndarray, starts: np.ndarray, width: int) -> None:
-        """Give these rows their starts' tokens, which sliding and the penalty need."""
-        target, source = put(np.stack([rows, starts]), self.device)
-        self.rows.tokens[target, :width] = self.starts.tokens[source, :width]
+    def begin_with_starts(self, rows: np.ndarray, prefixes: np.ndarray, width: int) -> None:
+        """Give these rows their prefixes' tokens, which sliding and the penalty need."""
+        target, source = put(np.stack([rows, prefixes]), self.device)
+        self.rows.tokens[target, :width] = self.prefixes.tokens[source, :width]
 
-    def fill(self, rows: np.ndarray, lengths: np.ndarray, after: StartsOf | None = None) -> None:
-        """Cache the first `lengths` tokens that these rows have after their starts."""
+    def fill(self, rows: np.ndarray, lengths: np.ndarray, after: PrefixesOf | None = None) -> None:
+        """Cache the first `lengths` tokens that these rows have after their prefixes."""
         self._forget(rows)
         texts = np.flatnonzero(lengths > 0)
         if after:
-            texts = texts[after.rows[texts].argsort(kind="stable")]  # so that tiles share a start
+            texts = texts[after.rows[texts].argsort(kind="stable")]  # so that tiles share a prefix
         for pack in packs(lengths[texts], memory.PREFILL_TOKENS):
             some = texts[pack]
-            starts = after.of(some) if after else None
-            tokens = packed(self._ids, rows[some], lengths[some], self.device, starts)
+            prefixes = after.of(some) if after else None
+            tokens = packed(self._ids, rows[some], lengths[some], self.device, prefixes)
             self.backend.extend(tokens, self.cache, wanted=None)
 
     def _ids(self, row: Tensor, pos: Tensor) -> Tensor:
         return self.rows.tokens[row, pos]
 
-    def sort_by(self, starts: np.ndarray, lengths: np.ndarray) -> None:
-        """Tell the device in which order to take the first rows: by start, the longest first."""
-        self.rows.order[: len(starts)] = put(np.lexsort((-lengths, starts)), self.device)
+    def sort_by(self, prefixes: np.ndarray, lengths: np.ndarray) -> None:
+        """Tell the device in which order to take the first rows: by prefix, the longest first."""
+        self.rows.order[: len(prefixes)] = put(np.lexsort((-lengths, prefixes)), self.device)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
         """Copy the first `lengths` slots of some rows to others."""
@@ -161,8 +161,8 @@ class Table:
             self.view_size = (n, width)
             self.view = self.rows.first(n), self.cache[:, :, :n, :, :width]
         rows, cache = self.view
-        starts = self.starts.cache if mode.sharing else None
-        self._sample(self.stepper.decode(rows, cache, starts), rows, mode)
+        prefixes = self.prefixes.cache if mode.sharing else None
+        self._sample(self.stepper.decode(rows, cache, prefixes), rows, mode)
 
     def slide_and_recompute(self, n: int) -> None:
         """A step with no cache, for when every window is full and slides by one token."""
@@ -213,7 +213,7 @@ class Table:
         return lambda: [array[:, :steps] for array in wait()]
 
 
-def table_of(decoder: Decoder, room: Room) -> Table:
+def runner_of(decoder: Decoder, room: Room) -> ModelRunner:
     """The decoder's table, if it has this much room, or else a new one."""
     if decoder.table and all(map(operator.ge, decoder.table.room, room)):
         return decoder.table
@@ -221,7 +221,7 @@ def table_of(decoder: Decoder, room: Room) -> Table:
     decoder.release()
     torch.cuda.empty_cache()  # or small tensors would settle in the old cache's place, and pin it
     with torch.inference_mode(False):
-        decoder.table = Table(decoder, room)
+        decoder.table = ModelRunner(decoder, room)
     decoder.cache = list(decoder.table.cache)
     decoder.setup_seconds += time.perf_counter() - began_at
     return decoder.table

@@ -2,8 +2,8 @@
 
 Follow one prompt through. The job makes an `Entry` for each of its samples. When a row is free, the
 entry is admitted to it: its tokens and settings go to the device, and all but its last token are
-prefilled. If it shares a start with other prompts, that part is prefilled only once, in a cache of
-starts, and the row's own cache holds the rest. From then on it takes the same steps as every other
+prefilled. If it shares a prefix with other prompts, that part is prefilled only once, in a cache of
+prefixes, and the row's own cache holds the rest. From then on it takes the same steps as every other
 row, and each step adds a token to it on the device. After a chunk of steps the host reads the new
 tokens, and the collector adds them to the sample. At an end token, a stop string or its limit, the
 sample ends: its row is parked, and is free for the next entry. The sample then waits until all
@@ -20,13 +20,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nanogpt_inference.backends.packed import StartsOf
+from nanogpt_inference.backends.packed import PrefixesOf
 from nanogpt_inference.backends.rows import CHUNK
-from nanogpt_inference.batching.admission import NO_START, Arrival, arrival_of, fields_of
-from nanogpt_inference.batching.output_processor import Collector, Entry
+from nanogpt_inference.batching.admission import NO_PREFIX, Arrival, arrival_of, fields_of
+from nanogpt_inference.batching.output_processor import Entry, OutputProcessor
 from nanogpt_inference.batching.plan import Plan
 from nanogpt_inference.batching.request import Request, Sample
-from nanogpt_inference.batching.runner import Table, Wait, table_of
+from nanogpt_inference.batching.runner import ModelRunner, Wait, runner_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 
@@ -64,9 +64,9 @@ class Scheduler:
 
         self.entries = entries
         self.upcoming = deque(islice(entries, 1))  # empty only if no entries are left
-        self.delayed: deque[Entry] = deque()  # they lost their row, or wait for room for a start
+        self.delayed: deque[Entry] = deque()  # they lost their row, or wait for room for a prefix
         self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
-        self.collector = Collector(2 * plan.batch_size, tokenizer, requests)
+        self.collector = OutputProcessor(2 * plan.batch_size, tokenizer, requests)
         self.unread: Chunk | None = None
         self.mark = object()  # shows that the table is still ours
         self.in_spare_row: Arrival | None = None  # whose cache is there
@@ -75,8 +75,8 @@ class Scheduler:
         self.seat = np.full(plan.batch_size, FREE)  # in the collector
         self.length = np.zeros(plan.batch_size, np.int64)  # of its window
         self.left = np.zeros(plan.batch_size, np.int64)  # steps until its limit
-        self.start = np.full(plan.batch_size, NO_START)  # its row among the held starts
-        self.shared = np.zeros(plan.batch_size, np.int64)  # that start's length
+        self.prefix = np.full(plan.batch_size, NO_PREFIX)  # its row among the held prefixes
+        self.prefix_len = np.zeros(plan.batch_size, np.int64)  # that prefix's length
 
     @property
     def busy(self) -> bool:
@@ -88,10 +88,10 @@ class Scheduler:
         Afterwards the first waiting sample is up to date, or with `show_all` every one.
         """
         with self.decoder.claim():
-            if self.plan.room.starts and self.decoder.engine is not self.planned_for:
+            if self.plan.room.prefixes and self.decoder.engine is not self.planned_for:
                 self.plan = self.plan.without_sharing()  # which not every engine can do
                 self.mark = object()
-            table = table_of(self.decoder, self.plan.room)
+            table = runner_of(self.decoder, self.plan.room)
             if table.user is not self.mark:
                 self._take_over(table)
             self._admit(table)
@@ -121,7 +121,7 @@ class Scheduler:
 
     # ---- Admitting ----
 
-    def _take_over(self, table: Table) -> None:
+    def _take_over(self, table: ModelRunner) -> None:
         """The table is new, or another job has used it. Rows in progress are admitted again."""
         table.reset(self.decoder, self.mark, self.requests, self.plan)
         self.in_spare_row = None
@@ -150,20 +150,20 @@ class Scheduler:
             else:
                 entry.sample.finish_reason = "length"
 
-    def _arrivals(self, table: Table, most: int) -> list[Arrival]:
-        """The next entries, as far as there are rows for them and room for their starts."""
-        table.starts.unpin(but=self.start[(self.seat != FREE) & (self.start != NO_START)])
-        starts = table.starts if self.plan.room.starts else None
+    def _arrivals(self, table: ModelRunner, most: int) -> list[Arrival]:
+        """The next entries, as far as there are rows for them and room for their prefixes."""
+        table.prefixes.unlock(but=self.prefix[(self.seat != FREE) & (self.prefix != NO_PREFIX)])
+        prefixes = table.prefixes if self.plan.room.prefixes else None
         arrivals: list[Arrival] = []
         for entry in islice(self._next_entries(), most):
-            arrival = arrival_of(entry, starts, self.plan.window, self.stride)
+            arrival = arrival_of(entry, prefixes, self.plan.window, self.stride)
             if arrival is None:
                 self.delayed.appendleft(entry)
                 break
             arrivals.append(arrival)
         return arrivals
 
-    def _admit(self, table: Table) -> None:
+    def _admit(self, table: ModelRunner) -> None:
         free = np.flatnonzero(self.seat == FREE)
         arrivals = self._arrivals(table, len(free))
         if not arrivals:
@@ -173,16 +173,18 @@ class Scheduler:
         self.seat[rows] = self.collector.seat([arrival.entry for arrival in arrivals], ints.left)
         self.length[rows] = ints.length
         self.left[rows] = ints.left
-        self.start[rows] = ints.start
-        self.shared[rows] = ints.shared
+        self.prefix[rows] = ints.prefix
+        self.prefix_len[rows] = ints.prefix_len
 
-        if len(sharing := rows[ints.shared > 0]):
+        if len(sharing := rows[ints.prefix_len > 0]):
             table.fill_starts()
-            table.begin_with_starts(sharing, self.start[sharing], int(ints.shared.max()))
+            table.begin_with_starts(sharing, self.prefix[sharing], int(ints.prefix_len.max()))
         table.rows.admit(rows, ids, ints, floats)
         self._prefill_once_each(table, rows, arrivals)
 
-    def _prefill_once_each(self, table: Table, rows: np.ndarray, arrivals: list[Arrival]) -> None:
+    def _prefill_once_each(
+        self, table: ModelRunner, rows: np.ndarray, arrivals: list[Arrival]
+    ) -> None:
         """Of equal neighbours, only the first is prefilled. The others copy its own cache.
 
         If the last prompt has more samples to come, the spare row keeps that for them.
@@ -195,9 +197,11 @@ class Scheduler:
                 source, cached = rows[i], arrival
             sources[i] = source
 
-        lengths = self.length[rows] - self.shared[rows] - 1  # the last token is left to the step
+        lengths = (
+            self.length[rows] - self.prefix_len[rows] - 1
+        )  # the last token is left to the step
         first = sources == rows
-        after = StartsOf(table.starts.cache, self.start[rows], self.shared[rows])
+        after = PrefixesOf(table.prefixes.cache, self.prefix[rows], self.prefix_len[rows])
         table.fill(rows[first], lengths[first], after.of(first))
         table.copy(sources[~first], rows[~first], lengths[~first])
         more_to_come = self.upcoming and self.upcoming[0].ids == arrivals[-1].entry.ids
@@ -207,7 +211,7 @@ class Scheduler:
 
     # ---- Stepping ----
 
-    def _queue_chunk(self, table: Table) -> Chunk | None:
+    def _queue_chunk(self, table: ModelRunner) -> Chunk | None:
         live = int((self.seat != FREE).sum())
         if live == 0:
             return None
@@ -221,8 +225,8 @@ class Scheduler:
         n = table.backend.batch_size_for(live, self.plan.batch_size)
         self._move_into_first(table, n)
         if table.backend.reads_order:
-            own = np.where(self.seat == FREE, 0, self.length - self.shared)
-            table.sort_by(self.start[:n], own[:n])
+            own = np.where(self.seat == FREE, 0, self.length - self.prefix_len)
+            table.sort_by(self.prefix[:n], own[:n])
         steps = 0
         while steps < most and len(going := np.flatnonzero((self.seat != FREE) & (self.left > 0))):
             taken = self._take_steps(table, n, going, most - steps)
@@ -235,25 +239,25 @@ class Scheduler:
         self.seat[self.left <= 0] = FREE  # the host knows of a limit without reading
         return chunk
 
-    def _move_into_first(self, table: Table, n: int) -> None:
+    def _move_into_first(self, table: ModelRunner, n: int) -> None:
         """Rows beyond the first `n` move into free ones there."""
         sources = n + np.flatnonzero(self.seat[n:] != FREE)
         if len(sources) == 0:
             return
         targets = np.flatnonzero(self.seat == FREE)[: len(sources)]
         table.rows.move(sources, targets)
-        table.copy(sources, targets, self.length[sources] - self.shared[sources] - 1)
-        for field in (self.seat, self.length, self.left, self.start, self.shared):
+        table.copy(sources, targets, self.length[sources] - self.prefix_len[sources] - 1)
+        for field in (self.seat, self.length, self.left, self.prefix, self.prefix_len):
             field[targets] = field[sources]
         self.seat[sources] = FREE
 
-    def _take_steps(self, table: Table, n: int, going: np.ndarray, most: int) -> int:
+    def _take_steps(self, table: ModelRunner, n: int, going: np.ndarray, most: int) -> int:
         """Queue steps until a window must slide, or `most` are taken. Return how many."""
         window = self.plan.window
         full = going[self.length[going] > window]
         self.length[full] -= self.stride
-        self.start[full] = NO_START
-        self.shared[full] = 0
+        self.prefix[full] = NO_PREFIX
+        self.prefix_len[full] = 0
         if self.stride == 1 and len(full) == len(going) and len(full) > 0.8 * n:
             table.slide_and_recompute(n)  # these rows will never read the cache again
             return 1
@@ -263,7 +267,7 @@ class Scheduler:
 
         longest = int(self.length[going].max())
         steps = min(most, window + 1 - longest, int(self.left[going].max()))
-        own = self.length[going] - self.shared[going]
+        own = self.length[going] - self.prefix_len[going]
         table.written[going] = np.maximum(table.written[going], own + steps)
         for step in range(steps):
             table.decode(n, longest + step)
@@ -271,7 +275,7 @@ class Scheduler:
 
     # ---- Reading ----
 
-    def _read(self, table: Table, chunk: Chunk, show_all: bool) -> None:
+    def _read(self, table: ModelRunner, chunk: Chunk, show_all: bool) -> None:
         if not self.waiting:  # the chunk's rows all ended in the one before it
             return
         shown = None if show_all else self.waiting[0]

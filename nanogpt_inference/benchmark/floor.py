@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.interface import cache_form
+from nanogpt_inference.backends.interface import cache_spec
 from nanogpt_inference.loading.half import Linear
 from nanogpt_inference.model import GPT, device_of
 
@@ -26,7 +26,7 @@ def device_name(device: torch.device) -> str:
 
 @torch.no_grad()
 def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """Bytes read plus written by a copy far larger than any cache, and a large product's FLOPs."""
+    """Bytes read plus written by a copy far larger than any cache, and a large matmul's FLOPs."""
     n, calls = (8192, 10) if device.type == "cuda" else (1536, 1)
 
     def fastest(work: Callable[[], Tensor]) -> float:
@@ -53,7 +53,7 @@ def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: 
     if read.lm_head.weight is not model.transformer.wte.weight:
         unread.append(model.transformer.wte.weight)
     weights = sum(p.nbytes for p in read.parameters()) - sum(p.nbytes for p in unread)
-    form = cache_form(model, int8=model.int8 is not None and device_of(model).type == "cuda")
+    form = cache_spec(model, int8=model.int8 is not None and device_of(model).type == "cuda")
     live_tokens = batch_size * (prompt_length + max_new_tokens / 2)
     return weights + live_tokens * form.token_bytes
 

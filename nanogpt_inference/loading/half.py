@@ -27,11 +27,11 @@ class Linear(nn.Linear):
         inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
         suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and min(weight.shape) >= WIDE
         if self.onednn and inference and suits:
-            return _onednn_product(x, weight, self.bias)
+            return _onednn_matmul(x, weight, self.bias)
         return F.linear(x, weight, self.bias)
 
 
-def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """On x86 it is up to twice as fast as torch's default.
 
     oneDNN compiles and keeps code for every shape, so the rows are rounded up to one of few sizes.

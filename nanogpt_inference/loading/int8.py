@@ -3,7 +3,7 @@
 A decode step is limited by reading bytes, so this halves them. Each row of a matrix becomes whole
 numbers from -127 to 127, its codes, and one scale that turns them back into weights.
 
-The model's own float16 matrices get those rounded values, for products that are so large that
+The model's own float16 matrices get those rounded values, for matmuls that are so large that
 reading is not their limit. The codes go in a twin, `model.int8`, which shares all else with it.
 """
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.decode_attention import attend
 from nanogpt_inference.kernels.gpu.forward import decode, obstacle, prefill
-from nanogpt_inference.kernels.gpu.matmul import product
+from nanogpt_inference.kernels.gpu.matmul import matmul as product
 from nanogpt_inference.kernels.gpu.residual import add_norm, embed
 from nanogpt_inference.kernels.gpu.tiles import NARROW, Hardware, hardware
 from nanogpt_inference.model import LayerNorm
@@ -35,7 +35,7 @@ def matvec(
     valid: int | None = None,
 ) -> Tensor:
     """`product` for a few rows. `then` is a layer to prefetch."""
-    tile = tiles.plan(1, x.size(1), half=True).qkv._replace(overlap=tiles.MATVEC_ALONE)
+    tile = tiles.plan(1, x.size(1), half=True).qkv._replace(overlap=tiles.GEMV_ALONE)
     return product(x, layer, tile, then, norm=norm, add_to=add_to, gelu=gelu, valid=valid)
 
 

@@ -25,7 +25,7 @@ def goes_on(
         has_new_settings = job.request.logit_bias or job.request.top_logprobs
     else:
         has_new_settings = job.top_logprobs or job.overlap != job.window - job.window // 2
-        has_new_settings = has_new_settings or not isinstance(job.passages, list)
+        has_new_settings = has_new_settings or not isinstance(job.requests, list)
     facts = _facts(job, random_numbers_of(engine, job.decoder.model), dict(ids))
     return not has_new_settings and stored == run_name(seed, job.decoder.model, facts)
 
@@ -42,9 +42,9 @@ def _facts(job: Job | Scoring, engine: str, ids: dict[int, Any]) -> Iterator[Any
     yield engine
     yield ids
     if isinstance(job, Scoring):
-        yield from (passage.prompt for passage in job.passages)
-        yield from (passage.ids.tolist() for passage in job.passages)
-        yield [passage.continuation for passage in job.passages]
+        yield from (request.prompt for request in job.requests)
+        yield from (request.ids.tolist() for request in job.requests)
+        yield [request.continuation for request in job.requests]
         return
     yield from job.prompts
     yield from job.ids

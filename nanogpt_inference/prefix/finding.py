@@ -1,8 +1,8 @@
-"""Find the starts that a job's texts share.
+"""Find the prefixes that a job's texts share.
 
 A job knows all its texts before it begins. Sorting them makes neighbours of those that begin alike,
 so no paging and no radix cache are needed. Starts nest: the examples that all questions begin with
-are one start, and the examples with one question are a longer one, whose parent is the first.
+are one prefix, and the examples with one question are a longer one, whose parent is the first.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ import numpy as np
 
 
 @dataclass(eq=False, slots=True)
-class Start:
+class Prefix:
     """The first `length` tokens of several texts.
 
     They also have the next token in common. That one is left to each text, so that every text has a
-    token of its own to run, and a start's last token has one thing to predict.
+    token of its own to run, and a prefix's last token has one thing to predict.
     """
 
     text: array  # any of them
     length: int
-    parent: Start | None
+    parent: Prefix | None
     users: list[int]  # the indices of the texts, rising
 
     @property
@@ -38,43 +38,43 @@ class Start:
     def depth(self) -> int:
         return 1 + self.parent.depth if self.parent else 1
 
-    def lineage(self) -> Iterator[Start]:
+    def lineage(self) -> Iterator[Prefix]:
         """Itself, its parent, and so on."""
-        start: Start | None = self
-        while start:
-            yield start
-            start = start.parent
+        prefix: Prefix | None = self
+        while prefix:
+            yield prefix
+            prefix = prefix.parent
 
 
 class Worth(NamedTuple):
-    """When a start pays. It saves what it adds to its parent, for each user but the first."""
+    """When a prefix pays. It saves what it adds to its parent, for each user but the first."""
 
     least_length: int  # of what it adds
     parent_cost: float  # the saving must exceed this share of the parent, which it holds again
 
 
-def find_starts(texts: Sequence[array], copies: int, worth: Worth) -> list[Start | None]:
-    """For each text, which is run `copies` times: the longest start that it shares, if any pays."""
+def find_prefixes(texts: Sequence[array], copies: int, worth: Worth) -> list[Prefix | None]:
+    """For each text, which is run `copies` times: the longest prefix that it shares, if any pays."""
     by_beginning = defaultdict(list)
     for i, text in enumerate(texts):
         if len(text) > worth.least_length:
             by_beginning[text[: worth.least_length + 1].tobytes()].append(i)
 
-    found: list[Start | None] = [None] * len(texts)
+    found: list[Prefix | None] = [None] * len(texts)
     for indices in by_beginning.values():
         if len(indices) * copies > 1:
             indices.sort(key=lambda i: texts[i].tobytes())
-            for start in _starts_of_sorted(texts, indices, copies, worth):
-                for i in start.users:  # a child comes after its parent, and replaces it
-                    found[i] = start
+            for prefix in _prefixes_of_sorted(texts, indices, copies, worth):
+                for i in prefix.users:  # a child comes after its parent, and replaces it
+                    found[i] = prefix
     return found
 
 
-def _starts_of_sorted(
+def _prefixes_of_sorted(
     texts: Sequence[array], indices: list[int], copies: int, worth: Worth
-) -> Iterator[Start]:
+) -> Iterator[Prefix]:
     common = _common_lengths([texts[i] for i in indices])
-    runs: list[tuple[int, int, Start | None]] = [(0, len(indices), None)]  # first, end, parent
+    runs: list[tuple[int, int, Prefix | None]] = [(0, len(indices), None)]  # first, end, parent
     while runs:
         first, end, parent = runs.pop()
         text = texts[indices[first]]
@@ -82,7 +82,7 @@ def _starts_of_sorted(
         inherited = parent.length if parent else 0
         saving = (length - inherited) * ((end - first) * copies - 1)
         if length - inherited >= worth.least_length and saving > worth.parent_cost * inherited:
-            parent = Start(text, length, parent, sorted(indices[first:end]))
+            parent = Prefix(text, length, parent, sorted(indices[first:end]))
             inherited = length
             yield parent
         if end - first == 1:
@@ -113,23 +113,23 @@ def _common_lengths(texts: list[array]) -> list[int]:
     return common
 
 
-def distinct(starts: Sequence[Start | None]) -> set[Start]:
+def distinct(prefixes: Sequence[Prefix | None]) -> set[Prefix]:
     """With their parents."""
-    return {older for start in set(starts) if start for older in start.lineage()}
+    return {older for prefix in set(prefixes) if prefix for older in prefix.lineage()}
 
 
-def saving(starts: Sequence[Start | None], copies: int) -> int:
-    """How many fewer tokens are run, and read at each step, if texts share these starts."""
-    with_sharing = sum(start.length - start.inherited for start in distinct(starts))
-    return copies * sum(start.length for start in starts if start) - with_sharing
+def saving(prefixes: Sequence[Prefix | None], copies: int) -> int:
+    """How many fewer tokens are run, and read at each step, if texts share these prefixes."""
+    with_sharing = sum(prefix.length - prefix.inherited for prefix in distinct(prefixes))
+    return copies * sum(prefix.length for prefix in prefixes if prefix) - with_sharing
 
 
-def most_at_once(starts: set[Start], span: int) -> int:
-    """How many starts are needed at the same time, if `span` neighbouring texts are in progress.
+def most_at_once(prefixes: set[Prefix], span: int) -> int:
+    """How many prefixes are needed at the same time, if `span` neighbouring texts are in progress.
 
-    A start is needed from its first user until its last has ended.
+    A prefix is needed from its first user until its last has ended.
     """
-    begins = np.sort([start.users[0] for start in starts])
-    ends = np.sort([start.users[-1] + span for start in starts])
-    begun = np.arange(1, len(starts) + 1)
+    begins = np.sort([prefix.users[0] for prefix in prefixes])
+    ends = np.sort([prefix.users[-1] + span for prefix in prefixes])
+    begun = np.arange(1, len(prefixes) + 1)
     return int((begun - ends.searchsorted(begins, "right")).max(initial=0))

@@ -1,4 +1,4 @@
-"""What exactly gets scored: from prompts and continuations, or from a file of ids, to passages."""
+"""What exactly gets scored: from prompts and continuations, or from a file of ids, to requests."""
 
 import warnings
 from array import array
@@ -24,7 +24,7 @@ from nanogpt_inference.model import GPT, GPTConfig
 LLMC_DATA = 20240520  # the first int32 of llm.c's token files
 
 
-class Passage(NamedTuple):
+class ScoringRequest(NamedTuple):
     """The tokens behind one score."""
 
     name: str  # for messages
@@ -40,9 +40,9 @@ class Passage(NamedTuple):
         return self.given + self.scored
 
 
-def passages_of(
+def requests_of(
     model: GPT, tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any
-) -> list[Passage]:
+) -> list[ScoringRequest]:
     if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
         kind = type(continuations).__name__
         raise ValueError(f"continuations must be a list of strings, not {kind}")
@@ -58,16 +58,16 @@ def passages_of(
     check_ids(model, tokenizer, prompts, prompt_ids)
     check_ids(model, tokenizer, endings, list(ending_ids.values()))
 
-    passages = []
+    requests = []
     for index, ((name, prompt), ids) in enumerate(zip(given.items(), prompt_ids, strict=True)):
         if continuations[index] is None:
-            passages.append(Passage(name, index, None, prompt, None, ids[:1], ids[1:]))
+            requests.append(ScoringRequest(name, index, None, prompt, None, ids[:1], ids[1:]))
         for choice_index, ending_name, _ in _choices(name, continuations[index]):
             ending = endings[ending_name]
             scored = _spelling(tokenizer, ending_name, ending, ending_ids[ending_name], prompt)
-            passages.append(Passage(name, index, choice_index, prompt, ending, ids, scored))
-    _mention_slips(tokenizer, passages)
-    return passages
+            requests.append(ScoringRequest(name, index, choice_index, prompt, ending, ids, scored))
+    _mention_slips(tokenizer, requests)
+    return requests
 
 
 def _choices(name: str, continuation: Any) -> list[tuple[int | None, str, Text]]:
@@ -102,37 +102,37 @@ def _spelling(
     raise ValueError(f"{name}: this tokenizer turns it into {spelled!r}; give it as token ids")
 
 
-def _mention_slips(tokenizer: Tokenizer, passages: list[Passage]) -> None:
-    empty = [passage for passage in passages if not passage.scored]
+def _mention_slips(tokenizer: Tokenizer, requests: list[ScoringRequest]) -> None:
+    empty = [request for request in requests if not request.scored]
     _mention(empty, "nothing to score in a text of one token or an empty continuation")
 
-    spaced = [passage for passage in passages if _space_is_on_the_wrong_side(passage)]
+    spaced = [request for request in requests if _space_is_on_the_wrong_side(request)]
     if spaced and any(len(piece) > 1 and piece.startswith(b" ") for piece in tokenizer.pieces):
         reason = "this model's words begin with their space"
         _mention(spaced, f"the prompt ends in a space, but {reason}: move it to the continuation")
 
     if not isinstance(tokenizer.encode, Gpt2Encoder):
-        changed = [passage for passage in passages if _is_changed(tokenizer, passage)]
+        changed = [request for request in requests if _is_changed(tokenizer, request)]
         _mention(changed, "the tokenizer changes this text, so the scores are of another")
 
 
-def _space_is_on_the_wrong_side(passage: Passage) -> bool:
-    prompt, continuation = passage.prompt, passage.continuation
+def _space_is_on_the_wrong_side(request: ScoringRequest) -> bool:
+    prompt, continuation = request.prompt, request.continuation
     if not isinstance(prompt, str) or not isinstance(continuation, str):
         return False
     return prompt.endswith(" ") and bool(continuation[:1].strip())
 
 
-def _is_changed(tokenizer: Tokenizer, passage: Passage) -> bool:
+def _is_changed(tokenizer: Tokenizer, request: ScoringRequest) -> bool:
     """A prompt that is scored itself may gain a first token or a space, but nothing else."""
-    if passage.continuation is not None or not isinstance(passage.prompt, str):
+    if request.continuation is not None or not isinstance(request.prompt, str):
         return False
-    return not f" {passage.prompt}".encode().endswith(tokenizer.to_bytes(passage.scored))
+    return not f" {request.prompt}".encode().endswith(tokenizer.to_bytes(request.scored))
 
 
-def _mention(passages: list[Passage], what: str) -> None:
-    if passages:
-        names = list(dict.fromkeys(passage.name for passage in passages))
+def _mention(requests: list[ScoringRequest], what: str) -> None:
+    if requests:
+        names = list(dict.fromkeys(request.name for request in requests))
         warnings.warn(f"{some_of(names)}: {what}", stacklevel=5)
 
 
@@ -153,12 +153,12 @@ class TokenFile:
         if len(self.ids) > 64 and not self.ids[1:4096:2].any():
             raise ValueError(f"every other id in {path} is 0: save its ids as uint16")
 
-    def in_windows(self, config: GPTConfig, window: int, overlap: int) -> Sequence[Passage]:
+    def in_windows(self, config: GPTConfig, window: int, overlap: int) -> Sequence[ScoringRequest]:
         return _Windows(self, config.unpadded_vocab_size, window, overlap)
 
 
 class _Windows(Sequence):
-    """A passage for each window, read when it is asked for."""
+    """A request for each window, read when it is asked for."""
 
     def __init__(self, file: TokenFile, vocab_size: int, window: int, overlap: int) -> None:
         self.file = file
@@ -183,4 +183,4 @@ class _Windows(Sequence):
             raise ValueError(f"{problem}: give the file of its own data set")
         whole = array("i", ids.tobytes())
         given = self.overlap + 1 if number else 1
-        return Passage(name, number, None, "", None, whole[:given], whole[given:])
+        return ScoringRequest(name, number, None, "", None, whole[:given], whole[given:])

@@ -8,16 +8,16 @@ from typing import Any
 
 from nanogpt_inference.backends.choice import backend_for
 from nanogpt_inference.batching.job import overflow
-from nanogpt_inference.batching.plan import shared_starts
+from nanogpt_inference.batching.plan import shared_prefixes
 from nanogpt_inference.batching.request import as_pairs, as_row, check_top, shortened, window_for
 from nanogpt_inference.loading.encoding import Text, named
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, check
-from nanogpt_inference.prefix.finding import Start, Worth, distinct
-from nanogpt_inference.scoring.requests import Passage, TokenFile, passages_of
+from nanogpt_inference.prefix.finding import Prefix, Worth, distinct
+from nanogpt_inference.scoring.requests import ScoringRequest, TokenFile, requests_of
 from nanogpt_inference.scoring.scorer import Scorer, Window
 
-# A longer start saves running its tokens again, and costs only a copy of its parent.
+# A longer prefix saves running its tokens again, and costs only a copy of its parent.
 WORTH = Worth(least_length=8, parent_cost=0.1)
 SCORE_FIELDS = ("prompt_index", "prompt", "continuation", "tokens", "logprobs", "greedy")
 
@@ -79,17 +79,17 @@ class Scoring:
             )
         self.overlap = check("`overlap`", overlap, 0, self.window - 1)
 
-        self.passages: Sequence[Passage]  # one for each score
+        self.requests: Sequence[ScoringRequest]  # one for each score
         if isinstance(prompts, TokenFile):
-            self.passages = prompts.in_windows(decoder.model.config, self.window, self.overlap)
+            self.requests = prompts.in_windows(decoder.model.config, self.window, self.overlap)
         else:
-            self.passages = passages_of(decoder.model, tokenizer, named(prompts), continuations)
-        self.total = len(self.passages)
+            self.requests = requests_of(decoder.model, tokenizer, named(prompts), continuations)
+        self.total = len(self.requests)
         self.batch_size = 4 * backend_for(decoder).traits.batch_size  # that a rank takes at once
 
     def place_of(self, number: int) -> tuple[int, int]:
-        passage = self.passages[number]
-        return passage.prompt_index, passage.choice_index or 0
+        request = self.requests[number]
+        return request.prompt_index, request.choice_index or 0
 
     def __iter__(self) -> Iterator[Score]:
         for batch in self.batches(range(self.total)):
@@ -102,18 +102,18 @@ class Scoring:
         self.decoder.check_model()
         engine = self.decoder.engine
         numbers = iter(numbers)
-        starts = self._shared_starts()
-        scores_starts = any(len(self.passages[number].given) == 1 for number in starts)
-        every_start = distinct(list(starts.values()))
-        scorer = Scorer(self.decoder, every_start, scores_starts, self.top_logprobs)
+        prefixes = self._shared_starts()
+        scores_starts = any(len(self.requests[number].given) == 1 for number in prefixes)
+        every_prefix = distinct(list(prefixes.values()))
+        scorer = Scorer(self.decoder, every_prefix, scores_starts, self.top_logprobs)
 
         scores: dict[int, Score] = {}  # by number; the last may have more windows to come
         windows: list[Window] = []
         tokens = 0
         for number in numbers:
-            passage = self.passages[number]
-            scores[number] = self._empty_score(passage)
-            for window in self._windows(passage, starts.get(number), number):
+            request = self.requests[number]
+            scores[number] = self._empty_score(request)
+            for window in self._windows(request, prefixes.get(number), number):
                 if tokens >= scorer.backend.traits.scoring_tokens:
                     self._run(scorer, windows, scores)
                     unfinished = scores.pop(number)
@@ -130,57 +130,59 @@ class Scoring:
         self._run(scorer, windows, scores)
         yield from self._finished(scores)
 
-    def _shared_starts(self) -> dict[int, Start]:
-        """By the passage's number. Only a passage that fits in one window can have one."""
-        if not isinstance(self.passages, list):  # a file of ids
+    def _shared_starts(self) -> dict[int, Prefix]:
+        """By the request's number. Only a request that fits in one window can have one."""
+        if not isinstance(self.requests, list):  # a file of ids
             return {}
         shareable = []
         work = 0
-        for passage in self.passages:
-            length = len(passage.given) + len(passage.scored)
+        for request in self.requests:
+            length = len(request.given) + len(request.scored)
             work += length
             if length > self.window + 1:
-                shareable.append(passage.given[:0])
-            elif passage.continuation is None:
-                shareable.append(passage.ids[:-1])
+                shareable.append(request.given[:0])
+            elif request.continuation is None:
+                shareable.append(request.ids[:-1])
             else:
-                shareable.append(passage.given)
-        starts = shared_starts(backend_for(self.decoder), shareable, 1, WORTH, work)
-        return {number: start for number, start in enumerate(starts) if start}
+                shareable.append(request.given)
+        prefixes = shared_prefixes(backend_for(self.decoder), shareable, 1, WORTH, work)
+        return {number: prefix for number, prefix in enumerate(prefixes) if prefix}
 
-    def _empty_score(self, passage: Passage) -> Score:
-        prompt, continuation = passage.prompt, passage.continuation
+    def _empty_score(self, request: ScoringRequest) -> Score:
+        prompt, continuation = request.prompt, request.continuation
         return Score(
-            prompt_index=passage.prompt_index,
+            prompt_index=request.prompt_index,
             prompt=self.tokenizer.as_text(prompt),
             continuation=None if continuation is None else self.tokenizer.as_text(continuation),
-            tokens=passage.scored.tolist(),
+            tokens=request.scored.tolist(),
             logprobs=[],
-            choice_index=passage.choice_index,
+            choice_index=request.choice_index,
             prompt_ids=None if isinstance(prompt, str) else prompt.tolist(),
             top_logprobs=[] if self.top_logprobs else None,
         )
 
-    def _windows(self, passage: Passage, start: Start | None, number: int) -> Iterator[Window]:
+    def _windows(
+        self, request: ScoringRequest, prefix: Prefix | None, number: int
+    ) -> Iterator[Window]:
         """Each token is scored once, after all that comes before it or `overlap` tokens of that."""
-        ids = passage.ids
-        done = len(passage.given)
+        ids = request.ids
+        done = len(request.given)
         while done < len(ids):
             end = min(len(ids), max(self.window + 1, done + self.window - self.overlap))
-            first = start.length if start else max(0, end - 1 - self.window)
-            yield Window(ids[first:end], end - done, start, number)
+            first = prefix.length if prefix else max(0, end - 1 - self.window)
+            yield Window(ids[first:end], end - done, prefix, number)
             done = end
 
     def _run(self, scorer: Scorer, windows: list[Window], scores: dict[int, Score]) -> None:
         """Add each window's results to its score."""
         results = scorer.run(windows) if windows else []
-        for window, judged in zip(windows, results, strict=True):
+        for window, logprobs in zip(windows, results, strict=True):
             score = scores[window.user]
-            score.logprobs += judged.logprobs.tolist()
-            score.greedy &= bool(judged.greedy.all())
+            score.logprobs += logprobs.logprobs.tolist()
+            score.greedy &= bool(logprobs.greedy.all())
             if score.top_logprobs is not None:
                 score.top_logprobs += as_pairs(
-                    judged.top_ids.tolist(), judged.top_logprobs.tolist()
+                    logprobs.top_ids.tolist(), logprobs.top_logprobs.tolist()
                 )
 
     def _finished(self, scores: dict[int, Score]) -> Iterator[list[Score]]:
@@ -189,6 +191,6 @@ class Scoring:
         for number, score in scores.items():
             if not math.isfinite(sum(score.logprobs)):
                 yield finished
-                raise overflow(self.decoder.model, self.passages[number].name)
+                raise overflow(self.decoder.model, self.requests[number].name)
             finished.append(score)
         yield finished

@@ -144,9 +144,9 @@ def _prompts(job: Job | Scoring, copied: Mapping[int, Any]) -> Iterator[str]:
             own = (_settings(job.own[i]), job.own[i].seed) if i in job.own else None
             yield _digest(prompt, zlib.crc32(ids), own, copied.get(i))
     else:
-        for passage in job.passages:
-            texts = (passage.prompt, passage.continuation, passage.choice_index)
-            yield _digest(texts, zlib.crc32(passage.ids), copied.get(passage.prompt_index))
+        for request in job.requests:
+            texts = (request.prompt, request.continuation, request.choice_index)
+            yield _digest(texts, zlib.crc32(request.ids), copied.get(request.prompt_index))
 
 
 def _checksum(path: str) -> str:

@@ -208,7 +208,7 @@ def test_a_job_follows_a_hook_that_comes_and_goes_while_it_runs(monkeypatch):
     prompts = [[*start, i] for i in range(12)]
     request = Request(1, 4, GREEDY, batch_size=2, logprobs=True)
     job = Job(gpt.decoder, gpt.tokenizer, prompts, request)
-    assert all(job._starts)
+    assert all(job._prefixes)
     for made in job:
         if made.prompt_index in (0, 5, 11):  # the others may have begun before the last change
             expected = own_logprobs(gpt.model, prompts[made.prompt_index] + made.tokens)[-4:]
@@ -353,7 +353,7 @@ def test_every_function_that_a_pass_runs_has_a_digest():
     finally:
         sys.setprofile(None)
     recorded = {name.rpartition(".")[2] for name in plain_code.DIGESTS}
-    assert ran - recorded == {"_plain_products_are_faster"}  # which only chooses between equals
+    assert ran - recorded == {"_matmuls_are_faster"}  # which only chooses between equals
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from model import GPT, Batch, GPTConfig, Sampling
-from nanogpt_inference.backends.interface import cache_form
+from nanogpt_inference.backends.interface import cache_spec
 from nanogpt_inference.backends.operands import Sharing
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.kernels.gpu import decode_attention as attention
@@ -59,7 +59,7 @@ for rows, dtype, gelu in cases:
     if dtype == torch.int8:
         use_int8(model)
     batch = Batch(rows, 8, torch.device("cpu"))
-    cache = list(cache_form(model, dtype == torch.int8).zeros(rows, 8, torch.device("cpu")))
+    cache = list(cache_spec(model, dtype == torch.int8).zeros(rows, 8, torch.device("cpu")))
     logits = forward.decode(model, batch.last, batch.pos, cache)
     if rows == 1:
         sampler.sample(logits, Sampling(1, 200, 0.9), batch)

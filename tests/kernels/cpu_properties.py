@@ -73,7 +73,7 @@ def check_a_model(seed):
 
 
 @torch.no_grad()
-def check_an_int8_product(seed):
+def check_an_int8_matmul(seed):
     """Each input may move by half a step, and no sum may overflow."""
     torch.manual_seed(seed)
     K = [1, 15, 17, 33, 64, 9001][seed % 6]
@@ -125,6 +125,6 @@ def check_the_sampler(seed):
 if __name__ == "__main__":
     for seed in SEEDS:
         check_a_model(seed)
-        check_an_int8_product(seed)
+        check_an_int8_matmul(seed)
         check_the_sampler(seed)
     print("finished")

@@ -83,7 +83,7 @@ def test_cache_keys_do_not_depend_on_which_kernel_came_first():
         from nanogpt_inference.kernels.gpu import gemv as held
         from nanogpt_inference.kernels.gpu import launch
         from nanogpt_inference.kernels.gpu import sampler
-        kernels = [sampler._sample_rows, sampler._maxima, attention._attend, held._thin]
+        kernels = [sampler._sample_rows, sampler._maxima, attention._attend, held._skinny_gemm]
         for kernel in kernels[::{step}]:
             launch.hash_helpers_first(kernel)
         print([kernel.cache_key for kernel in kernels])

@@ -35,7 +35,7 @@ def test_every_row_of_the_tile_table(C, rows):
         layer.weight.data = torch.randint_like(layer.weight, -127, 128, dtype=torch.int8)
         layer.scales = torch.rand(len(layer.weight), device=DEVICE) / 1000
         x = torch.randn(rows, K, device=DEVICE).half()
-        parts = products.product(x, layer, tile, layer, split=True)
+        parts = products.matmul(x, layer, tile, layer, split=True)
         assert_close(parts.float().sum(0), x.float() @ (layer.weight * layer.scales[:, None]).T)
 
 

@@ -124,7 +124,7 @@ def test_matmul(dtype, M, N, K, bias, gelu):
 )
 def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps, bias, gelu):
     tile = fused.tiles.Tile(
-        "thin", BM, BN, 32 * warps, warps, overlap=fused.tiles.Overlap(True, 0.001, 0.002)
+        "skinny_gemm", BM, BN, 32 * warps, warps, overlap=fused.tiles.Overlap(True, 0.001, 0.002)
     )
     layer, norm = randomised(Linear(K, 37, bias), dtype), randomised(LayerNorm(K, bias, 0.1), dtype)
     x = torch.randn(M, K, device=DEVICE) * torch.arange(1, M + 1, device=DEVICE)[:, None] + 2
@@ -280,13 +280,13 @@ def test_the_kernels_compile(architecture):
     kernels = run_script("compile_offline.py", architecture).split()
     assert set(kernels) == {
         "_embed",
-        "_matvec",
-        "_thin",
+        "_gemv",
+        "_skinny_gemm",
         "_matmul",
         "_add_norm",
         "_attend",
         "_attend_packed",
-        "_attend_starts",
+        "_attend_prefixes",
         "_maxima",
         "_sample",
         "_sample_rows",

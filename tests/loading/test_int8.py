@@ -97,7 +97,7 @@ def test_a_job_with_shared_starts_a_penalty_and_a_slide(name, monkeypatch):
     request = replace(request, repetition_penalty=1.2, stop_at_eot=False)
     decoder = Decoder(model, engine(name, model))
     job = Job(decoder, NUMBERS, prompts, request)
-    assert job._starts[0] is job._starts[1] is not None
+    assert job._prefixes[0] is job._prefixes[1] is not None
     for made in job:
         window = list(prompts[made.prompt_index])
         for token, logprob in zip(made.tokens, made.logprobs, strict=True):
@@ -105,7 +105,7 @@ def test_a_job_with_shared_starts_a_penalty_and_a_slide(name, monkeypatch):
             expected = plain_logits(model, window)[-1].log_softmax(0)[token].item()
             assert logprob == pytest.approx(expected, abs=0.15)
             window.append(token)
-    caches = (decoder.table.cache, decoder.table.starts.cache)
+    caches = (decoder.table.cache, decoder.table.prefixes.cache)
     assert {cache.dtype for cache in caches} == {torch.int8 if name == "fused" else torch.float32}
 
     for score, ids in zip(Scoring(decoder, NUMBERS, prompts), prompts, strict=True):

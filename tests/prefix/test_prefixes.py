@@ -1,4 +1,4 @@
-"""Shared starts: they are found, run once, and change no sample and no score."""
+"""Shared prefixes: they are found, run once, and change no sample and no score."""
 
 import random
 import tracemalloc
@@ -34,7 +34,7 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, encoding, tokenizer
-from nanogpt_inference.prefix.finding import Worth, distinct, find_starts
+from nanogpt_inference.prefix.finding import Worth, distinct, find_prefixes
 from nanogpt_inference.scoring import scoring
 from nanogpt_inference.scoring.scoring import Scoring
 
@@ -44,7 +44,7 @@ FAST = "fused" if CUDA else "fused_cpu"
 
 @pytest.fixture
 def share_everything(monkeypatch):
-    """Even two tokens make a start, so that small texts can have trees of them."""
+    """Even two tokens make a prefix, so that small texts can have trees of them."""
     monkeypatch.setattr(plan, "WORTH", Worth(2, 0))
     monkeypatch.setattr(scoring, "WORTH", Worth(2, 0))
     monkeypatch.setattr(plan, "LEAST_SHARE", 0)
@@ -68,21 +68,21 @@ def test_a_start_is_common_to_its_users_and_none_that_pays_is_missed(seed):
     pick = random.Random(seed)
     texts = [array("i", prompt) for prompt in tree(pick, 300 if seed == 0 else 30, 40, vocab=3)]
     copies, least = pick.randint(1, 2), pick.randint(1, 6)
-    starts = find_starts(texts, copies, Worth(least, 0))
-    for start in distinct(starts):
-        common = start.text[: start.length + 1]
-        assert start.users == [i for i, text in enumerate(texts) if text[: len(common)] == common]
-        assert start.length - start.inherited >= least and len(start.users) * copies > 1
-    for i, (text, start) in enumerate(zip(texts, starts, strict=True)):
-        assert start is None or i in start.users
-        more = (start.length if start else 0) + least + 1
+    prefixes = find_prefixes(texts, copies, Worth(least, 0))
+    for prefix in distinct(prefixes):
+        common = prefix.text[: prefix.length + 1]
+        assert prefix.users == [i for i, text in enumerate(texts) if text[: len(common)] == common]
+        assert prefix.length - prefix.inherited >= least and len(prefix.users) * copies > 1
+    for i, (text, prefix) in enumerate(zip(texts, prefixes, strict=True)):
+        assert prefix is None or i in prefix.users
+        more = (prefix.length if prefix else 0) + least + 1
         assert len(text) < more or sum(other[:more] == text[:more] for other in texts) * copies == 1
 
 
-def few_starts(job, count):
-    """Leave it room for so few starts that they must give way, and rows must wait."""
-    depth = plan.depth_of(distinct(job._starts))
-    job._plan = job._plan._replace(room=job._plan.room._replace(starts=max(depth, count)))
+def few_prefixes(job, count):
+    """Leave it room for so few prefixes that they must give way, and rows must wait."""
+    depth = plan.depth_of(distinct(job._prefixes))
+    job._plan = job._plan._replace(room=job._plan.room._replace(prefixes=max(depth, count)))
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -111,9 +111,9 @@ def test_random_trees_against_each_prompt_alone(name, seed, share_everything, mo
     job = Job(
         decoder(name, model), NUMBERS, spelled(prompts), replace(request, max_new_tokens=1), own
     )
-    assert any(job._starts)
+    assert any(job._prefixes)
     if seed % 2:
-        few_starts(job, 2)
+        few_prefixes(job, 2)
     assert_as_alone(job, name)
 
 
@@ -165,9 +165,9 @@ def extended(monkeypatch):
     return counts
 
 
-def interleaved(starts, each, length=200):
-    heads = [[i, *head] for i, head in enumerate(random_prompts([length - 1] * starts))]
-    return [[*heads[i % starts], i // starts, 1, 2] for i in range(starts * each)]
+def interleaved(prefixes, each, length=200):
+    heads = [[i, *head] for i, head in enumerate(random_prompts([length - 1] * prefixes))]
+    return [[*heads[i % prefixes], i // prefixes, 1, 2] for i in range(prefixes * each)]
 
 
 def test_each_start_is_prefilled_once_unless_it_had_to_make_room(extended):
@@ -181,7 +181,7 @@ def test_each_start_is_prefilled_once_unless_it_had_to_make_room(extended):
     extended.clear()
     d.release()
     job = Job(d, NUMBERS, prompts, request)
-    few_starts(job, 2)
+    few_prefixes(job, 2)
     assert list(job) == expected
     assert extended.count(199) == 16  # the fewest possible: every other prompt after the first two
 
@@ -190,7 +190,7 @@ def test_a_start_that_is_short_or_rare_is_not_shared():
     d = decoder(FAST, tiny_model(block_size=256, n_layer=1))
     rare = random_prompts([200] * 200)
     for prompts in (interleaved(3, 60, length=20), rare + rare[:1]):
-        assert not any(Job(d, NUMBERS, spelled(prompts), Request(1, 2))._starts)
+        assert not any(Job(d, NUMBERS, spelled(prompts), Request(1, 2))._prefixes)
 
 
 def test_memory_is_flat_in_the_number_of_prompts_and_starts():
@@ -198,8 +198,8 @@ def test_memory_is_flat_in_the_number_of_prompts_and_starts():
     for count in (100, 400):
         prompts = spelled(random_prompts([100] * count))
         job = Job(d, NUMBERS, prompts, Request(8, 2, GREEDY, batch_size=16))
-        tracemalloc.start()
-        assert sum(1 for _ in job) == 8 * count and all(job._starts)
+        tracemalloc.prefix()
+        assert sum(1 for _ in job) == 8 * count and all(job._prefixes)
         sizes.append((tracemalloc.get_traced_memory()[1], d.table.room))
         tracemalloc.stop()
     assert sizes[1][1] == sizes[0][1] and sizes[1][0] < sizes[0][0] + 300 * 1000
@@ -225,7 +225,9 @@ def test_random_trees_of_scores_against_transformers(name, seed, share_everythin
     pick = random.Random(seed)
     monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([50, 16384]))
     if seed % 4 == 3:
-        monkeypatch.setattr(memory, "free_memory", lambda device: 0)  # so that starts must give way
+        monkeypatch.setattr(
+            memory, "free_memory", lambda device: 0
+        )  # so that prefixes must give way
     sizes = {"block_size": 20, "n_embd": 8} if small else {"block_size": 160}
     theirs = as_transformers(tiny_model(device="cpu", **sizes))
     prompts = tree(pick, 5 if small else 25, sizes["block_size"] - 4) * 2
@@ -306,7 +308,7 @@ def test_real_weights_with_starts_that_end_inside_a_token():
     prompts = [pick.choice(heads) + text[i * 7 :][: pick.choice([0, 3, 200])] for i in range(40)]
     request = Request(3, 24, Sampling(0.9, 200, 0.95), "\n\n", batch_size=50, seed=3)
     job = Job(decoder("fused", model), gpt2, prompts, request)
-    assert len(distinct(job._starts)) > 3
+    assert len(distinct(job._prefixes)) > 3
     assert_as_alone(job, "fused")
 
 
@@ -320,7 +322,7 @@ def test_real_weights_in_half_precision_give_the_references_logprobs(batch_size,
     d = decoder("fused", model)
     job = Job(d, gpt2, prompts, request)
     samples = list(job)
-    assert all(job._starts) and samples == list(job)
+    assert all(job._prefixes) and samples == list(job)
     scores = list(Scoring(d, gpt2, prompts, [text[:30]] * len(prompts)))
     for made in (samples[0], samples[-1], scores[1], scores[-1]):
         ids = gpt2.encode(made.prompt) + made.tokens

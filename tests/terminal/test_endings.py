@@ -160,7 +160,7 @@ def test_two_ranks_share_starts_and_go_on_from_half_a_file(cli, out_dir, tmp_pat
     gpt = load(out_dir, device="cpu", dtype="float32")
     job = gpt._job(prompts, dict(options))
     job.plan()
-    assert all(job._starts)
+    assert all(job._prefixes)
     alone = [made.tokens for prompt in prompts for made in gpt.generate(prompt, **options)]
     assert [row["tokens"] for row in records(rows.read_text())] == alone
 

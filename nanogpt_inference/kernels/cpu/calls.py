@@ -48,7 +48,7 @@ class Cache(Structure):
 
 
 class Tokens(Structure):
-    _fields_ = _fields(c_int64, "n") + _fields(c_void_p, "ids pos row slot shared start")
+    _fields_ = _fields(c_int64, "n") + _fields(c_void_p, "ids pos row slot prefix_len prefix")
 
 
 class Rows(Structure):
@@ -177,7 +177,7 @@ class Forward:
         weights: Weights,
         tokens: dict[str, Tensor],
         cache: Sequence[Tensor] | None,
-        starts: Sequence[Tensor] | None = None,
+        prefixes: Sequence[Tensor] | None = None,
         wanted: Tensor | None = None,
         with_head: bool = True,
     ) -> None:
@@ -191,12 +191,12 @@ class Forward:
         self.takes_long = n * 12 * model.layers * model.wte.inputs**2 > LONG_CALL
         self.states = _empty(count, model.wte.inputs)
         self.logits = _empty(count, model.head.outputs) if with_head else None
-        self.tensors = (tokens, cache, starts, wanted)  # so that their memory stays
+        self.tensors = (tokens, cache, prefixes, wanted)  # so that their memory stays
         self.arguments = (
             byref(model),
             byref(Tokens(n, **{name: _ints(field) for name, field in tokens.items()})),
             byref(_cache(cache, model)),
-            byref(_cache(starts, model)),
+            byref(_cache(prefixes, model)),
             _ints(wanted),
             c_int64(count),
             _floats(self.states),

@@ -1,10 +1,10 @@
 // GPT-2's forward pass and its sampler, for a CPU. cpu_calls.py calls them.
 //
-// A decode step on a CPU is limited by reading the weights. So the products read float16 or int8
+// A decode step on a CPU is limited by reading the weights. So the matmuls read float16 or int8
 // where torch stores it, widen it in registers, and ask for the next rows while they work. The
 // order of a sum does not depend on the threads, so results repeat exactly.
 //
-//     1. Vectors     2. Threads     3. Products     4. Attention     5. The model     6. Sampling
+//     1. Vectors     2. Threads     3. Matmuls     4. Attention     5. The model     6. Sampling
 
 #include <math.h>
 #include <sched.h>
@@ -34,12 +34,12 @@ INLINE Int divide_up(Int a, Int b) { return (a + b - 1) / b; }
 // ---- 1. Vectors ----
 //
 // The compiler maps arithmetic on these types to the CPU's instructions. Only their width, the
-// widening of weights and the products of integers differ between CPUs.
+// widening of weights and the matmuls of integers differ between CPUs.
 
 #if defined(__AVX512BW__)
 #include <immintrin.h>
 #define LANES 16
-#define TILE_TOKENS 6  // a tile of a product fills 32 registers
+#define TILE_TOKENS 6  // a tile of a matmul fills 32 registers
 #elif defined(__AVX2__) && defined(__F16C__)
 #include <immintrin.h>
 #define LANES 8
@@ -124,7 +124,7 @@ INLINE Shorts load_int8(const int8_t *from) {
 #endif
 }
 
-// Multiply a by b, and add two of the products to each of the sums.
+// Multiply a by b, and add two of the matmuls to each of the sums.
 INLINE Bits add_products(Bits sums, Shorts a, Shorts b) {
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
     return (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
@@ -269,7 +269,7 @@ static Int next_task(Worker *worker, Int count) {
 
 #define FOR_EACH_TASK(task, worker, count) for (Int task; (task = next_task(worker, count)) >= 0;)
 
-// ---- 3. Products ----
+// ---- 3. Matmuls ----
 //
 // Float weights multiply float32 inputs. For int8 weights, the inputs are rounded to 16-bit
 // integers, because a CPU multiplies twice as many of those at once. Both kinds go through the
@@ -284,7 +284,7 @@ typedef struct {
     Int bytes;  // of a weight: 4 is float32, 2 is float16 and 1 is int8
 } Linear;
 
-typedef enum { STORE, ADD, EXACT_GELU, TANH_GELU } Ending;  // what happens to a product's result
+typedef enum { STORE, ADD, EXACT_GELU, TANH_GELU } Ending;  // what happens to a matmul's result
 
 // For weights of `bytes` bytes: the size of an input, and how many inputs a vector holds.
 INLINE Int input_bytes(int bytes) { return bytes == 1 ? 2 : 4; }
@@ -335,7 +335,7 @@ static float round_inputs(const float *x, Int K, int16_t *rounded) {
     }
     float scale = 1e-30f;                         // for inputs that are all zero
     scale = MAX(scale, largest(top) / 32767);     // each input must fit in 16 bits
-    scale = MAX(scale, sum(total) * 127 / 2e9f);  // a sum of products must fit in 32
+    scale = MAX(scale, sum(total) * 127 / 2e9f);  // a sum of matmuls must fit in 32
     for (Int k = 0; k < K; k++) {
         float whole = x[k] * (1 / scale) + ROUNDER;
         int32_t bits;
@@ -419,7 +419,7 @@ static void any_tile(const Linear *layer, Int first, const void *x, int tokens, 
 }
 
 // The outputs from `first` up to `end`, for `n` tokens. Only rounded inputs have `x_scales`.
-static void product_block(const Linear *layer, Int first, Int end, const void *x,
+static void matmul_block(const Linear *layer, Int first, Int end, const void *x,
                           const float *x_scales, Int n, float *y, Ending ending) {
     Int K = layer->inputs, N = layer->outputs;
     Int weight_bytes = layer->bytes;
@@ -466,7 +466,7 @@ static void product_block(const Linear *layer, Int first, Int end, const void *x
 }
 
 // y (n, outputs) from x (n, inputs). A task's tokens stay in the L2 cache while weights stream by.
-static void product(Worker *worker, const Linear *layer, const float *x, Int n, float *y,
+static void matmul(Worker *worker, const Linear *layer, const float *x, Int n, float *y,
                     Ending ending) {
     const Int l2_floats = 65536;
     Int K = layer->inputs, N = layer->outputs;
@@ -495,13 +495,13 @@ static void product(Worker *worker, const Linear *layer, const float *x, Int n, 
         }
         const void *inputs = int8 ? (const void *)rounded : x + token * K;
         const float *x_scales = int8 ? scales : NULL;
-        product_block(layer, first, end, inputs, x_scales, count, y + token * N, ending);
+        matmul_block(layer, first, end, inputs, x_scales, count, y + token * N, ending);
     }
 }
 
 // ---- 4. Attention ----
 //
-// A token's keys may lie in two places: in a start that it shares with others, and in its own row.
+// A token's keys may lie in two places: in a prefix that it shares with others, and in its own row.
 // So attention runs in parts, and each part is added to a running softmax.
 
 enum { SPAN = 64 };  // keys whose scores are held at once
@@ -658,31 +658,31 @@ typedef struct {
     const Int *ids, *pos;
     const Int *row;     // NULL: token i is row i's
     const Int *slot;    // NULL: the one after the row's other own tokens
-    const Int *shared;  // NULL: 0
-    const Int *start;
+    const Int *prefix_len;  // NULL: 0
+    const Int *prefix;
 } Tokens;
 
 typedef struct {
-    Int id, pos, row, slot, shared, start;
+    Int id, pos, row, slot, prefix_len, prefix;
 } Token;
 
 static Token token_at(const Tokens *tokens, Int i) {
     Token token = {.id = tokens->ids[i], .pos = tokens->pos[i]};
     token.row = tokens->row ? tokens->row[i] : i;
-    token.shared = tokens->shared ? MIN(tokens->shared[i], token.pos) : 0;  // a parked row has none
-    token.start = token.shared ? tokens->start[i] : -1;
-    token.slot = tokens->slot ? tokens->slot[i] : token.pos - token.shared;
+    token.prefix_len = tokens->prefix_len ? MIN(tokens->prefix_len[i], token.pos) : 0;  // a parked row has none
+    token.prefix = token.prefix_len ? tokens->prefix[i] : -1;
+    token.slot = tokens->slot ? tokens->slot[i] : token.pos - token.prefix_len;
     return token;
 }
 
 // One pass of some of the tokens through the model, with the memory for its activations.
 typedef struct {
     const Model *model;
-    const Cache *cache, *starts;
+    const Cache *cache, *prefixes;
     Int n, n_wanted;
     Token *tokens;
     Int *every;     // the tokens' numbers: 0, 1, 2 and so on
-    Int *by_start;  // the same, sorted by start
+    Int *by_prefix;  // the same, sorted by prefix
     Int *wanted;    // the numbers of those whose output is wanted
     float *output;  // (n_wanted, C)
     float *x, *y, *qkv, *wide;  // (n, C), (n, C), (n, 3C) and (n, the MLP's width)
@@ -747,18 +747,18 @@ static void attention(Worker *worker, const Pass *pass, Int layer, const Int *qu
         Int count = MIN(LANES, n - first);
         Query queries[LANES];
         const float *keys[LANES];
-        const Int *places = (n == pass->n ? pass->by_start : pass->every) + first;  // in `queried`
-        for (Int i = 0; i < count; i++) {  // first the starts
+        const Int *places = (n == pass->n ? pass->by_prefix : pass->every) + first;  // in `queried`
+        for (Int i = 0; i < count; i++) {  // first the prefixes
             Int token = queried[places[i]];
-            Int shared = tokens[token].shared;
+            Int prefix_len = tokens[token].prefix_len;
             float *y = memset(pass->y + places[i] * C + head * D, 0, D * sizeof(float));
-            queries[i] = (Query){pass->qkv + token * 3 * C + head * D, y, -1e30f, 0, shared};
-            keys[i] = shared ? key_at(pass->starts, layer, tokens[token].start, head, 0, D) : NULL;
+            queries[i] = (Query){pass->qkv + token * 3 * C + head * D, y, -1e30f, 0, prefix_len};
+            keys[i] = prefix_len ? key_at(pass->prefixes, layer, tokens[token].prefix, head, 0, D) : NULL;
         }
-        attend_part(queries, count, keys, pass->starts->to_values, D);
+        attend_part(queries, count, keys, pass->prefixes->to_values, D);
         for (Int i = 0; i < count; i++) {  // then the texts' own tokens
             Int token = queried[places[i]];
-            Int earlier = tokens[token].pos - tokens[token].shared;
+            Int earlier = tokens[token].pos - tokens[token].prefix_len;
             queries[i].count = earlier + 1;
             keys[i] = own_key(pass, layer, token, head, D) - earlier * D;
         }
@@ -780,7 +780,7 @@ static void run_blocks(Worker *worker, const Pass *pass) {
     for (Int layer = 0; layer < model->layers; layer++) {
         const Block *block = &model->blocks[layer];
         FOR_EACH_TOKEN(i, worker, n) normalise(&block->ln_1, x + i * C, C, y + i * C);
-        product(worker, &block->qkv, y, n, pass->qkv, STORE);
+        matmul(worker, &block->qkv, y, n, pass->qkv, STORE);
         if (layer == model->layers - 1) {  // from here on, nobody reads the other tokens
             queried = pass->wanted;
             n = pass->n_wanted;
@@ -791,11 +791,11 @@ static void run_blocks(Worker *worker, const Pass *pass) {
         }
         attention(worker, pass, layer, queried, n);
         if (n == 0) return;
-        product(worker, &block->projection, y, n, x, ADD);
+        matmul(worker, &block->projection, y, n, x, ADD);
         FOR_EACH_TOKEN(i, worker, n) normalise(&block->ln_2, x + i * C, C, y + i * C);
         Ending activation = model->tanh_gelu ? TANH_GELU : EXACT_GELU;
-        product(worker, &block->mlp_in, y, n, pass->wide, activation);
-        product(worker, &block->mlp_out, pass->wide, n, x, ADD);
+        matmul(worker, &block->mlp_in, y, n, pass->wide, activation);
+        matmul(worker, &block->mlp_out, pass->wide, n, x, ADD);
     }
     FOR_EACH_TOKEN(i, worker, n) normalise(&model->ln_f, x + i * C, C, x + i * C);
 }
@@ -811,7 +811,7 @@ typedef struct {
 static void run_head(Worker *worker, void *argument) {
     const Head *head = argument;
     if (!head->logits || head->n == 0) return;
-    product(worker, &head->model->head, head->x, head->n, head->logits, STORE);
+    matmul(worker, &head->model->head, head->x, head->n, head->logits, STORE);
 }
 
 typedef struct {
@@ -829,21 +829,21 @@ static void run_pass(Worker *worker, void *argument) {
 static bool in_range(const Pass *pass, Int i) {
     Token token = pass->tokens[i];
     const Cache *cache = pass->cache;
-    Int earlier = token.pos - token.shared;  // of its text's own tokens
+    Int earlier = token.pos - token.prefix_len;  // of its text's own tokens
     if (token.id < 0 || token.id >= pass->model->wte.outputs) return false;
     if (token.pos < 0 || token.pos >= pass->model->wpe.outputs) return false;
-    if (token.shared < 0 || token.shared > pass->starts->slots) return false;
-    if (token.shared && (token.start < 0 || token.start >= pass->starts->rows)) return false;
+    if (token.prefix_len < 0 || token.prefix_len > pass->prefixes->slots) return false;
+    if (token.prefix_len && (token.prefix < 0 || token.prefix >= pass->prefixes->rows)) return false;
     if (!cache->layers) return earlier <= i;
     if (token.row < 0 || token.row >= cache->rows) return false;
     return earlier <= token.slot && token.slot < cache->slots;
 }
 
 // One step of an insertion sort, which keeps the tokens of a text together.
-static void insert_by_start(Pass *pass, Int token) {
-    Int *sorted = pass->by_start;
+static void insert_by_prefix(Pass *pass, Int token) {
+    Int *sorted = pass->by_prefix;
     Int place = token;
-    while (place > 0 && pass->tokens[sorted[place - 1]].start > pass->tokens[token].start) {
+    while (place > 0 && pass->tokens[sorted[place - 1]].prefix > pass->tokens[token].prefix) {
         sorted[place] = sorted[place - 1];
         place--;
     }
@@ -863,15 +863,15 @@ static bool allocate(Pass *pass) {
     pass->qkv = pass->y + n * C;
     pass->wide = pass->qkv + 3 * n * C;
     pass->every = (Int *)(pass->x + floats);
-    pass->by_start = pass->every + n;
-    pass->wanted = pass->by_start + n;
+    pass->by_prefix = pass->every + n;
+    pass->wanted = pass->by_prefix + n;
     pass->tokens = (Token *)(pass->wanted + n);
     return true;
 }
 
 // Run the tokens, and put the head's input for some of them in `output`. Those are numbered in
 // `wanted`, in rising order, or are all if it is NULL. If `logits` is given, the head runs too.
-int forward(const Model *model, const Tokens *tokens, const Cache *cache, const Cache *starts,
+int forward(const Model *model, const Tokens *tokens, const Cache *cache, const Cache *prefixes,
             const Int *wanted, Int n_wanted, float *output, float *logits, Threads *threads) {
     Int found = 0;  // of the wanted tokens
     for (Int first = 0, end; first < tokens->n; first = end) {
@@ -879,7 +879,7 @@ int forward(const Model *model, const Tokens *tokens, const Cache *cache, const 
         end = MIN(first + TOKENS_IN_A_PASS, tokens->n);
         while (end < tokens->n && token_at(tokens, end).row == token_at(tokens, end - 1).row) end++;
 
-        Pass pass = {.model = model, .cache = cache, .starts = starts, .n = end - first};
+        Pass pass = {.model = model, .cache = cache, .prefixes = prefixes, .n = end - first};
         pass.output = output + found * model->wte.inputs;
         if (!allocate(&pass)) return OUT_OF_MEMORY;
         bool fine = true;
@@ -887,7 +887,7 @@ int forward(const Model *model, const Tokens *tokens, const Cache *cache, const 
             pass.every[i] = i;
             pass.tokens[i] = token_at(tokens, first + i);
             fine &= in_range(&pass, i);
-            insert_by_start(&pass, i);
+            insert_by_prefix(&pass, i);
             if (found < n_wanted && (!wanted || wanted[found] == first + i)) {
                 pass.wanted[pass.n_wanted++] = i;
                 found++;

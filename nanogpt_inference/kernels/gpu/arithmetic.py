@@ -71,7 +71,7 @@ def normalise(
 
 @triton.jit
 def activate(y: Value, n: Value, GELU: constexpr, VALID: constexpr) -> Value:
-    """The end of every product: GELU for the MLP, or -inf for the padding of the vocabulary."""
+    """The end of every matmul: GELU for the MLP, or -inf for the padding of the vocabulary."""
     if GELU == "tanh":  # (1 + tanh(z)) / 2 is 1 / (1 + exp(-2z))
         y /= 1 + tl.exp2(y * (-1.5957691216057308 * LOG2_E) * (1 + 0.044715 * y * y))
     if GELU == "exact":

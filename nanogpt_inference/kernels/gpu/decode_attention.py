@@ -14,7 +14,7 @@ from nanogpt_inference.kernels.gpu.arithmetic import LOG2_E, sum_of_warps
 from nanogpt_inference.kernels.gpu.kv_cache import fetch, store, unpack
 from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch, wait
 from nanogpt_inference.kernels.gpu.packed_attention import attend_packed as attend_packed
-from nanogpt_inference.kernels.gpu.prefix_attention import attend_starts
+from nanogpt_inference.kernels.gpu.prefix_attention import attend_prefixes
 
 
 @triton.jit
@@ -100,9 +100,9 @@ def _attend(
     Y: Value,
     PARTIAL: Value,
     ARRIVED: Value,
-    SHARED: Value,
-    MEANS: Value,
-    LOGS: Value,
+    PREFIX_LEN: Value,
+    PREFIX_OUTPUT: Value,
+    PREFIX_LSE: Value,
     head_stride: Value,
     NEXT: Value,
     before: Value,
@@ -125,8 +125,8 @@ def _attend(
     Each lane keeps a running softmax of its own, so the loop needs no barrier; lanes merge at the
     end. Up to SPLITS programs share a long context, and the last to finish merges their parts.
 
-    After a shared start, POS counts from that start's end, and the first PARTS lanes begin with
-    what start_attention.py found.
+    After a shared prefix, POS counts from that prefix's end, and the first PARTS lanes begin with
+    what prefix_attention.py found.
     """
     head = tl.program_id(0)  # counts on through the rows
     if ORDER is not None:
@@ -155,13 +155,13 @@ def _attend(
     store(KEYS + pos * SLOT, VALUES + pos * SLOT, new_k, new_v, s < 0, D, SLOT)
     nothing = tl.zeros((LANES, 1), tl.float32)
     top, total, values = nothing - 1e30, nothing, tl.zeros_like(q)
-    if SHARED is not None:
+    if PREFIX_LEN is not None:
         lane = tl.arange(0, LANES)[:, None]
-        has_start = tl.load(SHARED + head // H) > 0
-        begun = lane < tl.where(has_start, tl.where(split == 0, PARTS, 0), 0)
-        top = tl.load(LOGS + head * PARTS + lane, begun, -1e30)
+        has_prefix = tl.load(PREFIX_LEN + head // H) > 0
+        begun = lane < tl.where(has_prefix, tl.where(split == 0, PARTS, 0), 0)
+        top = tl.load(PREFIX_LSE + head * PARTS + lane, begun, -1e30)
         total = begun.to(tl.float32)
-        values = tl.load(MEANS + (head * PARTS + lane) * D + d, begun & (d < D), 0.0)
+        values = tl.load(PREFIX_OUTPUT + (head * PARTS + lane) * D + d, begun & (d < D), 0.0)
     top, total, values = _round(q, ks, vs, s, pos, top, total, values, D, R)
     for on in range(SPLITS * ROUND, pos + 1 - split * ROUND, SPLITS * ROUND):
         fetched = ahead
@@ -192,10 +192,10 @@ def _attend(
             tl.store(ARRIVED + head, 0)  # for the next layer
             i = tl.arange(0, SPLITS)[:, None]
             ys = tl.load(PARTIAL + i * 2 * BD + d[None, :], i < busy, 0.0, cache_modifier=".cg")
-            logs = tl.load(
+            lse = tl.load(
                 PARTIAL + i * 2 * BD + BD + d[None, :], i < busy, -1e30, cache_modifier=".cg"
             )
-            share = tl.exp2(logs - tl.max(logs, 0, keep_dims=True))
+            share = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
             y = tl.sum(ys * share, 0) / tl.sum(share, 0)
     tl.store(Y + head * D + d, y, d < D)
 
@@ -220,7 +220,7 @@ def attend(
     lanes = warps * 256 // max(BD, 64)  # eight values a thread
     y = qkv.new_empty(B, H * D)
     partial = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
-    from_starts = attend_starts(qkv, sharing, layer, lanes, order) if sharing else None
+    from_prefixes = attend_prefixes(qkv, sharing, layer, lanes, order) if sharing else None
     # A single warp is slow on a long row. If that began last, the rest of the chip would idle.
     longest_first = warps == 1 and S > tiles.SHORT
     launch(
@@ -234,7 +234,7 @@ def attend(
         y,
         partial,
         arrived,
-        *(from_starts or (None, None, None)),
+        *(from_prefixes or (None, None, None)),
         cache.stride(2),
         *overlap_arguments(overlap, then, qkv),
         H=H,
@@ -245,7 +245,7 @@ def attend(
         R=R,
         WARPS=warps,
         SPLITS=splits,
-        PARTS=from_starts.logs.size(2) if from_starts else 0,
+        PARTS=from_prefixes.lse.size(2) if from_prefixes else 0,
         num_warps=warps,
     )
     return y

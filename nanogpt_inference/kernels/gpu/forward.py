@@ -4,7 +4,7 @@ A captured torch step is about 150 small kernels, and each spends longer startin
 working. Three things remove that:
 
 * Fusion. Biases, GELU, norms, residuals and the cache write ride along with a neighbour.
-* Dependent launch (Hopper and later). A kernel starts while the one before it still runs, fetches
+* Dependent launch (Hopper and later). A kernel prefixes while the one before it still runs, fetches
   what cannot change (weights, past keys and values), and only then waits for its input.
 * Prefetching (Hopper too). Memory idles between kernels, so some kernels ask the L2 cache for the
   weights of a later one.
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from nanogpt_inference.backends.operands import Sharing
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.decode_attention import attend
-from nanogpt_inference.kernels.gpu.matmul import product
+from nanogpt_inference.kernels.gpu.matmul import matmul
 from nanogpt_inference.kernels.gpu.packed_attention import attend_packed
 from nanogpt_inference.kernels.gpu.residual import add_norm, embed
 from nanogpt_inference.model import GPT, Block, Cache, device_of, dtype_of
@@ -43,16 +43,16 @@ def decode(
     for i, (block, following) in enumerate(_layers(model)):
         attn, mlp = block.attn, block.mlp
         if plan.folded:
-            qkv = product(x, attn.c_attn, plan.qkv, attn.c_proj, norm=block.ln_1)
+            qkv = matmul(x, attn.c_attn, plan.qkv, attn.c_proj, norm=block.ln_1)
             y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i, order)
-            product(y, attn.c_proj, plan.projection, mlp.c_fc, add_to=x)
-            y = product(x, mlp.c_fc, plan.mlp_in, mlp.c_proj, norm=block.ln_2, gelu=c.gelu)
-            product(y, mlp.c_proj, plan.mlp_out, following, add_to=x)
+            matmul(y, attn.c_proj, plan.projection, mlp.c_fc, add_to=x)
+            y = matmul(x, mlp.c_fc, plan.mlp_in, mlp.c_proj, norm=block.ln_2, gelu=c.gelu)
+            matmul(y, mlp.c_proj, plan.mlp_out, following, add_to=x)
         else:
             qkv = _before_attention(x, parts, bias, block, plan)
             y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i, order)
             parts, bias = _after_attention(x, y, block, following, plan), mlp.c_proj.bias
-    return product(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
+    return matmul(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
 
 
 def _form_and_plan(model: GPT, rows: int) -> tuple[GPT, tiles.Plan]:
@@ -75,7 +75,7 @@ def _before_attention(
 ) -> Tensor:
     """Add the last block's parts and bias to x, and return this block's QKV."""
     y = add_norm(x, parts, bias, block.ln_1, plan.ln_1, block.attn.c_attn)
-    return product(y, block.attn.c_attn, plan.qkv, block.attn.c_proj)
+    return matmul(y, block.attn.c_attn, plan.qkv, block.attn.c_proj)
 
 
 def _after_attention(
@@ -83,10 +83,10 @@ def _after_attention(
 ) -> Tensor:
     """Add attention's output `y` to x, and return the parts of the MLP's."""
     attn, mlp = block.attn, block.mlp
-    parts = product(y, attn.c_proj, plan.projection, mlp.c_fc, split=True)
+    parts = matmul(y, attn.c_proj, plan.projection, mlp.c_fc, split=True)
     y = add_norm(x, parts, attn.c_proj.bias, block.ln_2, plan.ln_2, mlp.c_fc)
-    y = product(y, mlp.c_fc, plan.mlp_in, mlp.c_proj, gelu=mlp.config.gelu)
-    return product(y, mlp.c_proj, plan.mlp_out, following, split=True)
+    y = matmul(y, mlp.c_fc, plan.mlp_in, mlp.c_proj, gelu=mlp.config.gelu)
+    return matmul(y, mlp.c_proj, plan.mlp_out, following, split=True)
 
 
 def _layers(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
@@ -128,7 +128,7 @@ def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor
     every, T = torch.arange(idx.numel(), device=idx.device), idx.size(1)
     y = packed(model, idx, every // T, every % T, cache, wanted=every[::T] + pos)
     assert y is not None
-    return product(y, model.lm_head, tiles.CUBLAS, valid=model.config.n_tokens)
+    return matmul(y, model.lm_head, tiles.CUBLAS, valid=model.config.n_tokens)
 
 
 def obstacle(model: GPT) -> str | None:

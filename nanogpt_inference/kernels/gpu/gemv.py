@@ -81,7 +81,7 @@ def _sums_of_eight(t: Value) -> Value:
 
 
 @triton.jit(do_not_specialize=["early"])
-def _matvec(
+def _gemv(
     X: Value,
     W: Value,
     SCALES: Value,
@@ -157,7 +157,7 @@ def _operand(t: Value, WARPS: constexpr, RUN: constexpr) -> Value:
 
 
 @triton.jit(do_not_specialize=["early", "M"])
-def _thin(
+def _skinny_gemm(
     X: Value,
     W: Value,
     SCALES: Value,

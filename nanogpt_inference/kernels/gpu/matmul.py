@@ -1,4 +1,4 @@
-"""Matrix products, with the bias, GELU, norm and residual that ride along."""
+"""Matrix matmuls, with the bias, GELU, norm and residual that ride along."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from triton.language import tensor as Value
 
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import activate, widen
-from nanogpt_inference.kernels.gpu.gemv import _matvec, _thin
+from nanogpt_inference.kernels.gpu.gemv import _gemv, _skinny_gemm
 from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch, wait
 from nanogpt_inference.model import LayerNorm
 
@@ -64,7 +64,7 @@ def _matmul(
     tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))
 
 
-def product(
+def matmul(
     x: Tensor,
     layer: nn.Linear,
     tile: tiles.Tile,
@@ -107,11 +107,11 @@ def product(
     }
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     held: Any = {"WARPS": tile.warps, "EPS": eps, "ADD": add_to is not None}
-    if tile.kernel == "matvec":
-        launch(_matvec, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **held)
-    elif tile.kernel == "thin":
+    if tile.kernel == "gemv":
+        launch(_gemv, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **held)
+    elif tile.kernel == "skinny_gemm":
         launch(
-            _thin,
+            _skinny_gemm,
             grid,
             *arguments,
             M,

@@ -12,7 +12,7 @@ from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import fold
 from nanogpt_inference.kernels.gpu.kv_cache import store
 from nanogpt_inference.kernels.gpu.launch import launch, wait
-from nanogpt_inference.kernels.gpu.prefix_attention import attend_starts
+from nanogpt_inference.kernels.gpu.prefix_attention import attend_prefixes
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -23,9 +23,9 @@ def _attend_packed(
     ROW: Value,
     POS: Value,
     OWN_SLOT: Value,
-    SHARED: Value,
-    MEANS: Value,
-    LOGS: Value,
+    PREFIX_LEN: Value,
+    PREFIX_OUTPUT: Value,
+    PREFIX_LSE: Value,
     Y: Value,
     row_stride: Value,
     head_stride: Value,
@@ -40,7 +40,7 @@ def _attend_packed(
     """Attention for one head of BT packed tokens, which it also writes to the cache.
 
     Token i sees the pos[i] tokens before it and itself, so prompts need no padding between them.
-    After a shared start, that many of them are in what start_attention.py found.
+    After a shared prefix, that many of them are in what prefix_attention.py found.
     """
     head = tl.program_id(0) % H
     first = tl.program_id(0) // H * BT
@@ -60,22 +60,24 @@ def _attend_packed(
     top = tl.full((BT,), -1e30, tl.float32)
     total = tl.zeros((BT,), tl.float32)
     values = tl.zeros((BT, BD), tl.float32)
-    if SHARED is not None:
-        shared = tl.load(SHARED + first + t, inside, 0).to(tl.int32)
-        earlier -= shared
-        before -= tl.load(SHARED + first).to(tl.int32)
+    if PREFIX_LEN is not None:
+        prefix_len = tl.load(PREFIX_LEN + first + t, inside, 0).to(tl.int32)
+        earlier -= prefix_len
+        before -= tl.load(PREFIX_LEN + first).to(tl.int32)
         slot = tl.load(OWN_SLOT + first + t, inside, 0).to(tl.int32)
         result = (first + t).to(tl.int64) * H + head
-        top = tl.load(LOGS + result, shared > 0, -1e30)
-        total = (shared > 0).to(tl.float32)
-        values = tl.load(MEANS + result[:, None] * D + d, (shared > 0)[:, None] & (d < D), 0.0)
+        top = tl.load(PREFIX_LSE + result, prefix_len > 0, -1e30)
+        total = (prefix_len > 0).to(tl.float32)
+        values = tl.load(
+            PREFIX_OUTPUT + result[:, None] * D + d, (prefix_len > 0)[:, None] & (d < D), 0.0
+        )
     if KEYS is not None:
         row = tl.load(ROW + first + t, inside, -1)[:, None]  # padding has row -1
         at = row * row_stride + head.to(tl.int64) * head_stride + slot[:, None] * SLOT
         store(KEYS + at, VALUES + at, k, v, row >= 0, D, SLOT)
 
     # First this tile's own keys. A value that overflowed must spoil its own prompt and no other,
-    # but 0 * NaN is NaN: so leave it out of the product, and mark its token's total instead.
+    # but 0 * NaN is NaN: so leave it out of the matmul, and mark its token's total instead.
     sound = tl.abs(v) < float("inf")
     visible = (t[None, :] <= t[:, None]) & (t[None, :] >= (t - earlier)[:, None])
     total += tl.sum(tl.where(sound, 0.0, float("nan")), 1)
@@ -108,7 +110,9 @@ def attend_packed(
     y = qkv.new_empty(n, H * D)
     keys, values = (None, None) if cache is None else (cache[0], cache[-1])
     strides = (0, 0) if cache is None else cache.stride()[1:3]
-    after_starts = (sharing.slot, *attend_starts(qkv, sharing, layer)) if sharing else (None,) * 4
+    after_prefixes = (
+        (sharing.slot, *attend_prefixes(qkv, sharing, layer)) if sharing else (None,) * 4
+    )
     launch(
         _attend_packed,
         (cdiv(n, BT) * H,),
@@ -117,7 +121,7 @@ def attend_packed(
         values,
         row,
         pos,
-        *after_starts,
+        *after_prefixes,
         y,
         *strides,
         n,

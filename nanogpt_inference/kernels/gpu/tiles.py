@@ -11,7 +11,7 @@ import torch
 from triton import cdiv
 
 NARROW = 1024  # up to this n_embd a step waits on the chain of kernels; above it, on memory
-HELD = 2048  # up to this n_embd, `_thin` has the registers for its weights
+SKINNY = 2048  # up to this n_embd, `_skinny` has the registers for its weights
 SHORT = 256  # slots: in a cache of up to this many, attention takes other tiles
 
 
@@ -28,7 +28,7 @@ PLAIN, EARLY = Overlap(), Overlap(early=True)
 
 
 class Tile(NamedTuple):
-    """How a product runs."""
+    """How a matmul runs."""
 
     kernel: str
     BM: int = 1
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
     @property
     def registers(self) -> int | None:
-        """For `_thin`. Without a number, the assembler saves registers by loading x bit by bit."""
+        """For `_skinny`. Without a number, the assembler saves registers by loading x bit by bit."""
         return min(255, 2048 // self.warps) if self.BM > 8 else None
 
 
@@ -54,16 +54,16 @@ class Plan(NamedTuple):
     attention: Overlap = EARLY
     ln_1: Overlap = EARLY
     ln_2: Overlap = EARLY
-    folded: bool = False  # the norms and the residual sums run within the products
+    folded: bool = False  # the norms and the residual sums run within the matmuls
 
 
-def _matvec(BN: int, warps: int, **overlap: Any) -> Tile:
+def _gemv(BN: int, warps: int, **overlap: Any) -> Tile:
     # Eight weights a thread.
-    return Tile("matvec", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap))
+    return Tile("gemv", 1, BN, 256 * warps, warps, overlap=Overlap(**overlap))
 
 
-def _thin(BM: int, BN: int, warps: int, parts: int = 1, **overlap: Any) -> Tile:
-    return Tile("thin", BM, BN, 32 * warps, warps, parts, overlap=Overlap(**overlap))
+def _skinny(BM: int, BN: int, warps: int, parts: int = 1, **overlap: Any) -> Tile:
+    return Tile("skinny_gemm", BM, BN, 32 * warps, warps, parts, overlap=Overlap(**overlap))
 
 
 def _matmul(BM: int, BK: int, stages: int, parts: int = 1, **overlap: Any) -> Tile:
@@ -72,27 +72,27 @@ def _matmul(BM: int, BK: int, stages: int, parts: int = 1, **overlap: Any) -> Ti
 
 CUBLAS, HALVES = Tile("cublas"), Tile("cublas", parts=2)
 ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
-MATVEC_ALONE = Overlap(before=2.5)  # outside a plan
+GEMV_ALONE = Overlap(before=2.5)  # outside a plan
 # fmt: off
 GPT2 = {  # by the most rows
     1: Plan(
-        _matvec(4, 1, early=True), _matvec(4, 1, before=2.5),
-        _matvec(4, 1, early=True), _matvec(2, 4, after=1.2),
-        _matvec(4, 2), Overlap(before=1.2), folded=True),
+        _gemv(4, 1, early=True), _gemv(4, 1, before=2.5),
+        _gemv(4, 1, early=True), _gemv(2, 4, after=1.2),
+        _gemv(4, 2), Overlap(before=1.2), folded=True),
     8: Plan(
-        _thin(8, 32, 8, early=True), _thin(8, 16, 4, early=True, before=1.2),
-        _thin(8, 32, 8, early=True, before=1.2), _thin(8, 16, 8, before=4),
-        _thin(8, 16, 4), PLAIN, folded=True),
+        _skinny(8, 32, 8, early=True), _skinny(8, 16, 4, early=True, before=1.2),
+        _skinny(8, 32, 8, early=True, before=1.2), _skinny(8, 16, 8, before=4),
+        _skinny(8, 16, 4), PLAIN, folded=True),
     16: Plan(
-        _thin(8, 64, 8, early=True, after=4), _thin(16, 16, 4, early=True, before=1.2),
-        _thin(8, 64, 8), _thin(8, 16, 8, early=True, after=2.5),
-        _thin(16, 16, 4), folded=True),
+        _skinny(8, 64, 8, early=True, after=4), _skinny(16, 16, 4, early=True, before=1.2),
+        _skinny(8, 64, 8), _skinny(8, 16, 8, early=True, after=2.5),
+        _skinny(16, 16, 4), folded=True),
     32: Plan(
-        _thin(32, 32, 8, early=True), _thin(16, 64, 4, 4, early=True, after=5),
-        _thin(32, 32, 8), _thin(16, 32, 4, 4),
+        _skinny(32, 32, 8, early=True), _skinny(16, 64, 4, 4, early=True, after=5),
+        _skinny(32, 32, 8), _skinny(16, 32, 4, 4),
         _matmul(32, 128, 4), EARLY, Overlap(before=5), PLAIN),
     64: Plan(
-        _matmul(32, 128, 7, early=True), _thin(32, 16, 4, 2, after=4),
+        _matmul(32, 128, 7, early=True), _skinny(32, 16, 4, 2, after=4),
         _matmul(32, 128, 6, early=True, before=4), _matmul(32, 128, 5, 5, before=4),
         _matmul(64, 128, 3), EARLY, PLAIN),
     128: Plan(
@@ -110,8 +110,8 @@ GPT2 = {  # by the most rows
 }
 GPT2_MEDIUM = GPT2 | {
     32: Plan(
-        _thin(32, 32, 8), _thin(16, 64, 4, 3, early=True, after=5),
-        _thin(32, 32, 8, before=2.5), _matmul(32, 128, 5, 6, before=2.5),
+        _skinny(32, 32, 8), _skinny(16, 64, 4, 3, early=True, after=5),
+        _skinny(32, 32, 8, before=2.5), _matmul(32, 128, 5, 6, before=2.5),
         _matmul(32, 128, 4), EARLY, PLAIN),
     128: GPT2[128]._replace(
         qkv=_matmul(64, 128, 5, before=5), projection=_matmul(32, 128, 5, 2),
@@ -119,13 +119,13 @@ GPT2_MEDIUM = GPT2 | {
 }
 GPT2_XL = {
     1: Plan(
-        _matvec(8, 4, after=2.5), _matvec(2, 1, early=True, before=5),
-        _matvec(8, 4, early=True, after=5), _matvec(4, 8, before=2.5),
-        _matvec(4, 2), Overlap(early=True, before=2.5), folded=True),
+        _gemv(8, 4, after=2.5), _gemv(2, 1, early=True, before=5),
+        _gemv(8, 4, early=True, after=5), _gemv(4, 8, before=2.5),
+        _gemv(4, 2), Overlap(early=True, before=2.5), folded=True),
     8: Plan(
-        _thin(8, 16, 4, early=True, after=2.5), _thin(8, 32, 8, early=True, after=2.5),
-        _thin(8, 16, 4, early=True, after=5), _thin(8, 64, 4, 10, early=True, after=5),
-        _thin(8, 16, 4), EARLY, Overlap(before=8), Overlap(before=5)),
+        _skinny(8, 16, 4, early=True, after=2.5), _skinny(8, 32, 8, early=True, after=2.5),
+        _skinny(8, 16, 4, early=True, after=5), _skinny(8, 64, 4, 10, early=True, after=5),
+        _skinny(8, 16, 4), EARLY, Overlap(before=8), Overlap(before=5)),
     16: Plan(
         _matmul(16, 128, 7, early=True, after=12), _matmul(16, 128, 7, 5, early=True, before=2.5),
         _matmul(16, 128, 7, after=5), _matmul(16, 128, 7, 6, after=5),
@@ -157,37 +157,37 @@ PLANS = {768: GPT2, NARROW: GPT2_MEDIUM, 1280: GPT2_LARGE, 1e9: GPT2_XL}  # by t
 # With more rows than these, widening the codes takes longer than reading float16 weights.
 GPT2_INT8 = {
     1: Plan(
-        _matvec(4, 1, early=True, after=12), _matvec(4, 4, after=1.2),
-        _matvec(8, 4, early=True), _matvec(2, 4, early=True, before=2.5),
-        _matvec(8, 1), PLAIN, folded=True),
+        _gemv(4, 1, early=True, after=12), _gemv(4, 4, after=1.2),
+        _gemv(8, 4, early=True), _gemv(2, 4, early=True, before=2.5),
+        _gemv(8, 1), PLAIN, folded=True),
     8: Plan(
-        _thin(8, 32, 8, early=True, before=5), _thin(8, 16, 4, early=True, before=8),
-        _thin(8, 32, 8), _thin(8, 16, 16, after=5),
-        _thin(8, 16, 2), PLAIN, folded=True),
+        _skinny(8, 32, 8, early=True, before=5), _skinny(8, 16, 4, early=True, before=8),
+        _skinny(8, 32, 8), _skinny(8, 16, 16, after=5),
+        _skinny(8, 16, 2), PLAIN, folded=True),
     16: Plan(
-        _thin(16, 32, 8, early=True, before=8), _thin(8, 32, 8, early=True, after=2.5),
-        _thin(16, 64, 8), _thin(8, 16, 8, after=5),
-        _thin(16, 16, 4), PLAIN, folded=True),
+        _skinny(16, 32, 8, early=True, before=8), _skinny(8, 32, 8, early=True, after=2.5),
+        _skinny(16, 64, 8), _skinny(8, 16, 8, after=5),
+        _skinny(16, 16, 4), PLAIN, folded=True),
     32: Plan(
-        _thin(16, 32, 8, early=True), _thin(16, 64, 4, 4, early=True, after=2.5),
-        _thin(32, 32, 8, early=True, after=12), _thin(32, 16, 2, 6, before=5),
+        _skinny(16, 32, 8, early=True), _skinny(16, 64, 4, 4, early=True, after=2.5),
+        _skinny(32, 32, 8, early=True, after=12), _skinny(32, 16, 2, 6, before=5),
         _matmul(32, 128, 3), PLAIN, Overlap(before=5), PLAIN),
 }
 GPT2_XL_INT8 = {
     1: Plan(
-        _matvec(8, 4, early=True, after=8), _matvec(4, 8, early=True, before=2.5),
-        _matvec(16, 4, early=True, after=8), _matvec(4, 2, early=True, after=5),
-        _matvec(4, 1), Overlap(early=True, before=12), folded=True),
+        _gemv(8, 4, early=True, after=8), _gemv(4, 8, early=True, before=2.5),
+        _gemv(16, 4, early=True, after=8), _gemv(4, 2, early=True, after=5),
+        _gemv(4, 1), Overlap(early=True, before=12), folded=True),
     8: Plan(
-        _thin(8, 16, 4), _thin(8, 32, 4, early=True, before=1.2),
-        _thin(8, 32, 4, after=2.5), _thin(8, 64, 8, 10, early=True),
-        _thin(8, 16, 8), EARLY, Overlap(before=12), Overlap(before=12)),
+        _skinny(8, 16, 4), _skinny(8, 32, 4, early=True, before=1.2),
+        _skinny(8, 32, 4, after=2.5), _skinny(8, 64, 8, 10, early=True),
+        _skinny(8, 16, 8), EARLY, Overlap(before=12), Overlap(before=12)),
     16: Plan(
-        _thin(16, 16, 4), _thin(16, 32, 16, early=True, after=12),
-        _thin(16, 16, 4, early=True, after=5), _thin(16, 64, 8, 5, early=True),
-        _thin(16, 16, 4), PLAIN, Overlap(early=True, before=8), Overlap(early=True, before=12)),
+        _skinny(16, 16, 4), _skinny(16, 32, 16, early=True, after=12),
+        _skinny(16, 16, 4, early=True, after=5), _skinny(16, 64, 8, 5, early=True),
+        _skinny(16, 16, 4), PLAIN, Overlap(early=True, before=8), Overlap(early=True, before=12)),
 }
-INT8_PLANS = {NARROW: GPT2_INT8, HELD: GPT2_XL_INT8}
+INT8_PLANS = {NARROW: GPT2_INT8, SKINNY: GPT2_XL_INT8}
 # Few heads get large programs, which finish in one round. More get the largest that run at once.
 # (long cache, the most heads a multiprocessor): (slots that a lane takes in a round, warps)
 DECODE_ATTENTION = {
@@ -204,7 +204,7 @@ INT8_ATTENTION = {
 # fmt: on
 # Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
 PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
-START_ATTENTION = {128: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
+PREFIX_ATTENTION = {128: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
@@ -227,10 +227,10 @@ def hardware(device: torch.device) -> Hardware:
 def plan(rows: int, width: int, half: bool, vectors: bool = True) -> Plan:
     """For this many rows of a model whose MLP is at most 4 * width wide."""
     plans = next(plans for most, plans in PLANS.items() if width <= most)
-    # `_matvec` reads the weights for each row.
+    # `_gemv` reads the weights for each row.
     if vectors and rows <= (1 if half else max(1, 2048 // width)):
         return plans[1]
-    rows = max(rows, 2 if width <= HELD else 16)
+    rows = max(rows, 2 if width <= SKINNY else 16)
     return next((found for most, found in plans.items() if half and rows <= most), ALL_CUBLAS)
 
 
@@ -241,7 +241,7 @@ def int8_plan(rows: int, width: int) -> Plan | None:
 
 
 def fitted(tile: Tile, M: int, N: int, K: int, gpu: Hardware) -> Tile:
-    """The tile, within what this product and card can take."""
+    """The tile, within what this matmul and card can take."""
     if tile.kernel == "cublas":
         return tile if K % (8 * tile.parts) == 0 else CUBLAS
     if tile.kernel == "matmul":
@@ -265,11 +265,11 @@ def decode_attention(
     return R, warps, splits(heads, 8 if slots > SHORT else 1, gpu)
 
 
-def start_attention(tokens: int, fast: bool) -> tuple[int, int, int, int]:
+def prefix_attention(tokens: int, fast: bool) -> tuple[int, int, int, int]:
     """Tokens, slots, warps and stages. `fast` heads are 16-bit and up to 128 wide."""
     if not fast:
         return 16, 16, 8, 1
-    return next(tile for most, tile in START_ATTENTION.items() if tokens <= most)
+    return next(tile for most, tile in PREFIX_ATTENTION.items() if tokens <= most)
 
 
 def splits(programs: int, most: int, gpu: Hardware) -> int:
