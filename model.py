@@ -282,7 +282,6 @@ class GPT(nn.Module):
     # These are no part of the lesson. Their code is at the end of the file.
 
     centre = torch.tensor(0.0, device="cpu")  # what `for_inference` took out of wte
-    int8: GPT | None = None  # the same weights in 8 bits, for the fused engine
 
     def for_inference(self, device: str | torch.device, dtype: torch.dtype) -> GPT:
         return _prepare_for_inference(self, torch.device(device), dtype)
@@ -296,10 +295,6 @@ class GPT(nn.Module):
         result = super().load_state_dict(state_dict, *args, **kwargs)
         self.centre = centre
         return result
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _complete_old_pickle(self)
 
     @classmethod
     def from_weights(cls, config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
@@ -398,6 +393,8 @@ READ_EVERY = 128  # replays between two reads of the new tokens
 class Batch:
     """What changes from step to step, in tensors that are updated in place."""
 
+    appends = 0  # that Python has made, so without replays
+
     def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
         self.tokens = torch.zeros(rows, capacity, dtype=torch.long, device=device)
         self.length = self.tokens.new_zeros(rows)  # how many of those each row has filled
@@ -422,11 +419,12 @@ class Batch:
         return self.tokens.gather(1, columns)
 
     def draw(self, x: Tensor) -> Tensor:
-        """A token (B,) for each row of logits. The scheduler overrides this, to seed each row."""
+        """A token (B,) for each row of logits. A subclass may seed each row apart."""
         return _multinomial(x.softmax(1))
 
     def append(self, token: Tensor, logits: Tensor) -> None:
         """Add a token (B,) to each row. `logits` are those that it was drawn from."""
+        self.appends += 1
         self.last.copy_(token[:, None])
         # A graph cannot raise an error, so a row whose logits overflowed records -1 instead.
         finite = logits.amax(1, keepdim=True).abs() < torch.inf
@@ -456,12 +454,22 @@ class Engine:
     """The parts of the loop that can be swapped. The defaults are nanoGPT's."""
 
     cache: bool = False
-    sampler: Callable[[Tensor, Sampling, Batch], None] = sample_by_sorting
+    sampler: Callable[[Tensor, Sampling, Batch], Tensor | None] = sample_by_sorting
     graphs: bool = False
     # For fused kernels and torch.compile, which replace the model's two passes:
     whole_cache: bool = False  # `decode` wants the same cache shape at every length
     prefill: Callable[[GPT, Tensor, Tensor, Cache | None], Tensor] = GPT.prefill
     decode: Callable[[GPT, Tensor, Tensor, Cache], Tensor] = GPT.decode
+
+    def sample(self, logits: Tensor, sampling: Sampling, batch: Batch) -> None:
+        """Call the sampler. It appends a token to each row, or returns them for us to append."""
+        appends = batch.appends
+        token = self.sampler(logits, sampling, batch)
+        if token is not None and batch.appends == appends:
+            token = torch.as_tensor(token, device=logits.device).flatten()
+            if len(token) != len(logits) or token.is_floating_point():
+                raise ValueError(f"the sampler must return {len(logits)} token ids, one a row")
+            batch.append(token, logits)
 
     def new_cache(self, decoder: Decoder, rows: int, length: int) -> Cache:
         return decoder.model.new_cache(rows, length)
@@ -518,13 +526,13 @@ class Decoder:
         idx = batch.read(back=batch.pos + 1, n=width)  # each row's window: (B, width)
         idx.clamp_(min=0)  # the -1 of a row that overflowed is no token id
         logits = self.engine.prefill(self.model, idx, batch.pos, self.cache)
-        self.engine.sampler(logits, sampling, batch)
+        self.engine.sample(logits, sampling, batch)
 
     def _decode(self, sampling: Sampling, width: int) -> None:
         """Run each row's newest token against the first `width` slots, and add a token."""
         cache = [kv[:, :, :, :width] for kv in self.cache]  # views: writes reach the real cache
         logits = self.engine.decode(self.model, self.batch.last, self.batch.pos, cache)
-        self.engine.sampler(logits, sampling, self.batch)
+        self.engine.sample(logits, sampling, self.batch)
 
     def bucket(self, width: int, least: int, multiple: int = 1) -> int:
         """Each width needs a graph of its own, so round up to a power of two to have few."""
@@ -551,7 +559,6 @@ class Decoder:
 
     def _set_up_guards(self) -> None:
         self.owner: Any = None  # marks the stream that is not finished, if there is one
-        self.setup_seconds = 0.0  # that the scheduler has spent on compiling and capture
         self._own_lock = threading.RLock()
 
     def __reduce__(self) -> tuple:
@@ -566,19 +573,22 @@ class Decoder:
         return self._own_lock
 
     def check_model(self) -> None:
-        """Take the engine for the model as it is now. Every call begins with this."""
+        """Take the engine for the model as it is now, and start afresh if either has changed."""
         with self.lock:
             self.engine = self.engine.for_model(self.model)
+            if self.frozen != self._what_graphs_freeze():
+                self.owner = None
+                self.release()
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Take a turn with the cache and the graphs. Start afresh if the model has changed."""
+    def claim(self, check_model: bool = True) -> Iterator[None]:
+        """Take a turn with the cache and the graphs."""
         with self.lock:
             if self.owner and self.owner[0] != threading.get_ident():
                 raise RuntimeError("a Decoder runs one stream at a time, and another thread has it")
             self.owner = None
-            if self.frozen != self._what_graphs_freeze():
-                self.release()
+            if check_model:
+                self.check_model()
             yield
 
     def stream(
@@ -592,7 +602,6 @@ class Decoder:
         if not windows or not all(windows) or not hasattr(windows[0][0], "__index__"):
             raise ValueError("generation needs at least one prompt, and in each an int or more")
         lengths = {len(window) for window in windows}
-        self.check_model()
         with self.claim():
             self.reserve(len(windows), max(lengths) + n)
             idx = self.batch.load(windows)
@@ -631,7 +640,7 @@ class Decoder:
     def release(self) -> None:
         """Free the batch and the cache, and with them the graphs that point there."""
         self.device = device_of(self.model)
-        self.table: Any = None  # the scheduler's rows and cache, when it is the one that generates
+        self.attached: dict[str, Any] = {}  # what others keep here, to go when the graphs go
         self.graphs = {}
         self.graph_weights: list[Tensor] = []
         self.cache = []
@@ -903,16 +912,8 @@ def _centred_like(model: GPT, state: Any) -> tuple[Any, Tensor]:
 
 # ---- Old names ----
 
-
-def _complete_old_pickle(model: GPT) -> None:
-    """In 0.1.0, LayerNorm was not torch's, so a model pickled then lacks two attributes."""
-    for module in model.modules():
-        if isinstance(module, LayerNorm):
-            module.normalized_shape = tuple(module.weight.shape)
-            module.elementwise_affine = True
-
-
 with suppress(ImportError):  # this file also works alone
-    from nanogpt_inference.old_names import moved_out_of
+    from nanogpt_inference.old_names import moved_out_of, open_old_pickles
 
     __getattr__ = functools.partial(moved_out_of, "model")
+    open_old_pickles(GPT, LayerNorm)

@@ -19,8 +19,7 @@ from configurator import parse, setting
 from model import Batch, Decoder, Engine, Sampling, sample_by_sorting
 from nanogpt_inference import engines, old_names
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.loading import checkpoint
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import checkpoint, half
 from nanogpt_inference.terminal import flags, session
 from nanogpt_inference.terminal.ranks import Ranks
 
@@ -139,7 +138,7 @@ def generate(s: Settings, ranks: Ranks) -> None:
         job = None if s.interactive else session.make_job(s, decoder, tokenizer, lines, seed)
         name, decoder.engine = engines.choose(s.engine, model, s.compile)
         if s.dtype == "auto" and not s.compile:
-            cpu.use_half_weights(model, store=name == "fused")
+            half.use_half_weights(model, store=name == "fused")
     torch.manual_seed(seed)  # each interactive answer draws a seed of its own from this
 
     def respond(line: dict) -> None:

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from nanogpt_inference import engines
+from nanogpt_inference.backends.quantization import int8_of, update_twin
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.request import Request, Sample, TextStream, check_text
-from nanogpt_inference.loading import checkpoint, int8, live
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.batching.outputs import Sample, TextStream
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.runner import drop_cached_tokens
+from nanogpt_inference.checks import check_text
+from nanogpt_inference.loading import checkpoint, half, live
 from nanogpt_inference.loading.encoding import Text, are_ids
 from nanogpt_inference.model import Decoder, Sampling
 from nanogpt_inference.scoring.scoring import Score, Scoring
@@ -77,7 +80,7 @@ class LanguageModel:
         self._chosen, parts = engines.choose(engine, self.model)
         self._dtype = dtype
         if dtype == "auto":
-            cpu.use_half_weights(self.model, store=self._chosen == "fused")
+            half.use_half_weights(self.model, store=self._chosen == "fused")
         self.decoder = Decoder(self.model, parts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -95,16 +98,15 @@ class LanguageModel:
     def update(self, model: nn.Module | Mapping[str, Tensor]) -> None:
         """Take new weights from a model or a state dict, in place: the graphs stay."""
         with self.decoder.lock:
-            if self.model.int8:
+            if int8_of(self.model):
                 self.decoder.check_model()  # which refuses one that is no longer plain
             if not (isinstance(model, nn.Module) and live.unwrapped(model) is self.model):
                 live.update(self.model, model)
                 if self._dtype == "auto":
-                    cpu.use_half_weights(self.model, store=False)
-            elif self.model.int8:
-                int8.update_twin(self.model, round_model=True)
-            if self.decoder.table:  # a stream that goes on must not use what the old weights cached
-                self.decoder.table.user = None
+                    half.use_half_weights(self.model, store=False)
+            elif int8_of(self.model):
+                update_twin(self.model, round_model=True)
+            drop_cached_tokens(self.decoder)
 
     def generate(self, prompts: Text | Sequence[Text], **options: Unpack[Options]) -> list[Sample]:
         """`num_samples` samples for each prompt, in order."""

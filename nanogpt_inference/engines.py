@@ -10,10 +10,10 @@ import torch
 
 from nanogpt_inference import lesson
 from nanogpt_inference.backends import cpu, flashinfer_probe
+from nanogpt_inference.backends.quantization import int8_of
 from nanogpt_inference.backends.step_aside import CheckedEngine
 from nanogpt_inference.backends.step_aside import Unavailable as Unavailable
-from nanogpt_inference.kernels.cpu import build as cpu_build
-from nanogpt_inference.model import GPT, Engine, device_of, dtype_of
+from nanogpt_inference.model import GPT, Engine, device_of
 
 
 def table() -> dict[str, Callable[[], Engine]]:
@@ -28,14 +28,14 @@ def fused_engine() -> Engine:
 
 def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
     """An engine and its name. "auto" takes the fastest that can run, and warns if it steps down."""
-    if name == "auto" and model.int8:
+    if name == "auto" and int8_of(model):
         name = "fused"
     if name == "auto":
         name, engine = _fastest(model, compile)
     elif name not in table():
         raise ValueError(f"unknown engine {name!r}: choose from {', '.join(table())}")
     elif why := _obstacle(name, model, compile, by_name=True):
-        remedy = "choose another `dtype`" if model.int8 else "choose another"
+        remedy = "choose another `dtype`" if int8_of(model) else "choose another"
         raise Unavailable(f"engine {name} {why}; {remedy}")
     else:
         engine = _engine(name, model)
@@ -92,7 +92,7 @@ def _compiled(engine: Engine, device: torch.device) -> Engine:
 
 
 def _obstacle(name: str, model: GPT, compile: bool, by_name: bool) -> str | None:
-    if model.int8 and name != "fused":
+    if int8_of(model) and name != "fused":
         return "cannot run int8, as only fused can"
     if name in ("baseline", "kv_cache"):
         return None
@@ -104,28 +104,15 @@ def _obstacle(name: str, model: GPT, compile: bool, by_name: bool) -> str | None
     if compile:
         return "has nothing for `compile` to compile"
     if kind == "cpu":
-        return _cpu_obstacle(model)
+        return cpu.obstacle(model)
     if kind == "cuda":
         return _gpu_obstacle(model)
     return f"does not run on {kind}: use `device`=cpu for it"
 
 
-def _cpu_obstacle(model: GPT) -> str | None:
-    """This compiles the kernel."""
-    if dtype_of(model) != torch.float32:
-        return "computes in float32 on a CPU: leave `dtype` out"
-    try:
-        cpu_build.library()
-    except cpu_build.NoCompiler as error:
-        return f"needs a C compiler ({error})"
-    except (cpu_build.CannotBuild, OSError) as error:
-        return f"could not build its kernel ({flashinfer_probe.cause_of(error)})"
-    return None
-
-
 def _gpu_obstacle(model: GPT) -> str | None:
     try:
-        from nanogpt_inference.kernels.gpu.forward import obstacle
+        from nanogpt_inference.backends.gpu import obstacle
 
         return obstacle(model)
     except ImportError as error:

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from nanogpt_inference.backends import sampling as draws
+from nanogpt_inference.backends.sampling import draw_by_key
 
 sampling = sys.modules[__name__]  # for `from flashinfer import sampling`
 
@@ -27,4 +27,4 @@ def top_p_sampling_from_probs(probs, p, seed=None, offset=None):
     likelier = ranked.cumsum(1) - ranked
     lowest = ranked.where(likelier < p, torch.inf).amin(1, keepdim=True)
     key = seed + offset * 2**40 + torch.arange(len(probs)) * 2**24
-    return draws.draw(probs.where(probs >= lowest, 0).log(), key).int()
+    return draw_by_key(probs.where(probs >= lowest, 0).log(), key).int()

@@ -13,7 +13,7 @@ import torch
 from model import GPT, Decoder, Engine, GPTConfig, Sampling, sample_by_sorting
 from nanogpt_inference import engines
 from nanogpt_inference.backends import cpu
-from nanogpt_inference.backends import sampling as draws
+from nanogpt_inference.backends.sampling import draw_by_key
 from nanogpt_inference.loading.hub import pretrained_file
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
@@ -144,12 +144,12 @@ def alone(plain, job, number):
 
     It ends the sample by the definition, a token at a time, and shares nothing with the job's way.
     """
-    entry, e, pieces = job._entry(number), job.decoder.engine, job.tokenizer.pieces
-    request, plain.engine = entry.request, replace(e, sampler=keyed(e.sampler))
-    KEY.fill_(entry.key - len(entry.ids))  # both loops add the text's length to it
+    sequence, e, pieces = job._sequence(number), job.decoder.engine, job.tokenizer.pieces
+    request, plain.engine = sequence.request, replace(e, sampler=keyed(e.sampler))
+    KEY.fill_(sequence.key - len(sequence.ids))  # both loops add the text's length to it
     tokens, data = [], b""
     for chunk in plain.stream(
-        [entry.ids], request.max_new_tokens, request.sampling, job.request.stride
+        [sequence.ids], request.max_new_tokens, request.sampling, job.request.stride
     ):
         for token in chunk[0].tolist():
             if request.stop_at_eot and token == job.tokenizer.eot:
@@ -184,7 +184,7 @@ def keyed(sampler):
     def with_key(logits, sampling, batch):
         if sampler in (sample_by_sorting, cpu.sample) and not sampling.greedy:
             p = exact(logits[0], sampling)[None]
-            return batch.append(draws.draw(p.log().float(), KEY + batch.length), logits)
+            return batch.append(draw_by_key(p.log().float(), KEY + batch.length), logits)
         batch.seed.copy_(KEY)
         return sampler(logits, sampling, batch)
 

@@ -18,14 +18,13 @@ from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.kernels.cpu import build as cpu_build
-from nanogpt_inference.loading import checkpoint
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import checkpoint, half
 
 
 @torch.no_grad()
 def test_real_gpt2_stays_close_to_float32(reference, record_property):
     gpt = load(GPT2, device="cpu")
-    assert (gpt.engine, cpu.remarks(gpt.model)) == ("fused", ["float16 weights"])
+    assert (gpt.engine, half.remarks(gpt.model)) == ("fused", ["float16 weights"])
     idx = torch.tensor([gpt.tokenizer.encode((ROOT / "LICENSE").read_text())[:100]])
     theirs = reference(idx).logits[0, 59:].double().log_softmax(1)
 
@@ -44,9 +43,9 @@ def test_a_matrix_outside_float16s_range_stays_in_float32():
     model.transformer.h[0].mlp.c_fc.weight.data[0, 0] = 1e5
     model.transformer.h[1].mlp.c_fc.weight.data *= 1e-6
     unstored = copy.deepcopy(model)
-    cpu.use_half_weights(model)
-    cpu.use_half_weights(unstored, store=False)
-    assert cpu.remarks(model) == ["float16 weights in 7 of 9 matrices"]
+    half.use_half_weights(model)
+    half.use_half_weights(unstored, store=False)
+    assert half.remarks(model) == ["float16 weights in 7 of 9 matrices"]
     for name, weight in model.state_dict().items():
         rounded = weight.dim() == 2 and "c_fc" not in name and "wpe" not in name
         assert weight.dtype == (torch.float16 if rounded else torch.float32)
@@ -112,9 +111,8 @@ def test_the_last_line_says_how_the_weights_are_stored(cli, out_dir):
 def library(monkeypatch, tmp_path):
     """A function that builds the kernel anew, quickly, with a cache of its own."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    source = tmp_path / "one.c"
-    source.write_text("int one(void) { return 1; }")
-    monkeypatch.setattr(cpu_build, "SOURCE", source)
+    (tmp_path / "one.c").write_text("int one(void) { return 1; }")
+    monkeypatch.setattr(cpu_build, "FOLDER", tmp_path)
     return cpu_build.library.__wrapped__
 
 
@@ -126,7 +124,7 @@ def compiler(tmp_path, monkeypatch, script):
 
 def test_the_cache_is_keyed_by_the_source_the_compiler_and_the_cpu(library, tmp_path, monkeypatch):
     names = [library()._name, library()._name]
-    cpu_build.SOURCE.write_text("int one(void) { return 2; }")
+    (tmp_path / "one.c").write_text("int one(void) { return 2; }")
     assert library().one() == 2
     for feature in ("A", "B"):  # the same command, on two machines
         compiler(tmp_path, monkeypatch, f'exec cc -D__FEATURE_{feature}__ "$@"')
@@ -163,8 +161,8 @@ def test_a_compiler_that_fails_is_quoted(cli, out_dir, tmp_path, monkeypatch):
 def test_two_processes_build_at_once(tmp_path):
     (tmp_path / "one.c").write_text("int one(void) { return 1; }")
     code = (
-        "import pathlib; from nanogpt_inference.kernels import cpu_build\n"
-        f"cpu_build.SOURCE = pathlib.Path({str(tmp_path / 'one.c')!r})\n"
+        "import pathlib; from nanogpt_inference.kernels.cpu import build as cpu_build\n"
+        f"cpu_build.FOLDER = pathlib.Path({str(tmp_path)!r})\n"
         "assert cpu_build.library().one() == 1"
     )
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}

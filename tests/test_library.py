@@ -16,6 +16,7 @@ from helpers import (
     ENGINES,
     GREEDY,
     NUMBERS,
+    collect,
     decoder,
     engine,
     needs_gpu,
@@ -29,9 +30,10 @@ import model as model_py
 import sample
 from model import Decoder, Engine, Sampling, sample_by_sorting
 from nanogpt_inference import load
+from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.backends.linear import Linear
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.loading import half as cpu
 from nanogpt_inference.scoring.scoring import Scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
@@ -81,7 +83,7 @@ def test_a_sampler_that_wraps_ours_repeats_by_the_seed():
 
 @pytest.mark.parametrize("name", ENGINES[4:])
 @pytest.mark.parametrize("part", ["prefill", "decode", "sampler"])
-def test_a_replaced_part_of_fused_runs_and_it_alone_falls_back(name, part, recwarn):
+def test_a_replaced_part_of_fused_runs_and_gives_the_same_text(name, part, recwarn):
     model = tiny_model(n_layer=1, n_embd=8, n_head=1)
     fused, calls = engine(name, model), []
 
@@ -92,11 +94,64 @@ def test_a_replaced_part_of_fused_runs_and_it_alone_falls_back(name, part, recwa
     changed = Decoder(model, replace(fused, **{part: partial(spy, getattr(fused, part))}))
     request = Request(1, 3, Sampling(2, 20, 0.9), seed=1)
     assert run(changed, request) == run(Decoder(model, fused), request) and calls
-    backend = changed.table.backend
-    methods = {"prefill": backend.extend, "decode": backend.decode, "sampler": backend.sample}
-    plain = [name for name, m in methods.items() if type(m.__self__).__name__ == "TorchBackend"]
-    assert plain == [part]
-    assert any("padded" in str(w.message) for w in recwarn) == (part == "prefill")
+    is_fused = isinstance(backend_of(changed), fused.backend)
+    is_warned = any("padded" in str(w.message) for w in recwarn)
+    assert (is_fused, is_warned) == (part == "sampler", part != "sampler")
+
+
+def own_sampler_on(name, model, sampler):
+    return Decoder(model, replace(engine(name, model), sampler=sampler))
+
+
+@pytest.mark.parametrize("name", ["baseline", *CACHED])
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_a_sampler_may_return_its_tokens(name, shape):
+    model = tiny_model()
+    d = own_sampler_on(name, model, lambda logits, *_: logits.argmax(1).view(shape))
+    expected = [plain_greedy(model, prompt, 6) for prompt in random_prompts([3, 1, 5])]
+    request = Request(1, 6, stop_at_eot=False)
+    assert run(d, request) == expected
+    assert run(d, request, {1: replace(request, sampling=Sampling(3, 4))}) == expected
+    assert collect(d, random_prompts([3, 1, 5]), 6, Sampling()) == expected
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_a_sampler_that_appends_and_returns_its_tokens_adds_them_once(name):
+    model = tiny_model()
+    ours = engine(name, model).sampler
+
+    def both(logits, sampling, batch):
+        ours(logits, sampling, batch)
+        return batch.last
+
+    expected = run(decoder(name, model), Request(1, 6, GREEDY))
+    assert run(own_sampler_on(name, model, both), Request(1, 6, GREEDY)) == expected
+
+
+def test_a_sampler_that_returns_something_else_is_refused():
+    d = own_sampler_on("kv_cache", tiny_model(), lambda logits, *_: logits)
+    with pytest.raises(ValueError, match="must return 3 token ids"):
+        run(d, Request(1, 6))
+
+
+@pytest.mark.parametrize("name", ["baseline", *CACHED])
+def test_a_sampler_sees_the_same_logits_whether_or_not_the_prompts_settings_differ(name):
+    seen = set()
+
+    def favour_7(logits, sampling, batch):
+        seen.add(sampling)
+        bias = 1000.0 * (torch.arange(logits.size(1), device=logits.device) == 7)
+        sample_by_sorting(logits + bias * (batch.pos % 2)[:, None], sampling, batch)
+
+    d = own_sampler_on(name, tiny_model(), favour_7)
+    requests = [
+        Request(2, 6, s, seed=1) for s in (GREEDY, Sampling(0.8, 2), Sampling(2, None, 0.3))
+    ]
+    together = run(d, requests[0], dict(enumerate(requests)))
+    assert seen == {request.sampling for request in requests}
+    for i, request in enumerate(requests):
+        assert together[2 * i : 2 * i + 2] == run(d, request)[2 * i : 2 * i + 2]
+    assert all(tokens[1::2] == [7] * 3 for tokens in together)
 
 
 def test_torchs_seed_between_two_batches_repeats_the_second():
@@ -164,7 +219,7 @@ def test_two_threads_leave_torchs_attention_setting_as_it_was():
 def test_a_decoder_can_be_copied_and_its_cache_goes_with_it_at_once(name):
     original, request = decoder(name, tiny_model()), Request(1, 4, GREEDY)
     assert run(original, request) == run(copy.deepcopy(original), request)
-    cache = weakref.ref(original.table.cache)
+    cache = weakref.ref(original.attached["runner"].cache)
     gc.disable()
     try:
         del original
@@ -173,7 +228,7 @@ def test_a_decoder_can_be_copied_and_its_cache_goes_with_it_at_once(name):
         gc.enable()
 
 
-@pytest.mark.skipif(not cpu.Linear.onednn, reason="needs oneDNN")
+@pytest.mark.skipif(not Linear.onednn, reason="needs oneDNN")
 @pytest.mark.parametrize(("width", "most"), [(128, 0), (512, 32)])
 @torch.no_grad()
 def test_onednn_sees_no_small_model_and_few_shapes(width, most, monkeypatch):
@@ -184,7 +239,7 @@ def test_onednn_sees_no_small_model_and_few_shapes(width, most, monkeypatch):
         return product(x, *rest)
 
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", spy)
-    layer = cpu.Linear(width, width)
+    layer = Linear(width, width)
     for rows in range(1, 200):
         x = torch.randn(1, rows, width)
         torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
@@ -192,11 +247,11 @@ def test_onednn_sees_no_small_model_and_few_shapes(width, most, monkeypatch):
 
 
 def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypatch):
-    from nanogpt_inference.batching import runner as table
+    from nanogpt_inference.batching import runner
     from nanogpt_inference.terminal import output
 
     clock = [0.0]
-    original = table.ModelRunner.__init__
+    original = runner.ModelRunner.__init__
 
     def slowly(*arguments):
         clock[0] += 100
@@ -206,7 +261,7 @@ def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypat
         clock[0] += 1e-4
         return clock[0]
 
-    monkeypatch.setattr(table.ModelRunner, "__init__", slowly)
+    monkeypatch.setattr(runner.ModelRunner, "__init__", slowly)
     monkeypatch.setattr(output.time, "perf_counter", now)
     last = cli(sample, f"--out_dir={out_dir}", "--max_new_tokens=5")[2][-1]
     assert "50 tokens in 0.00 s" in last and "100.00 s more to get ready" in last

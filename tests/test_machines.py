@@ -95,7 +95,7 @@ def t4(monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_stand_in)
     monkeypatch.setitem(sys.modules, "flashinfer.jit.sampling", jit)
-    monkeypatch.setitem(sys.modules, "nanogpt_inference.kernels.gpu.forward", None)
+    monkeypatch.setitem(sys.modules, "nanogpt_inference.backends.gpu", None)
     monkeypatch.setattr(engines, "device_of", lambda model: torch.device("cuda"))
     return build
 
@@ -130,7 +130,7 @@ def test_triton_that_cannot_start_gives_the_real_cause(
         raise RuntimeError("no C compiler")
 
     forward = types.SimpleNamespace(obstacle=obstacle)
-    monkeypatch.setitem(sys.modules, "nanogpt_inference.kernels.gpu.forward", forward)
+    monkeypatch.setitem(sys.modules, "nanogpt_inference.backends.gpu", forward)
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     if has_header:
         (tmp_path / "Python.h").touch()

@@ -1,7 +1,7 @@
-"""The fused engine on a CPU, where a whole step is one call into kernels/cpu.c."""
+"""The fused engine on a CPU, where a whole pass is one call into the C kernel."""
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +10,28 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
-from nanogpt_inference.backends.interface import Filters
-from nanogpt_inference.backends.operands import Packed, RowFields
-from nanogpt_inference.backends.pytorch import TorchBackend
-from nanogpt_inference.kernels.cpu import calls as cpu_calls
+from nanogpt_inference.backends.flashinfer_probe import cause_of
+from nanogpt_inference.backends.packed import Packed
+from nanogpt_inference.backends.pytorch import ROW_SAMPLERS, TorchBackend
+from nanogpt_inference.backends.rows import Rows, values_of
+from nanogpt_inference.kernels.cpu import build, calls
 from nanogpt_inference.kernels.cpu.calls import Forward, Weights
-from nanogpt_inference.model import GPT, Batch, Cache, Decoder, Sampling
+from nanogpt_inference.model import GPT, Batch, Cache, Decoder, Sampling, dtype_of
 
 WORK_BETWEEN_READS = 2**31  # weights times rows: four steps of gpt2, or about 40 ms
+
+
+def obstacle(model: GPT) -> str | None:
+    """Why the kernel cannot run this model, if it cannot. This compiles it."""
+    if dtype_of(model) != torch.float32:
+        return "computes in float32 on a CPU: leave `dtype` out"
+    try:
+        build.library()
+    except build.NoCompiler as error:
+        return f"needs a C compiler ({error})"
+    except (build.CannotBuild, OSError) as error:
+        return f"could not build its kernel ({cause_of(error)})"
+    return None
 
 
 def engine() -> FusedEngine:
@@ -60,13 +74,18 @@ def decode(model: GPT, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
 
 def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
     """As `sample_by_sorting`, with the same random numbers."""
-    k, p = sampling.limits(logits.size(1))
-    temperature = 0.0 if sampling.greedy else float(sampling.temperature)
-    if isinstance(batch, RowFields):  # a user's own engine calls this in a job
-        rows = batch.with_settings(temperature, k, p)
-        cpu_calls.sample_rows(logits, cpu_calls.rows_of(rows))
+    batch.appends += 1
+    if isinstance(batch, Rows):  # a user's own sampler calls this in a job
+        _sample_rows(logits, batch.with_sampling(sampling, logits.size(1)))
     else:
-        cpu_calls.sample(logits, temperature, int(k), float(p), cpu_calls.rows_of(batch))
+        calls.sample(logits, *values_of(sampling, logits.size(1)), calls.described_batch(batch))
+
+
+def _sample_rows(logits: Tensor, rows: Rows) -> None:
+    calls.sample_rows(logits, calls.described_rows(rows))
+
+
+ROW_SAMPLERS[sample] = _sample_rows
 
 
 class CpuBackend(TorchBackend):
@@ -75,45 +94,36 @@ class CpuBackend(TorchBackend):
 
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
-        self.traits = self.traits._replace(least_saving=0)
+        config = model.config
+        weights = (12 * config.n_layer * config.n_embd + config.vocab_size) * config.n_embd
+        self.policy = self.policy._replace(
+            least_saving=0,
+            batch_sizes=None,
+            # A read costs about a millisecond, but a row that has ended wastes steps until then.
+            steps_between_reads=lambda rows: max(1, WORK_BETWEEN_READS // (weights * max(rows, 4))),
+        )
         # The latest step and rows, prepared. They serve until the batch changes.
-        self.decoded: tuple[RowFields, Tensor, Forward] | None = None
-        self.sampled: tuple[RowFields, cpu_calls.Rows] | None = None
+        self.decoded: tuple[Rows, Tensor, Forward] | None = None
+        self.sampled: tuple[Rows, calls.Rows] | None = None
 
     @cached_property
     def weights(self) -> Weights:
         return Weights(self.model)
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
-        fields = {"ids": tokens.ids, "pos": tokens.pos, "row": tokens.row}
-        prefixes = None
-        if sharing := tokens.sharing:
-            fields |= {
-                "prefix": sharing.prefix,
-                "prefix_len": sharing.prefix_len,
-                "slot": sharing.slot,
-            }
-            prefixes = sharing.cache
+        fields = {"ids": tokens.ids, "pos": tokens.pos, "row": tokens.row, "slot": tokens.slot}
+        prefixes = tokens.prefixes
+        if prefixes:
+            fields |= {"prefix": prefixes.row, "prefix_len": prefixes.length}
         numbers = tokens.ids.new_empty(0) if wanted is None else wanted
-        run = Forward(
-            self.weights, fields, _layers(cache), _layers(prefixes), numbers, with_head=False
-        )
-        states = run()
-        return None if wanted is None else states
+        logits = Forward(self.weights, fields, cache, prefixes and prefixes.cache, numbers)()
+        return None if wanted is None else logits
 
-    def head(self, x: Tensor) -> Tensor:
-        return self.weights.head(x)
-
-    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
+    def decode(self, rows: Rows, cache: Tensor) -> Tensor:
         if self.decoded is None or self.decoded[0] is not rows or self.decoded[1] is not cache:
-            fields = {
-                "ids": rows.last,
-                "pos": rows.pos,
-                "prefix": rows.prefix,
-                "prefix_len": rows.prefix_len,
-            }
-            step = Forward(self.weights, fields, _layers(cache), _layers(prefixes))
-            self.decoded = rows, cache, step
+            fields = {"ids": rows.last, "pos": rows.pos}
+            fields |= {"prefix": rows.prefix_row, "prefix_len": rows.prefix_len}
+            self.decoded = rows, cache, Forward(self.weights, fields, cache, rows.prefix_cache)
         return self.decoded[2]()
 
     def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
@@ -122,26 +132,16 @@ class CpuBackend(TorchBackend):
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
         """The kernel reads only the slots that a row has written."""
 
-    def filters(self, samplings: Collection[Sampling]) -> Filters:
-        return Filters()  # the kernel reads the rows' settings
-
-    def sample(self, logits: Tensor, rows: RowFields, filters: Filters) -> None:
+    def sample(self, logits: Tensor, rows: Rows) -> None:
+        if self.engine.sampler is not sample:
+            with torch.no_grad():
+                return super().sample(logits, rows)
         if self.sampled is None or self.sampled[0] is not rows:
-            self.sampled = rows, cpu_calls.rows_of(rows)
-        cpu_calls.sample_rows(logits, self.sampled[1])
+            self.sampled = rows, calls.described_rows(rows)
+        calls.sample_rows(logits, self.sampled[1])
 
-    def batch_size_for(self, live: int, most: int) -> int:
-        return live
-
-    def steps_between_reads(self, live: int) -> int:
-        """A read costs about a millisecond, but a row that has ended wastes steps until then."""
-        config = self.model.config
-        weights = (12 * config.n_layer * config.n_embd + config.vocab_size) * config.n_embd
-        return max(1, WORK_BETWEEN_READS // (weights * max(live, 4)))
+    def prepare(self, step: Callable[[int], None], rows: Rows, cache: Tensor) -> None:
+        self.decoded = self.sampled = None  # which would keep an earlier cache alive
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         step(*args)
-
-
-def _layers(cache: Tensor | None) -> tuple[Tensor, ...] | None:
-    return None if cache is None else cache.unbind()

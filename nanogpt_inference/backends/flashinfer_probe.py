@@ -11,7 +11,7 @@ import torch
 
 from nanogpt_inference.model import GPT, Batch, Sampling, device_of, dtype_of
 
-Sampler = Callable[[torch.Tensor, Sampling, Batch], None]
+Sampler = Callable[[torch.Tensor, Sampling, Batch], torch.Tensor | None]
 
 
 def obstacle(sampler: Sampler, model: GPT, may_build: bool) -> str | None:

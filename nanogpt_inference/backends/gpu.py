@@ -1,6 +1,6 @@
 """The back end for the fused engine's Triton kernels."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,13 +9,18 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
-from nanogpt_inference.backends.interface import PREFILL_TOKENS, Filters, cache_spec
-from nanogpt_inference.backends.operands import Packed, RowFields, Sharing
-from nanogpt_inference.backends.pytorch import GRAPH_SIZES, SMALL_BATCH, TorchBackend
+from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.backends.packed import Packed, Prefixes
+from nanogpt_inference.backends.policy import GRAPH_SIZES, PREFILL_TOKENS, SMALL_BATCH
+from nanogpt_inference.backends.pytorch import ROW_SAMPLERS, TorchBackend
+from nanogpt_inference.backends.rows import Rows, values_of
+from nanogpt_inference.backends.transfers import put
+from nanogpt_inference.kernels import int8_of
 from nanogpt_inference.kernels.gpu import forward, sampler, tiles
 from nanogpt_inference.kernels.gpu.arithmetic import INTERPRETED
 from nanogpt_inference.kernels.gpu.compiling import compile_ahead, compile_together
-from nanogpt_inference.model import GPT, Decoder, Sampling, generating
+from nanogpt_inference.kernels.gpu.forward import obstacle as obstacle
+from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, generating
 
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
@@ -26,7 +31,7 @@ LEAST_SAVING = 4096  # sharing adds a kernel to each layer, which fewer tokens w
 def engine() -> FusedEngine:
     return FusedEngine(
         cache=True,
-        sampler=sampler.sample,
+        sampler=sample,
         graphs=True,
         whole_cache=True,
         prefill=forward.prefill,
@@ -36,27 +41,51 @@ def engine() -> FusedEngine:
     )
 
 
+def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
+    """The distribution of `sample_by_sorting`, with other random numbers."""
+    batch.appends += 1
+    if isinstance(batch, Rows):  # a user's own sampler calls this in a job
+        sampler.sample_rows(logits, batch.with_sampling(sampling, logits.size(1)))
+    else:
+        sampler.sample(logits, *values_of(sampling, logits.size(1)), batch)
+
+
+ROW_SAMPLERS[sample] = sampler.sample_rows
+
+
 class GpuBackend(TorchBackend):
     device_type = "cpu" if INTERPRETED.value else "cuda"
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
 
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         super().__init__(decoder, model)
-        self.traits = self.traits._replace(least_saving=LEAST_SAVING)
-        self.reads_order = True
-        self.cache_spec = cache_spec(model, int8=model.int8 is not None)
+        self.cache_spec = cache_spec(model, int8=int8_of(model) is not None)
+        self.policy = self.policy._replace(
+            least_saving=LEAST_SAVING,
+            batch_sizes=GRAPH_SIZES if self.engine.graphs else None,
+            # Attention picks its tiles by the width, so that must not depend on an earlier job.
+            cache_widths=(tiles.SHORT, model.config.block_size),
+            sorts_rows=True,
+        )
+        # To compile ahead, a step is rehearsed. A user's own sampler would not expect that.
+        self.compiles_ahead = self.device.type == "cuda" and self.engine.sampler is sample
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
-        if cache is not None and wanted is None and self.engine.graphs:
-            self._replay_fill(tokens, cache)
+        prefixes = [tokens.prefixes] if tokens.prefixes else []
+        if cache is not None and tokens.cached.any():  # what a row has is one more prefix
+            cached = put(tokens.cached.repeat(tokens.lengths), self.device)
+            prefixes.append(Prefixes(cache, tokens.row, cached))
+        elif cache is not None and wanted is None and self._may_capture(cache):
+            self._replay_prefill(tokens, cache)
             return None
         layers = None if cache is None else list(cache)
-        ids, pos, row, _, sharing = tokens
+        ids, pos, row, slot = tokens[:4]
         with generating(self.device):
-            return forward.packed(self.model, ids, row, pos, layers, wanted, sharing)
+            return forward.extend(self.model, ids, pos, row, layers, wanted, prefixes, slot)
 
-    def head(self, x: Tensor) -> Tensor:
-        return self.model.lm_head(x)  # `forward.packed` has applied the last norm
+    def _may_capture(self, cache: Tensor) -> bool:
+        """A graph may point only at memory that the decoder keeps for as long."""
+        return self.engine.graphs and cache.data_ptr() in map(Tensor.data_ptr, self.decoder.cache)
 
     @cached_property
     @torch.inference_mode(False)
@@ -65,64 +94,49 @@ class GpuBackend(TorchBackend):
         most = max(PREFILL_TOKENS, self.model.config.block_size)
         return torch.zeros(6, most, dtype=torch.long, device=self.device)
 
-    def _replay_fill(self, tokens: Packed, cache: Tensor) -> None:
-        sharing = tokens.sharing
+    def _replay_prefill(self, tokens: Packed, cache: Tensor) -> None:
+        prefixes = tokens.prefixes
         fields = [tokens.ids, tokens.pos, tokens.row]
-        if sharing:
-            fields += [sharing.prefix, sharing.prefix_len, sharing.slot]
+        if prefixes:
+            fields += [tokens.slot, prefixes.row, prefixes.length]
         n = len(tokens.ids)
         size = min(size for size in (*PACKED_SIZES, self._inputs.size(1)) if size >= n)
         self._inputs[: len(fields), :n] = torch.stack(fields)
         self._inputs[:, n:size] = 0
         self._inputs[2, n:size] = -1  # padding has no row, and is not cached
 
-        def fill(size: int, cache_address: int, shares: bool) -> None:
-            self._fill_from_inputs(size, cache, sharing.cache if sharing else None)
+        def prefill(size: int, cache_address: int, has_prefixes: bool) -> None:
+            self._prefill_inputs(size, cache, prefixes.cache if prefixes else None)
 
-        self.run(fill, size, cache.data_ptr(), sharing is not None)  # these tell the graphs apart
+        self.run(prefill, size, cache.data_ptr(), bool(prefixes))  # these tell the graphs apart
 
-    def _fill_from_inputs(self, size: int, cache: Tensor, prefixes: Tensor | None) -> None:
-        ids, pos, row, prefix, prefix_len, slot = self._inputs[:, :size]
-        sharing = None if prefixes is None else Sharing(prefixes, prefix, prefix_len, slot)
-        forward.packed(self.model, ids, row, pos, list(cache), None, sharing)
+    def _prefill_inputs(self, size: int, cache: Tensor, prefix_cache: Tensor | None) -> None:
+        ids, pos, row, slot, prefix_row, prefix_len = self._inputs[:, :size]
+        prefixes = [] if prefix_cache is None else [Prefixes(prefix_cache, prefix_row, prefix_len)]
+        forward.extend(self.model, ids, pos, row, list(cache), None, prefixes, slot)
 
-    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
-        sharing = None
-        if prefixes is not None:
-            prefix_len = rows.prefix_len.minimum(
-                rows.pos
-            )  # which is 0 once a row has parked itself
-            sharing = Sharing(prefixes, rows.prefix, prefix_len, rows.pos - prefix_len)
-        return forward.decode(self.model, rows.last, rows.pos, list(cache), sharing, rows.order)
+    def decode(self, rows: Rows, cache: Tensor) -> Tensor:
+        prefixes = None
+        if rows.prefix_cache is not None:
+            length = rows.prefix_len.minimum(rows.pos)  # which is 0 once a row has parked itself
+            prefixes = Prefixes(rows.prefix_cache, rows.prefix_row, length)
+        return forward.decode(self.model, rows.last, rows.pos, list(cache), prefixes, rows.order)
 
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
         """These kernels read only the slots that a row has written."""
 
-    def filters(self, samplings: Collection[Sampling]) -> Filters:
-        return Filters()  # the kernel reads the rows' settings, so new ones need no new graph
-
-    def sample(self, logits: Tensor, rows: RowFields, filters: Filters) -> None:
-        sampler.sample_rows(logits, rows)
-
-    def batch_size_for(self, live: int, most: int) -> int:
-        return self._graph_size(live, most)
-
-    def width_for(self, longest: int, limit: int) -> int:
-        """Attention picks its tiles by the width, so that must not depend on an earlier job."""
-        return tiles.SHORT if limit <= tiles.SHORT else self.model.config.block_size
-
-    def prepare(
-        self, step: Callable[[int], None], rows: int, cache: Tensor, prefixes: Tensor | None
-    ) -> None:
+    def prepare(self, step: Callable[[int], None], rows: Rows, cache: Tensor) -> None:
         """As a job ends, its batch shrinks through sizes that each have kernels of their own."""
-        if self.device.type != "cuda" or not self.engine.graphs or rows <= SMALL_BATCH:
+        n = len(rows.pos)
+        if not self.compiles_ahead or not self.engine.graphs or n <= SMALL_BATCH:
             return
-        fills = [partial(self._fill_from_inputs, size, cache, prefixes) for size in PACKED_VARIANTS]
-        smaller = [partial(step, size) for size in reversed(GRAPH_SIZES) if size < rows]
+        prefill = partial(self._prefill_inputs, cache=cache, prefix_cache=rows.prefix_cache)
+        later = [partial(prefill, size) for size in PACKED_VARIANTS]
+        later += [partial(step, size) for size in reversed(GRAPH_SIZES) if size < n]
         with generating(self.device):
-            compile_ahead(partial(step, rows), later=fills + smaller)
+            compile_ahead(partial(step, n), later)
 
     def compile(self, step: Callable[[], Any]) -> None:
-        if self.device.type == "cuda":  # Triton's interpreter compiles nothing
+        if self.compiles_ahead:
             with generating(self.device):
                 compile_together(step)

@@ -1,14 +1,65 @@
-"""Lay texts end to end, and cut them into passes through the model."""
+"""Texts that lie end to end with no padding between them, as `Backend.extend` takes them."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.operands import Packed, Sharing
 from nanogpt_inference.backends.transfers import put
+
+
+class Prefixes(NamedTuple):
+    """For each of some texts or tokens: the cached prefix that it comes after."""
+
+    cache: Tensor
+    row: Any  # in that cache; an array on the host, or a tensor on the device
+    length: Any  # 0 if there is none
+
+    def of(self, some: slice | np.ndarray) -> "Prefixes":
+        return Prefixes(self.cache, self.row[some], self.length[some])
+
+
+class Packed(NamedTuple):
+    """A text's positions are those of its prefix, then of what its row has cached, then its own."""
+
+    # For each token, on the device:
+    ids: Tensor
+    pos: Tensor
+    row: Tensor  # of the cache that gets its key and value
+    slot: Tensor  # in that row
+    prefixes: Prefixes | None
+    # For each text, on the host:
+    lengths: np.ndarray
+    cached: np.ndarray  # how many slots of its row come before it
+
+
+def packed(
+    ids: Callable[[Tensor, Tensor], Tensor],
+    rows: np.ndarray,
+    lengths: np.ndarray,
+    device: torch.device,
+    prefixes: Prefixes | None = None,
+    cached: np.ndarray | None = None,
+) -> Packed:
+    """Texts of these lengths, for these rows of a cache. `ids(row, pos)` gives their tokens."""
+    cached = np.zeros_like(lengths) if cached is None else cached
+    fields = [rows.repeat(lengths), ranges(cached, lengths)]
+    if prefixes is None or not prefixes.length.any():
+        row, pos = put(np.stack(fields), device)
+        return Packed(ids(row, pos), pos, row, pos, None, lengths, cached)
+    fields += [prefixes.row.repeat(lengths), prefixes.length.repeat(lengths)]
+    row, slot, prefix_row, prefix_len = put(np.stack(fields), device)
+    pos = prefix_len + slot
+    prefixes = Prefixes(prefixes.cache, prefix_row, prefix_len)
+    return Packed(ids(row, pos), pos, row, slot, prefixes, lengths, cached)
+
+
+def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Ranges end to end: firsts 7, 3 with lengths 2, 3 give 7, 8, 3, 4, 5."""
+    places = lengths.cumsum() - lengths  # where each range begins in the result
+    return np.arange(lengths.sum()) + (firsts - places).repeat(lengths)
 
 
 def packs(lengths: np.ndarray, budget: int) -> Iterator[slice]:
@@ -21,48 +72,3 @@ def packs(lengths: np.ndarray, budget: int) -> Iterator[slice]:
         stop = max(stop, first + 1)
         yield slice(first, stop)
         first = stop
-
-
-def spread(labels: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For texts that lie end to end: the label of each token's text, and its number in that text.
-
-    Labels 7, 3 with lengths 2, 3 give 7, 7, 3, 3, 3 and 0, 1, 0, 1, 2.
-    """
-    firsts = lengths.cumsum() - lengths
-    return labels.repeat(lengths), np.arange(lengths.sum()) - firsts.repeat(lengths)
-
-
-class PrefixesOf(NamedTuple):
-    """The prefix that each of some texts comes after."""
-
-    cache: Tensor  # of the prefixes
-    rows: np.ndarray  # in that cache
-    lengths: np.ndarray  # 0 for a text that has none
-
-    def of(self, texts: slice | np.ndarray) -> "PrefixesOf":
-        return PrefixesOf(self.cache, self.rows[texts], self.lengths[texts])
-
-
-def packed(
-    ids: Callable[[Tensor, Tensor], Tensor],
-    rows: np.ndarray,
-    lengths: np.ndarray,
-    device: torch.device,
-    prefixes: PrefixesOf | None = None,
-) -> Packed:
-    """Texts of these lengths, for these rows of a cache. `ids(row, pos)` gives their tokens."""
-    fields = list(spread(rows, lengths))
-    if prefixes is None or not prefixes.lengths.any():
-        row, pos = put(np.stack(fields), device)
-        return Packed(ids(row, pos), pos, row, lengths)
-    fields += [prefixes.rows.repeat(lengths), prefixes.lengths.repeat(lengths)]
-    row, own, prefix, prefix_len = put(np.stack(fields), device)
-    pos = prefix_len + own
-    return Packed(
-        ids(row, pos), pos, row, lengths, Sharing(prefixes.cache, prefix, prefix_len, own)
-    )
-
-
-def widened(cache: Tensor) -> Tensor:
-    """A view for copying slots, which is faster with wider elements."""
-    return cache.view(torch.int64) if cache.size(-1) * cache.itemsize % 8 == 0 else cache

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.interface import PREFILL_TOKENS, cache_spec
+from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.backends.policy import PREFILL_TOKENS
 from nanogpt_inference.model import GPT
 
 SCRATCH_BYTES = 2**28  # for keys and values on their way to the cache

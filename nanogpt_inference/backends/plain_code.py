@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from nanogpt_inference import model as model_py
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.backends.linear import Linear
 
 # Change a digest only if the kernels still compute what that method computes.
 DIGESTS = {
@@ -91,7 +91,7 @@ EDITS = _edits_in_the_file()
 # Code can also be replaced while Python runs, as in `MLP.forward = mine`.
 _PLACES = [
     *map(_place_of, DIGESTS),
-    *[(layer, "forward") for layer in (nn.Linear, cpu.Linear, nn.Embedding, nn.Dropout)],
+    *[(layer, "forward") for layer in (nn.Linear, Linear, nn.Embedding, nn.Dropout)],
     *[(F, name) for name in ("gelu", "layer_norm", "linear", "scaled_dot_product_attention")],
 ]
 _CODE_AT_IMPORT = [(owner, name, _code_at(owner, name)) for owner, name in _PLACES]

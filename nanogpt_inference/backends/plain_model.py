@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from torch.nn.modules import module as torch_modules
 
 from nanogpt_inference.backends import plain_code
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.backends.linear import Linear
 from nanogpt_inference.model import (
     GPT,
     MLP,
@@ -43,7 +43,7 @@ def _plain_gpt(
 ) -> Part:
     def linear(inputs: int, outputs: int, bias: bool = bias) -> Part:
         shapes = [("weight", (outputs, inputs)), ("bias", (outputs,) if bias else None)]
-        return Part((cpu.Linear, nn.Linear), shapes=shapes)
+        return Part((Linear, nn.Linear), shapes=shapes)
 
     def embedding(rows: int) -> Part:
         return Part((nn.Embedding,), shapes=[("weight", (rows, C))], settings=[("max_norm", None)])

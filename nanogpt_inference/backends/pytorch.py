@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,42 +10,65 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanogpt_inference import lesson
 from nanogpt_inference.backends import padding
-from nanogpt_inference.backends.interface import CPU_TRAITS, GPU_TRAITS, Filters, cache_spec
-from nanogpt_inference.backends.operands import Packed, RowFields
+from nanogpt_inference.backends.interface import Settings
+from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.backends.packed import Packed
+from nanogpt_inference.backends.policy import CPU_POLICY, GPU_POLICY, PREFILL_TOKENS
+from nanogpt_inference.backends.rows import Rows, values_of
+from nanogpt_inference.backends.sampling import Filters, filtered
 from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.model import (
     GPT,
     Decoder,
+    Engine,
     Sampling,
     device_of,
-    dtype_of,
     generating,
-    lowest_in_top_p,
+    sample_by_sorting,
 )
 
-# With graphs, a batch shrinks only to these sizes, because each size costs a capture.
-GRAPH_SIZES = (1, 8, 32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)
-SMALL_BATCH = 16  # a batch of up to this many rows would not win that time back
+# For the sampler of each fused engine: its kernel, which reads every row's own settings.
+ROW_SAMPLERS: dict[Callable, Callable[[Tensor, Rows], None]] = {}
+
+
+def filters_for(engine: Engine, samplings: Collection[Sampling], vocab_size: int) -> Filters:
+    """What `sample` needs in `Rows.filters`, for a job with these settings."""
+    if any(engine.sampler is sampler for sampler in ROW_SAMPLERS):
+        return Filters()  # so that new settings need no new graph
+    if len(samplings) == 1:
+        return Filters(sampling=next(iter(samplings)))
+    if engine.sampler not in (sample_by_sorting, lesson.load("sample").sample_by_rejection):
+        return Filters(groups=tuple(samplings))
+    limits = [sampling.limits(vocab_size) for sampling in samplings if not sampling.greedy]
+    return Filters(ranks=max([k for k, p in limits if k < vocab_size or p < 1], default=0))
 
 
 class TorchBackend:
     def __init__(self, decoder: Decoder, model: GPT) -> None:
         self.decoder = weakref.proxy(decoder)  # which owns us: a cycle would hold on to the cache
-        self.engine = decoder.engine
+        self.engine = engine = decoder.engine
         self.model = model
         self.device = device_of(model)
-        self.dtype = dtype_of(model)
-        self.traits = GPU_TRAITS if self.device.type == "cuda" else CPU_TRAITS
         self.cache_spec = cache_spec(model)
-        self.runs_ahead = self.engine.graphs
-        self.reads_order = False
+        self.setup_seconds = 0.0
+        self.row_sampler = next((f for s, f in ROW_SAMPLERS.items() if s is engine.sampler), None)
+        self.policy = GPU_POLICY if self.device.type == "cuda" else CPU_POLICY
+        if engine.graphs:
+            self.policy = self.policy.with_graphs()
+        if engine.whole_cache:  # torch.compile would begin again for each shape
+            self.policy = self.policy._replace(batch_sizes=())
+
+    # ---- The model ----
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         with generating(self.device):
+            if cache is not None and tokens.cached.any():
+                return self._token_by_token(tokens, cache, wanted)
             if cache is not None:
-                self._fill(tokens, cache)
-            return None if wanted is None else self._hidden(tokens)[wanted]
+                self._prefill(tokens, cache)
+            return None if wanted is None else self.model.head(self._hidden(tokens)[wanted])
 
     def _rectangle(self, tokens: Packed, group: np.ndarray, width: int) -> Tensor:
         """The numbers (len(group), width) of some texts' tokens. Padding repeats a text's last."""
@@ -52,7 +76,7 @@ class TorchBackend:
         firsts = ends - tokens.lengths[group, None]
         return put(np.minimum(firsts + np.arange(width), ends - 1), self.device)
 
-    def _fill(self, tokens: Packed, cache: Tensor) -> None:
+    def _prefill(self, tokens: Packed, cache: Tensor) -> None:
         layers, _, _, H, _, D = cache.shape
 
         def run(group: np.ndarray, width: int) -> Tensor:
@@ -68,8 +92,9 @@ class TorchBackend:
         padding.in_groups(tokens.lengths, padding.scratch_tokens(self.model), self.device, run)
 
     def _hidden(self, tokens: Packed) -> Tensor:
-        shape = (len(tokens.ids), self.model.config.n_embd)
-        states = torch.empty(shape, dtype=self.dtype, device=self.device)
+        states = self.model.transformer.wpe.weight.new_empty(
+            len(tokens.ids), self.model.config.n_embd
+        )
 
         def run(group: np.ndarray, width: int) -> Tensor:
             numbers = self._rectangle(tokens, group, width)
@@ -79,13 +104,20 @@ class TorchBackend:
             states[numbers.flatten()[real]] = x.flatten(0, 1)[real]
             return x
 
-        padding.in_groups(tokens.lengths, self.traits.scoring_tokens // 2, self.device, run)
+        padding.in_groups(tokens.lengths, PREFILL_TOKENS, self.device, run)
         return states
 
-    def head(self, x: Tensor) -> Tensor:
-        return self.model.head(x)
+    def _token_by_token(
+        self, tokens: Packed, cache: Tensor, wanted: Tensor | None
+    ) -> Tensor | None:
+        """`Engine.prefill` begins at position 0, so only `Engine.decode` can add to a row."""
+        logits = []
+        for number, row in enumerate(tokens.row.tolist()):
+            idx, pos = tokens.ids[number].view(1, 1), tokens.pos[number].view(1)
+            logits.append(self.engine.decode(self.model, idx, pos, list(cache[:, :, row, None])))
+        return None if wanted is None else torch.cat(logits)[wanted]
 
-    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
+    def decode(self, rows: Rows, cache: Tensor) -> Tensor:
         return self.engine.decode(self.model, rows.last, rows.pos, list(cache))
 
     def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
@@ -95,46 +127,51 @@ class TorchBackend:
         """Masked attention reads past a row's end, where an earlier owner may have left a NaN."""
         cache.index_fill_(2, put(rows, self.device), 0)
 
-    def filters(self, samplings: Collection[Sampling]) -> Filters:
-        if len(samplings) == 1:
-            return Filters(sampling=next(iter(samplings)))
-        V = self.model.config.vocab_size
-        limits = [sampling.limits(V) for sampling in samplings if not sampling.greedy]
-        return Filters(ranks=max([k for k, p in limits if k < V or p < 1], default=0))
+    # ---- Sampling ----
 
-    def sample(self, logits: Tensor, rows: RowFields, filters: Filters) -> None:
+    def draw(self, logits: Tensor, keys: Tensor, settings: Settings) -> Tensor:
+        """Sample into rows that nobody else has."""
+        rows = Rows(len(logits), 1, self.device)
+        rows.filters = Filters(ranks=logits.size(1))
+        rows.left += 1
+        rows.key.copy_(keys)
+        for name, values in settings._asdict().items():
+            getattr(rows, name).copy_(values)
+        self.sample(logits, rows)
+        return rows.made[:, 0]
+
+    def sample(self, logits: Tensor, rows: Rows) -> None:
+        if self.row_sampler:
+            return self.row_sampler(logits, rows)
+        filters = rows.filters
         if filters.sampling:
-            self.engine.sampler(logits, filters.sampling, rows)
+            self.engine.sample(logits, filters.sampling, rows)
+        elif filters.groups:
+            self._sample_in_groups(logits, rows)
         else:  # a sampler takes one setting for all rows, so it gets logits that need none
-            x = filtered(logits, rows, filters.ranks)
-            keep_only_the_best_of_greedy_rows(x, rows)
-            self.engine.sampler(x, Sampling(), rows)
+            settings = rows.temperature[:, None], rows.top_k[:, None], rows.top_p[:, None]
+            self.engine.sample(filtered(logits, *settings, filters.ranks), Sampling(), rows)
         rows.seed += 1
 
-    def batch_size_for(self, live: int, most: int) -> int:
-        if self.engine.whole_cache:  # torch.compile would start again for each size
-            return most
-        return self._graph_size(live, most)
+    def _sample_in_groups(self, logits: Tensor, rows: Rows) -> None:
+        """A user's sampler may change the logits, so it must see them before any filter."""
+        samplings = rows.filters.groups
+        known = torch.tensor([values_of(s, logits.size(1)) for s in samplings], dtype=torch.float32)
+        sampling_with = dict(zip(map(tuple, known.tolist()), samplings, strict=True))
+        groups = defaultdict(list)
+        for row, values in enumerate(
+            torch.stack([rows.temperature, rows.top_k, rows.top_p], 1).tolist()
+        ):
+            groups[sampling_with.get(tuple(values), samplings[0])].append(row)  # or it is unused
+        token = torch.empty_like(rows.key)
+        for sampling, group in groups.items():
+            some = rows[group]
+            some.cursor.zero_()
+            self.engine.sample(logits[group], sampling, some)
+            token[group] = some.made[:, 0]
+        rows.append(token, logits)
 
-    def _graph_size(self, live: int, most: int) -> int:
-        if not self.engine.graphs:
-            return live
-        if most <= SMALL_BATCH:
-            return most
-        return min(size for size in (*GRAPH_SIZES, most) if size >= live)
-
-    def steps_between_reads(self, live: int) -> int:
-        if not self.engine.graphs:
-            return 1
-        return 4 if live > 128 else 16  # the more rows, the sooner one of them ends
-
-    def width_for(self, longest: int, limit: int) -> int:
-        return self.decoder.decode_width(longest)
-
-    def prepare(
-        self, step: Callable[[int], None], rows: int, cache: Tensor, prefixes: Tensor | None
-    ) -> None:
-        """torch's kernels are ready."""
+    # ---- Steps ----
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         if not self.engine.graphs or (step.__name__, *args) in self.decoder.graphs:
@@ -144,10 +181,13 @@ class TorchBackend:
         began_at = time.perf_counter()
         self.compile(lambda: step(*args))
         self.decoder.run(step, *args)
-        self.decoder.setup_seconds += time.perf_counter() - began_at
+        self.setup_seconds += time.perf_counter() - began_at
 
     def compile(self, step: Callable[[], Any]) -> None:
-        """Compile what a step needs, before it first runs."""
+        """torch's kernels are compiled already."""
+
+    def prepare(self, step: Callable[[int], None], rows: Rows, cache: Tensor) -> None:
+        """torch's kernels are compiled already."""
 
 
 class UncachedBackend(TorchBackend):
@@ -157,10 +197,10 @@ class UncachedBackend(TorchBackend):
         super().__init__(decoder, model)
         self.cache_spec = self.cache_spec._replace(layers=0)
 
-    def _fill(self, tokens: Packed, cache: Tensor) -> None:
+    def _prefill(self, tokens: Packed, cache: Tensor) -> None:
         pass
 
-    def decode(self, rows: RowFields, cache: Tensor, prefixes: Tensor | None) -> Tensor:
+    def decode(self, rows: Rows, cache: Tensor) -> Tensor:
         logits = cache.new_zeros(len(rows.pos), self.model.config.vocab_size)
         live = rows.left.nonzero()[:, 0]
         lengths = rows.length[live].cpu().numpy()
@@ -171,28 +211,9 @@ class UncachedBackend(TorchBackend):
             logits[these] = part
             return part
 
-        padding.in_groups(lengths, padding.PREFILL_TOKENS, self.device, run)
+        padding.in_groups(lengths, PREFILL_TOKENS, self.device, run)
         return logits
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         with generating(self.device):  # its shapes change too often for a graph
             step(*args)
-
-
-def filtered(logits: Tensor, rows: RowFields, ranks: int) -> Tensor:
-    """Logits after each row's own temperature, top-k and top-p. None needs over `ranks` logits."""
-    temperature = rows.temperature[:, None]
-    x = logits.float() / temperature.where(temperature > 0, 1.0)
-    if ranks:
-        k = rows.top_k[:, None]
-        p = rows.top_p[:, None]
-        best, ids = x.topk(ranks)
-        kth = best.gather(1, k.clamp(1, ranks) - 1)
-        x.masked_fill_((x < kth) & (k < x.size(1)), -torch.inf)
-        x.masked_fill_((x < lowest_in_top_p(x, ids, p)) & (p < 1), -torch.inf)
-    return x
-
-
-def keep_only_the_best_of_greedy_rows(x: Tensor, rows: RowFields) -> None:
-    others = torch.arange(x.size(1), device=x.device) != x.argmax(1, keepdim=True)
-    x.masked_fill_(others & (rows.temperature[:, None] == 0), -torch.inf)

@@ -1,4 +1,4 @@
-"""What the scheduler keeps on the device for each row."""
+"""What the device keeps for each row of the batch."""
 
 import copy
 from typing import Any, NamedTuple
@@ -7,23 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends import sampling as draws
-from nanogpt_inference.backends.operands import RowFields
-from nanogpt_inference.backends.packed import spread
+from nanogpt_inference.backends.packed import ranges
+from nanogpt_inference.backends.sampling import Filters, draw_by_key
 from nanogpt_inference.backends.transfers import put
-from nanogpt_inference.model import round_up
+from nanogpt_inference.model import Batch, Sampling, round_up
 
 CHUNK = 16  # the most steps between two reads
 
 
 class Ints(NamedTuple):
-    """The rows' integer fields, as arrays or tensors. `RowFields` and `Batch` explain them."""
+    """The rows' integer fields, as arrays or tensors. `Rows` and `Batch` explain them."""
 
     left: Any
     pos: Any
     last: Any
     prefix_len: Any
-    prefix: Any
+    prefix_row: Any
     length: Any
     key: Any
     top_k: Any
@@ -40,8 +39,33 @@ class Floats(NamedTuple):
 ZERO_WHEN_PARKED = slice(Ints._fields.index("prefix_len") + 1)  # the fields up to that one
 
 
-class Rows(RowFields):
-    """The fields lie in two tensors, so that a row comes, moves or parks in few operations."""
+def values_of(sampling: Sampling, vocab_size: int) -> tuple[float, int, float]:
+    """Its temperature, top_k and top_p, as a row holds them."""
+    k, p = sampling.limits(vocab_size)
+    return 0.0 if sampling.greedy else float(sampling.temperature), int(k), float(p)
+
+
+class Rows(Batch):
+    """A `Batch` whose rows have their own settings, and park themselves when they end.
+
+    `tokens` holds each row's window. A parked row stays at position 0, where attention is free.
+    The fields lie in two tensors, so that a row comes, moves or parks in few operations.
+    """
+
+    left: Tensor  # tokens still to make; 0 if the row is parked
+    end: Tensor  # the token that parks the row, or -1
+    prefix_row: Tensor  # in `prefix_cache`
+    prefix_len: Tensor  # the row's own cache begins at this position
+    key: Tensor  # decides the next token's random numbers
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor
+    top_p: Tensor
+    penalty: Tensor
+    cursor: Tensor  # where in `made` the next token goes
+
+    # The same for all rows of a job:
+    prefix_cache: Tensor | None = None
+    filters = Filters()
 
     def __init__(self, size: int, capacity: int, device: torch.device, top: int = 0) -> None:
         self.device = device
@@ -50,35 +74,42 @@ class Rows(RowFields):
         aligned = round_up(size, 16)  # or Triton would compile again for each alignment of a field
         self.ints = self.tokens.new_zeros(len(Ints._fields), aligned)
         self.floats = self.tokens.new_zeros(len(Floats._fields), aligned, dtype=torch.float32)
-        self.order = self.tokens.new_zeros(size)
-        self.made = self.tokens.new_zeros(size, CHUNK)
-        self.logprobs = self.floats.new_zeros(size, CHUNK)  # of the tokens in `made`
+        self.order = self.tokens.new_zeros(size)  # the rows by prefix, and then the longest first
+        self.made = self.tokens.new_zeros(size, CHUNK)  # since the last read; -1 for broken logits
+        self.logprobs = self.floats.new_zeros(size, CHUNK)  # of those tokens
         self.top_ids = self.tokens.new_zeros(size, CHUNK, top)  # the likeliest in their place
         self.top_logprobs = self.floats.new_zeros(size, CHUNK, top)
-        self._name_the_fields(size)
+        self._name_the_fields(slice(size))
 
-    def _name_the_fields(self, n: int) -> None:
-        vars(self).update(Ints(*self.ints[:, :n])._asdict())
-        vars(self).update(Floats(*self.floats[:, :n])._asdict())
+    def _name_the_fields(self, some: slice) -> None:
+        vars(self).update(Ints(*self.ints[:, some])._asdict())
+        vars(self).update(Floats(*self.floats[:, some])._asdict())
         self.last = self.last[:, None]
 
-    def first(self, n: int) -> "Rows":
-        """A view of the first `n` rows."""
+    def __getitem__(self, some: Any) -> "Rows":
+        """As for a tensor: a slice gives a view of those rows, and an index a copy."""
+        rows = copy.copy(self)
+        for name in ("tokens", "order", "made", "logprobs", "top_ids", "top_logprobs"):
+            setattr(rows, name, getattr(self, name)[some])
+        rows.ints = self.ints[:, some]
+        rows.floats = self.floats[:, some]
+        rows._name_the_fields(slice(None))
+        return rows
+
+    def with_sampling(self, sampling: Sampling, vocab_size: int) -> "Rows":
+        """A view in which all rows have these settings."""
         view = copy.copy(self)
-        view.tokens = self.tokens[:n]
-        view.order = self.order[:n]
-        view.made = self.made[:n]
-        view.logprobs = self.logprobs[:n]
-        view.top_ids = self.top_ids[:n]
-        view.top_logprobs = self.top_logprobs[:n]
-        view._name_the_fields(n)
+        temperature, k, p = values_of(sampling, vocab_size)
+        view.temperature = torch.full_like(self.temperature, temperature)
+        view.top_k = torch.full_like(self.top_k, k)
+        view.top_p = torch.full_like(self.top_p, p)
         return view
 
     def admit(self, rows: np.ndarray, ids: np.ndarray, ints: Ints, floats: Floats) -> None:
         """Give these rows new owners, whose tokens after any prefix lie end to end in `ids`."""
-        row, own = spread(rows, ints.length - ints.prefix_len)
-        pos = own + ints.prefix_len.repeat(ints.length - ints.prefix_len)
-        places, tokens = put(np.stack([row * self.tokens.size(1) + pos, ids]), self.device)
+        firsts = rows * self.tokens.size(1) + ints.prefix_len
+        places = ranges(firsts, ints.length - ints.prefix_len)
+        places, tokens = put(np.stack([places, ids]), self.device)
         self.tokens.view(-1).index_copy_(0, places, tokens)
 
         sent = put(np.stack([rows, *ints]), self.device)
@@ -98,7 +129,7 @@ class Rows(RowFields):
         self.park(sources)
 
     def slide(self, block_size: int, stride: int) -> None:
-        """Each window that has outgrown the block drops its oldest tokens, and leaves its prefix."""
+        """Each window that has outgrown the block drops its oldest tokens and its prefix."""
         dropped = (self.pos == block_size) * stride
         kept = self.read(back=self.length - dropped, n=self.tokens.size(1))
         self.tokens.copy_(kept)
@@ -107,9 +138,10 @@ class Rows(RowFields):
         self.prefix_len *= dropped == 0
 
     def draw(self, x: Tensor) -> Tensor:
-        return draws.draw(x, self.key)
+        return draw_by_key(x, self.key)
 
     def append(self, token: Tensor, logits: Tensor) -> None:
+        self.appends += 1
         finite = logits.amax(1).abs() < torch.inf
         token = token.long().where(finite, -1)
         self.made.scatter_(1, self.cursor[:, None], token[:, None])

@@ -1,23 +1,37 @@
-"""What a job adds to sampling: each row's own random numbers, and the repetition penalty."""
+"""Sampling in torch, for rows that each have their own settings and random numbers."""
 
-import copy
-from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
-from nanogpt_inference.backends.operands import RowFields
-from nanogpt_inference.loading import int8
-from nanogpt_inference.loading.half import Linear
-from nanogpt_inference.model import GPT, device_of, dtype_of
+from nanogpt_inference.model import Sampling, lowest_in_top_p
 
 GROUP = 256  # ids
-SHIFT_COLUMNS = 64  # two would do, but the rows of logits should stay aligned
 
 
-def draw(x: Tensor, key: Tensor) -> Tensor:
+class Filters(NamedTuple):
+    """What a sampler in Python must know of a job's settings, and so what a graph freezes."""
+
+    sampling: Sampling | None = None  # if it is the same for all rows
+    ranks: int = 0  # otherwise, for our samplers: how many of the best logits the filters need
+    groups: tuple[Sampling, ...] = ()  # and for a user's: the settings, which get a call each
+
+
+def filtered(logits: Tensor, temperature: Tensor, k: Tensor, p: Tensor, ranks: int) -> Tensor:
+    """Logits after each row's own settings (B, 1). No row needs more than the best `ranks`."""
+    x = logits.float() / temperature.where(temperature > 0, 1.0)
+    if ranks:
+        best, ids = x.topk(ranks)
+        kth = best.gather(1, k.clamp(1, ranks) - 1)
+        x.masked_fill_((x < kth) & (k < x.size(1)), -torch.inf)
+        x.masked_fill_((x < lowest_in_top_p(x, ids, p)) & (p < 1), -torch.inf)
+    is_not_best = torch.arange(x.size(1), device=x.device) != x.argmax(1, keepdim=True)
+    return x.masked_fill_(is_not_best & (temperature == 0), -torch.inf)
+
+
+def draw_by_key(x: Tensor, key: Tensor) -> Tensor:
     """A token for each row of logits: first a group of ids by its total weight, then a member.
 
     Each choice is a race: divide every weight by its own exponential random number, and take the
@@ -54,57 +68,3 @@ def _signed(constant: int) -> int:
 
 def _shift_right(z: Tensor, bits: int) -> Tensor:
     return (z >> bits) & (2 ** (64 - bits) - 1)  # the mask drops the copies of the sign bit
-
-
-class HeadWithShift(nn.Module):
-    """The model's own head, whatever that is, with the shift's columns after its logits."""
-
-    def __init__(self, head: nn.Module, weight: Tensor) -> None:
-        super().__init__()
-        self.head = head
-        self.weight = nn.Parameter(weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([self.head(x), F.linear(x, self.weight)], dim=-1)
-
-
-@torch.inference_mode(False)
-def with_shift_column(model: GPT, earlier: GPT | None, for_kernels: bool) -> GPT:
-    """A view of the model whose last two logits add up to what centring took from the others.
-
-    The repetition penalty multiplies logits, so it needs them as they were. Because the shift comes
-    out of the head, it reaches the sampler through any engine. An `earlier` view's matrix is used
-    again, since graphs point at it.
-    """
-    V, C = model.config.vocab_size, model.config.n_embd
-    centre = model.centre.to(device_of(model), dtype_of(model))
-    view: Any = copy.copy(model)
-    view._modules = dict(model._modules)
-    view.config = replace(model.config, vocab_size=V + SHIFT_COLUMNS, n_tokens=None)
-    if for_kernels:  # which call no module, so the whole head becomes one longer matrix
-        head = model.lm_head.weight.data
-        weight = earlier.lm_head.weight.data if earlier else head.new_empty(V + SHIFT_COLUMNS, C)
-        weight[:V] = head
-        view.lm_head = Linear(C, V + SHIFT_COLUMNS, bias=False, device="meta")
-        view.lm_head.weight = nn.Parameter(weight)
-    else:
-        weight = earlier.lm_head.weight.data if earlier else centre.new_empty(SHIFT_COLUMNS, C)
-        view.lm_head = HeadWithShift(model.lm_head, weight)
-    # Where the weights are narrower than the activations, a second row holds what rounding lost.
-    weight[-SHIFT_COLUMNS:] = centre
-    weight[-2] = centre - weight[-1]
-    if model.int8:
-        vars(view)["int8"] = int8.with_the_head_of(model.int8, view)
-    return view
-
-
-def penalised(logits: Tensor, shift: Tensor, rows: RowFields) -> Tensor:
-    """As in transformers: the logit of each token in the window moves down by a factor, once."""
-    in_window = torch.arange(rows.tokens.size(1), device=logits.device) <= rows.pos[:, None]
-    seen = rows.tokens.where(in_window, rows.last)
-    centred = logits.gather(1, seen)
-    original = centred + shift
-    penalty = rows.penalty[:, None]
-    factor = penalty.where(original < 0, 1 / penalty)
-    change = (original * (factor - 1)).nan_to_num(0, 0, 0)  # a banned token stays at -inf
-    return logits.scatter(1, seen, centred + change)

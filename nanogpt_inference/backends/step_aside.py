@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from nanogpt_inference.backends import plain_model
-from nanogpt_inference.loading import int8
+from nanogpt_inference.backends.quantization import follow_edits, int8_of
 from nanogpt_inference.model import GPT, Cache, Engine, device_of, sample_by_sorting, widen
 
 
@@ -32,11 +32,11 @@ class CheckedEngine(Engine):
             fast = replace(fast, sampler=self.sampler)  # a user has replaced it since
         found = plain_model.difference(model) or fast.obstacle(model)
         if not found:
-            int8.follow_edits(model)
+            follow_edits(model)
             return fast
 
         problem = f"{fast.name} runs only plain GPT-2, and {found}"
-        if model.int8:
+        if int8_of(model):
             raise Unavailable(f"int8 needs fused, but {problem}: leave `dtype` out")
         if fast.asked_by_name:
             raise Unavailable(f"engine {problem}: set `engine` to auto")

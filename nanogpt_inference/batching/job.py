@@ -2,17 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
-from nanogpt_inference.backends.choice import backend_for
+from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.batching import seeds
-from nanogpt_inference.batching.output_processor import Entry
+from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.plan import plan_job
-from nanogpt_inference.batching.request import Request, Sample, check_top, window_for
+from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scheduler import Scheduler
+from nanogpt_inference.batching.sequence import Sequence
+from nanogpt_inference.checks import check_top, overflow, window_for
 from nanogpt_inference.loading.encoding import (
     Text,
     as_given,
@@ -22,7 +25,7 @@ from nanogpt_inference.loading.encoding import (
     some_of,
 )
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import GPT, Decoder, Engine, check, dtype_of
+from nanogpt_inference.model import Decoder, Engine, check
 
 
 class Job:
@@ -36,7 +39,7 @@ class Job:
         self,
         decoder: Decoder,
         tokenizer: Tokenizer,
-        prompts: Sequence[Text] | Mapping[str, Text],
+        prompts: Collection[Text] | Mapping[str, Text],
         request: Request,
         own: Mapping[int, Request] | None = None,
         *,
@@ -62,6 +65,7 @@ class Job:
 
         self.seed: int | None = None  # of the latest run
         self.row_steps = 0  # of all runs: the steps taken, times the rows in each
+        self.setup_seconds = 0.0  # of all runs: for compiling, capture and allocating
         self._latest_first = 0  # the first sample of the latest call of `growing`
         self._torch_seed = 0  # `torch.initial_seed()` when the latest run began
 
@@ -127,14 +131,14 @@ class Job:
 
     def _mention_stride_if_it_pays(self, lengths: np.ndarray, new: np.ndarray) -> None:
         """Past the window, every new token runs all of it."""
-        backend = backend_for(self.decoder)
+        backend = backend_of(self.decoder)
         slid = np.maximum(0, lengths - 1 - self.window)
         # Both are counted in prefilled tokens, and a cached step costs about as much as 8.
         sliding = int(slid.sum()) * self.window
         other = (lengths - new + 8 * (new - slid)).sum()
         if not backend.cache_spec.layers or sliding < 3 * other:
             return
-        token_seconds = 2 * self.decoder.model.get_num_params() / backend.traits.flops
+        token_seconds = 2 * self.decoder.model.get_num_params() / backend.policy.flops
         step_seconds = token_seconds * self.window * self.batch_size
         job_seconds = token_seconds * sliding * self.request.num_samples
         if step_seconds > 1e-3 and job_seconds > 0.2:  # or else nobody would notice the gain
@@ -151,7 +155,7 @@ class Job:
             yield from batch
 
     def batches(
-        self, numbers: Iterable[int], watch: Callable[[Sequence[Sample]], None] | None = None
+        self, numbers: Iterable[int], watch: Callable[[Any], None] | None = None
     ) -> Iterator[list[Sample]]:
         """The samples with these rising numbers, as they become ready.
 
@@ -159,13 +163,13 @@ class Job:
         them is up to date.
         """
         self._begin(new_run=True)
-        scheduler = self._scheduler(map(self._entry, numbers), self.batch_size, self.total)
+        scheduler = self._scheduler(map(self._sequence, numbers), self.batch_size, self.total)
         while scheduler.busy:
             with self.decoder.lock:  # so that another thread's job does not displace every chunk
                 while not (ready := scheduler.ready()):
                     self._advance(scheduler, show_all=False)
                     if watch:
-                        watch(scheduler.waiting)
+                        watch(scheduler.running)
             yield ready
             if scheduler.busy:  # the caller may have changed the model
                 self.decoder.check_model()
@@ -185,9 +189,9 @@ class Job:
         self._begin(new_run=not going_on)
         self._latest_first = first
         numbers = range(first, min(first + self.batch_size, self.total))
-        entries = [self._entry(number) for number in numbers]
-        samples = [entry.sample for entry in entries]
-        scheduler = self._scheduler(iter(entries), len(entries), len(entries))
+        sequences = [self._sequence(number) for number in numbers]
+        samples = [sequence.sample for sequence in sequences]
+        scheduler = self._scheduler(iter(sequences), len(sequences), len(sequences))
         while scheduler.busy:
             self._advance(scheduler, show_all=True)
             scheduler.ready()
@@ -210,7 +214,7 @@ class Job:
             self.tokens, lambda index: own_seeds.get(index, seed), self.request.num_samples
         )
 
-    def _entry(self, number: int) -> Entry:
+    def _sequence(self, number: int) -> Sequence:
         prompt_index, sample_index = self.place_of(number)
         prompt = self.prompts[prompt_index]
         sample = Sample(
@@ -223,22 +227,19 @@ class Job:
         )
         key = self._keys.key(prompt_index, sample_index)
         request = self.request_of(prompt_index)
-        return Entry(sample, request, self.tokens[prompt_index], key, self._prefixes[prompt_index])
+        return Sequence(
+            sample, request, self.tokens[prompt_index], key, self._prefixes[prompt_index]
+        )
 
-    def _scheduler(self, entries: Iterator[Entry], rows: int, samples: int) -> Scheduler:
+    def _scheduler(self, sequences: Iterator[Sequence], rows: int, samples: int) -> Scheduler:
         plan = self._plan.with_rows(rows, spare=self.request.num_samples > 1 and samples > rows)
         requests = [self.request, *self.own.values()]
-        return Scheduler(self.decoder, self.tokenizer, entries, requests, plan)
+        return Scheduler(self.decoder, self.tokenizer, sequences, requests, plan)
 
     def _advance(self, scheduler: Scheduler, show_all: bool) -> None:
         if sample := scheduler.overflowed():
             raise overflow(self.decoder.model, self.names[sample.prompt_index])
-        before = scheduler.row_steps
+        row_steps, setup_seconds = scheduler.row_steps, scheduler.setup_seconds
         scheduler.turn(show_all)
-        self.row_steps += scheduler.row_steps - before
-
-
-def overflow(model: GPT, name: str) -> FloatingPointError:
-    dtype = dtype_of(model)
-    remedy = "set `dtype` to bfloat16 or float32" if dtype == torch.half else "check the weights"
-    return FloatingPointError(f"{name}: the logits are NaN or infinite in {dtype}: {remedy}")
+        self.row_steps += scheduler.row_steps - row_steps
+        self.setup_seconds += scheduler.setup_seconds - setup_seconds

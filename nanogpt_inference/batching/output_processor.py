@@ -1,115 +1,107 @@
 """From chunks of tokens to samples.
 
-The host has about 2 µs for a token. So the collector gathers tokens in arrays, and looks at a
-single sample only when that may have ended, or is being shown.
+The host has about 2 µs for a token. So tokens gather in arrays, and a single sample is looked at
+only when it may have ended, or is being shown.
 """
 
-from array import array
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 
 from nanogpt_inference.backends.rows import CHUNK
-from nanogpt_inference.batching.request import Request, Sample
+from nanogpt_inference.batching.outputs import Sample
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.sequence import Sequence
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.prefix.finding import Prefix
 
-HOLD = 256  # tokens that a seat gathers before its sample gets them
-
-
-@dataclass(slots=True)
-class Entry:
-    """A sample, with what is needed to make it."""
-
-    sample: Sample
-    request: Request
-    ids: array  # of the prompt
-    key: int  # decides its first token's random numbers
-    prefix: Prefix | None = None
+BUFFER = 256  # tokens that gather for a sample before it gets them
+FREE = -1  # in place of a sequence's id
 
 
 class OutputProcessor:
-    """A sample has a seat here until its last token is read, which can outlast its row."""
+    """A sequence has an id here until its last token is read, which can outlast its row."""
 
-    def __init__(self, seats: int, tokenizer: Tokenizer, requests: Sequence[Request]) -> None:
+    def __init__(self, size: int, tokenizer: Tokenizer, requests: list[Request]) -> None:
         self.tokenizer = tokenizer
         self.may_end = _may_end(tokenizer, requests)
-        self.free = list(range(seats))
-        self.entries: dict[int, Entry] = {}  # by seat
-        self.seat_of: dict[int, int] = {}  # by the id() of a sample
+        self.free_ids = list(range(size))
+        self.sequences: dict[int, Sequence] = {}  # by seq_id
+        self.seq_id_of: dict[int, int] = {}  # by the id() of a sample
         self.overflowed: set[int] = set()  # the id() of each such sample
 
-        # For each seat: the tokens that its sample has not got yet, and any log-probabilities.
+        # By seq_id: the tokens that its sample has not got yet, and any log-probabilities.
         top = requests[0].top_logprobs
-        self.hold = CHUNK if top else HOLD  # top log-probabilities are too many to hold for long
-        shape = (seats, self.hold + CHUNK)
-        self.held = [np.zeros(shape, np.int32)]
+        self.buffer_size = CHUNK if top else BUFFER  # top log-probabilities take much room
+        shape = (size, self.buffer_size + CHUNK)
+        self.buffers = [np.zeros(shape, np.int32)]
         if requests[0].wants_logprobs:
-            self.held.append(np.zeros(shape, np.float32))
+            self.buffers.append(np.zeros(shape, np.float32))
         if top:
-            self.held += [np.zeros((*shape, top), np.int32), np.zeros((*shape, top), np.float32)]
-        self.count = np.zeros(seats, np.int64)  # of those
-        self.awaited = np.zeros(seats, np.int64)  # tokens until the sample's limit
+            self.buffers += [np.zeros((*shape, top), np.int32), np.zeros((*shape, top), np.float32)]
+        self.count = np.zeros(size, np.int64)  # of those tokens
+        self.left = np.zeros(size, np.int64)  # tokens until the sample's limit
 
-    def seat(self, entries: list[Entry], left: np.ndarray) -> np.ndarray:
-        seats = [self.free.pop() for _ in entries]
-        for seat, entry in zip(seats, entries, strict=True):
-            self.entries[seat] = entry
-            self.seat_of[id(entry.sample)] = seat
-        self.count[seats] = 0
-        self.awaited[seats] = left
-        return np.array(seats)
+    def add(self, sequences: list[Sequence], left: np.ndarray) -> np.ndarray:
+        """Returns their ids."""
+        seq_ids = [self.free_ids.pop() for _ in sequences]
+        for seq_id, sequence in zip(seq_ids, sequences, strict=True):
+            self.sequences[seq_id] = sequence
+            self.seq_id_of[id(sequence.sample)] = seq_id
+        self.count[seq_ids] = 0
+        self.left[seq_ids] = left
+        return np.array(seq_ids)
 
-    def absorb(self, seats: np.ndarray, chunk: list[np.ndarray], shown: Sample | None) -> list[int]:
-        """Take in a chunk, whose rows belong to `seats` or to -1. Return the seats that have ended.
+    def absorb(
+        self, seq_ids: np.ndarray, chunk: list[np.ndarray], shown: Sample | None
+    ) -> list[int]:
+        """Take in a chunk, whose rows belong to these sequences. Return those that have ended.
 
         The sample `shown`, or every sample if that is None, is brought up to date.
         """
-        chunk = [part[seats >= 0] for part in chunk]
-        seats = seats[seats >= 0]
+        chunk = [part[seq_ids != FREE] for part in chunk]
+        seq_ids = seq_ids[seq_ids != FREE]
         tokens = chunk[0]
         steps = tokens.shape[1]
-        columns = self.count[seats, None] + np.arange(steps)
-        for held, part in zip(self.held, chunk, strict=True):
-            held[seats[:, None], columns] = part
-        kept = np.minimum(self.awaited[seats], steps)
-        self.count[seats] += kept
-        self.awaited[seats] -= kept
+        columns = self.count[seq_ids, None] + np.arange(steps)
+        for buffer, part in zip(self.buffers, chunk, strict=True):
+            buffer[seq_ids[:, None], columns] = part
+        kept = np.minimum(self.left[seq_ids], steps)
+        self.count[seq_ids] += kept
+        self.left[seq_ids] -= kept
 
         if shown is not None:
             due = self.may_end[tokens].any(1)
-            due |= self.awaited[seats] == 0
-            due |= self.count[seats] >= self.hold
-            due |= seats == self.seat_of.get(id(shown), -1)
-            seats = seats[due]
-        return [seat for seat in seats.tolist() if self.settle(seat)]
+            due |= self.left[seq_ids] == 0
+            due |= self.count[seq_ids] >= self.buffer_size
+            due |= seq_ids == self.seq_id_of.get(id(shown), FREE)
+            seq_ids = seq_ids[due]
+        return [seq_id for seq_id in seq_ids.tolist() if self._flush(seq_id)]
 
-    def settle(self, seat: int) -> bool:
-        """Hand a seat's tokens to its sample. If that ends it, free the seat and return True."""
-        entry = self.entries[seat]
-        ids, *logprobs = [held[seat, : self.count[seat]].tolist() for held in self.held]
-        self.count[seat] = 0
+    def _flush(self, seq_id: int) -> bool:
+        """Hand a sequence's tokens to its sample. If that ends it, remove it and return True."""
+        sequence = self.sequences[seq_id]
+        ids, *logprobs = [buffer[seq_id, : self.count[seq_id]].tolist() for buffer in self.buffers]
+        self.count[seq_id] = 0
         broken = -1 in ids
         if broken:
             ids = ids[: ids.index(-1)]
-        entry.sample.extend(ids, self.tokenizer, entry.request, *logprobs)
-        if not entry.sample.finish_reason:
+        sequence.sample.extend(ids, self.tokenizer, sequence.request, *logprobs)
+        if not sequence.sample.finish_reason:
             if not broken:
                 return False
-            self.overflowed.add(id(entry.sample))
-        self.unseat(seat)
+            self.overflowed.add(id(sequence.sample))
+        self._remove(seq_id)
         return True
 
-    def unseat(self, seat: int) -> Entry:
-        entry = self.entries.pop(seat)
-        del self.seat_of[id(entry.sample)]
-        self.free.append(seat)
-        return entry
+    def _remove(self, seq_id: int) -> Sequence:
+        sequence = self.sequences.pop(seq_id)
+        del self.seq_id_of[id(sequence.sample)]
+        self.free_ids.append(seq_id)
+        return sequence
 
-    def unseat_all(self) -> list[Entry]:
-        """Bring every sample up to date, and return the entries of those that have not ended."""
-        return [self.unseat(seat) for seat in list(self.entries) if not self.settle(seat)]
+    def remove_all(self) -> list[Sequence]:
+        """Bring every sample up to date, and return the sequences that have not ended."""
+        return [self._remove(seq_id) for seq_id in list(self.sequences) if not self._flush(seq_id)]
 
     def has_overflowed(self, sample: Sample) -> bool:
         return id(sample) in self.overflowed

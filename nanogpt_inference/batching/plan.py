@@ -1,34 +1,28 @@
-"""Decide a job's sizes: how many rows it gets, and how many shared prefixes it holds."""
+"""Decide a job's sizes: how many rows it gets, and how many prefixes are cached at once."""
 
 import math
 from array import array
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nanogpt_inference.backends import memory
-from nanogpt_inference.backends.choice import backend_for
-from nanogpt_inference.backends.interface import Backend
+from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.backends.padding import SCRATCH_BYTES
+from nanogpt_inference.backends.policy import PREFILL_TOKENS
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.model import Decoder
-from nanogpt_inference.prefix.finding import (
-    Prefix,
-    Worth,
-    distinct,
-    find_prefixes,
-    most_at_once,
-    saving,
-)
+from nanogpt_inference.model import Decoder, dtype_of
+from nanogpt_inference.prefix.cache import Demand
+from nanogpt_inference.prefix.finding import Prefix, Worth, shared_prefixes
 
 # A longer prefix is read at every step, with its parent's part, so it must save as much as that.
 WORTH = Worth(least_length=32, parent_cost=1)
-LEAST_SHARE = 0.02  # of a job's tokens that sharing must save
 
 
-class Room(NamedTuple):
-    """What a table has room for."""
+class Capacity(NamedTuple):
+    """Of a `ModelRunner`."""
 
     rows: int
     tokens: int  # in a row's window
@@ -42,77 +36,48 @@ class Plan(NamedTuple):
     batch_size: int
     window: int  # the most tokens that the model sees
     longest_own: int  # the most tokens that a row has after its prefix
-    room: Room
+    capacity: Capacity
 
     @property
     def spare_row(self) -> bool:
         """One more row keeps a prompt's cache for its later samples."""
-        return self.room.rows > self.batch_size
+        return self.capacity.rows > self.batch_size
 
-    def without_sharing(self) -> "Plan":
-        room = self.room._replace(slots=self.room.tokens, prefixes=0, prefix_slots=0)
-        return self._replace(longest_own=room.tokens, room=room)
+    def without_prefixes(self) -> "Plan":
+        capacity = self.capacity._replace(slots=self.capacity.tokens, prefixes=0, prefix_slots=0)
+        return self._replace(longest_own=capacity.tokens, capacity=capacity)
 
     def with_rows(self, rows: int, spare: bool) -> "Plan":
-        return self._replace(batch_size=rows, room=self.room._replace(rows=rows + spare))
-
-
-def shared_prefixes(
-    backend: Backend, texts: Sequence[array], copies: int, worth: Worth, work: int
-) -> list[Prefix | None]:
-    """For each text, its prefix. None has one unless the job, of `work` tokens, gains enough."""
-    least = max(backend.traits.least_saving, LEAST_SHARE * work)
-    if least < work:
-        prefixes = find_prefixes(texts, copies, worth)
-        if saving(prefixes, copies) >= least:
-            return prefixes
-    return [None] * len(texts)
-
-
-def depth_of(prefixes: set[Prefix]) -> int:
-    """How many rows it takes to make the most deeply nested prefix."""
-    return max((prefix.depth for prefix in prefixes), default=0)
-
-
-def _largest(most: int, holds: Callable[[int], bool]) -> int:
-    """The largest number up to `most` for which this holds, or 0."""
-    if holds(most):
-        return most
-    return bisect_left(range(1, most), True, key=lambda n: not holds(n))
+        return self._replace(batch_size=rows, capacity=self.capacity._replace(rows=rows + spare))
 
 
 def plan_job(
     decoder: Decoder, prompts: Sequence[array], lengths: np.ndarray, request: Request, window: int
 ) -> tuple[Plan, list[Prefix | None]]:
     """The plan, and each prompt's prefix. `lengths` are those of the finished texts."""
-    model = decoder.model
-    backend = backend_for(decoder)
+    backend = backend_of(decoder)
+    block_size = decoder.model.config.block_size
     copies = request.num_samples
     samples = copies * len(prompts)
-    prefixes = shared_prefixes(backend, prompts, copies, WORTH, work=copies * int(lengths.sum()))
-    every_prefix = distinct(prefixes)
+    work = copies * int(lengths.sum())
+    prefixes = shared_prefixes(prompts, copies, WORTH, work, backend.policy.least_saving)
+    demand = Demand(backend, prefixes, block_size)
     prefix_len = np.array([prefix.length if prefix else 0 for prefix in prefixes])
     slides = lengths > window + 1  # such a row leaves its prefix, and holds its whole window
     longest_own = int(np.where(slides, window, lengths - prefix_len).max())
 
-    prefix_slots = memory.capacity_for(model, backend, int(prefix_len.max()))
-    prefix_bytes = prefix_slots * memory.slot_bytes(backend)
-    free = memory.usable_bytes(decoder)
+    def prefixes_for(rows: int) -> int:
+        return demand.needed(texts_at_once=math.ceil(rows / copies))
 
-    def starts_needed(rows: int) -> int:
-        """So that no row has to wait for room for its prefix."""
-        prompts_at_once = math.ceil(rows / copies)
-        most = prompts_at_once + depth_of(every_prefix) - 1
-        return min(most_at_once(every_prefix, prompts_at_once), most)
-
-    def fits(rows: int, held: int) -> bool:
+    def bytes_for(rows: int) -> float:
         spare = copies > 1 and 1 < rows < samples
-        return rows + spare <= memory.rows_that_fit(
-            decoder, longest_own, free - held * prefix_bytes
-        )
+        return bytes_of_rows(decoder, rows + spare, longest_own) + prefixes_for(rows) * demand.bytes
 
-    asked = min(request.batch_size or backend.traits.batch_size, samples)
-    rows = _largest(asked, lambda rows: fits(rows, starts_needed(rows)))
+    # Take the rows that were asked for, or else as many as fit.
+    free = usable_bytes(decoder)
+    rows = asked = min(request.batch_size or backend.policy.batch_size, samples)
+    if bytes_for(asked) > free:
+        rows = bisect_right(range(1, asked), free, key=bytes_for)
     if rows == 0:
         raise ValueError("not even one sample fits in memory: lower `max_new_tokens`")
     if request.batch_size and rows < asked:
@@ -120,19 +85,32 @@ def plan_job(
     if not request.batch_size and rows > copies:
         rows -= rows % copies  # so that a prompt's samples begin together
 
-    # More prefixes help when a slow sample keeps its own, or when later prompts come back to one.
-    held = starts_needed(rows)
-    if every_prefix:
-        useful = most_at_once(every_prefix, min(rows + 1, 4 * rows // copies + 1))
-        extra = min(useful - held, backend.traits.prefix_bytes // prefix_bytes)
-        held += _largest(extra, lambda extra: fits(rows, held + extra))
-
-    room = Room(
+    # What memory is left goes to more prefixes, since a slow sample keeps its own for long.
+    span = min(rows + 1, 4 * rows // copies + 1)
+    capacity = Capacity(
         rows=rows,
-        tokens=memory.capacity_for(model, backend, min(window, int(lengths.max()))),
-        slots=memory.capacity_for(model, backend, longest_own),
-        prefixes=held,
-        prefix_slots=prefix_slots,
+        tokens=backend.policy.slots_for(min(window, int(lengths.max())), block_size),
+        slots=backend.policy.slots_for(longest_own, block_size),
+        prefixes=demand.with_spare(prefixes_for(rows), span, free - bytes_for(rows)),
+        prefix_slots=demand.slots,
         top_logprobs=request.top_logprobs,
     )
-    return Plan(rows, window, longest_own, room), prefixes
+    return Plan(rows, window, longest_own, capacity), prefixes
+
+
+def usable_bytes(decoder: Decoder) -> float:
+    """For a new cache, which would replace the decoder's present one."""
+    return 0.9 * memory.free_memory(decoder.device) + sum(kv.nbytes for kv in decoder.cache)
+
+
+def bytes_of_rows(decoder: Decoder, rows: int, length: int) -> int:
+    """A cautious estimate for rows of `length` slots, with their prefill and their sampling."""
+    config = decoder.model.config
+    backend = backend_of(decoder)
+    tokens = rows * backend.policy.slots_for(length, config.block_size)
+    slot = backend.cache_spec.token_bytes + 8  # with its token's id
+    activations = 16 * config.n_embd * dtype_of(decoder.model).itemsize  # of a token, in one block
+    largest_pass = 2 * (PREFILL_TOKENS * activations + SCRATCH_BYTES)
+    prefill = min(tokens * (activations + slot), largest_pass)
+    sampling = rows * 32 * config.vocab_size  # the sampler copies the logits
+    return tokens * slot + prefill + sampling

@@ -1,25 +1,32 @@
-"""The table of rows on the device: their fields, their cache, and the steps that run on them."""
+"""The rows and the cache on the device, and the steps that run on them. It decides nothing."""
 
 import operator
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends import memory, padding
-from nanogpt_inference.backends import sampling as draws
-from nanogpt_inference.backends.choice import FusedEngine, backend_for
-from nanogpt_inference.backends.interface import Filters
-from nanogpt_inference.backends.packed import PrefixesOf, packed, packs, widened
+from nanogpt_inference.backends import padding, policy, shift
+from nanogpt_inference.backends.choice import FusedEngine, backend_of, new_backend
+from nanogpt_inference.backends.kv_cache import for_copying
+from nanogpt_inference.backends.packed import Prefixes, packed, packs
+from nanogpt_inference.backends.pytorch import filters_for
 from nanogpt_inference.backends.rows import Rows
+from nanogpt_inference.backends.sampling import Filters
 from nanogpt_inference.backends.transfers import fetch_later, put
-from nanogpt_inference.batching.plan import Plan, Room
+from nanogpt_inference.batching.logits_processors import (
+    LogitsProcessor,
+    add_bias,
+    penalise_repetition,
+)
+from nanogpt_inference.batching.plan import Capacity, Plan
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.model import GPT, Decoder
+from nanogpt_inference.model import GPT, Decoder, generating
 from nanogpt_inference.prefix.cache import PrefixCache
 
 Wait = Callable[[], list[np.ndarray]]
@@ -30,111 +37,110 @@ class Mode(NamedTuple):
 
     filters: Filters
     window: int
-    sharing: bool
-    penalty: bool
-    bias: bool
+    has_prefixes: bool
+    processors: tuple[LogitsProcessor, ...]
     logprobs: bool
     top_logprobs: int
 
 
 class ModelRunner:
-    def __init__(self, decoder: Decoder, room: Room) -> None:
-        self.model = decoder.model
-        self.room = room
-        self.backend = backend_for(decoder)
-        self.device = self.backend.device
-        self.rows = Rows(room.rows, room.tokens, self.device, room.top_logprobs)
-        self.cache = self.backend.cache_spec.zeros(room.rows, room.slots, self.device)
-        self.prefixes = PrefixCache(self.backend, room.prefixes, room.prefix_slots)
-        self.bias = self.rows.floats.new_zeros(self.model.config.vocab_size)
-        self.written = np.zeros(room.rows, np.int64)  # how many slots of each row have been used
-        self.view_size = (0, 0)
-        self.view = self.rows, self.cache  # the part that the latest step used
-        self.user: object = None  # marks the scheduler whose rows these are
-        # With a repetition penalty, steps run on a view of the model that has more logits.
-        self.shifted_model: GPT | None = None
-        self.shifted_backend = self.backend
-        self.prepared: set[tuple[int, Mode]] = set()
+    """It outlives a job, and so do the graphs that point at its tensors."""
 
-    def reset(
-        self, decoder: Decoder, user: object, requests: Sequence[Request], plan: Plan
-    ) -> None:
+    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
+        self.decoder = weakref.proxy(decoder)  # which owns us
+        self.model = decoder.model
+        self.capacity = capacity
+        self.backend = backend_of(decoder)
+        self.device = self.backend.device
+        self.rows = Rows(capacity.rows, capacity.tokens, self.device, capacity.top_logprobs)
+        self.cache = self.backend.cache_spec.zeros(capacity.rows, capacity.slots, self.device)
+        self.prefixes = PrefixCache(self.backend, capacity.prefixes, capacity.prefix_slots)
+        self.written = np.zeros(capacity.rows, np.int64)  # how many slots of each row were used
+        self.bias = self.rows.floats.new_zeros(self.model.config.vocab_size)
+        self.add_bias = partial(add_bias, self.bias)
+        self.shifted_model: GPT | None = None
+        self.prepared: set[tuple[int, Mode]] = set()
+        self.user: object = None  # marks the scheduler whose rows these are
+
+    def reset(self, decoder: Decoder, user: object, requests: list[Request], plan: Plan) -> None:
         """Start afresh, for a job with these requests."""
         self.user = user
         self.plan = plan
         self.prefixes.clear()
-        self.view_size = (0, 0)
+        self.view: Any = None  # of the rows and the cache, as the latest step used them
         self.rows.ints.zero_()
+        self.rows.prefix_cache = self.prefixes.cache if plan.capacity.prefixes else None
+        samplings = dict.fromkeys(request.sampling for request in requests)
+        self.rows.filters = filters_for(decoder.engine, samplings, self.model.config.vocab_size)
         self.mode = Mode(
-            filters=self.backend.filters({request.sampling for request in requests}),
+            filters=self.rows.filters,
             window=plan.window,
-            sharing=plan.room.prefixes > 0,
-            penalty=any(request.repetition_penalty != 1 for request in requests),
-            bias=bool(requests[0].logit_bias),
+            has_prefixes=plan.capacity.prefixes > 0,
+            processors=tuple(self._logits_processors(requests)),
             logprobs=requests[0].wants_logprobs,
             top_logprobs=requests[0].top_logprobs,
         )
-        if self.mode.bias:
-            ids, biases = zip(*requests[0].logit_bias, strict=True)
-            self.bias.zero_()
-            self.bias[put(np.array(ids), self.device)] = put(
-                np.array(biases, np.float32), self.device
+        self.logits_from = self.backend
+        if penalise_repetition in self.mode.processors:  # which needs them as before centring
+            for_kernels = (
+                isinstance(decoder.engine, FusedEngine) and not decoder.engine.stands_in_for
             )
-        if self.mode.penalty:
-            engine = decoder.engine
-            for_kernels = isinstance(engine, FusedEngine) and not engine.stands_in_for
-            self.shifted_model = draws.with_shift_column(
+            self.shifted_model = shift.with_shift_columns(
                 self.model, self.shifted_model, for_kernels
             )
-            self.shifted_backend = backend_for(decoder, self.shifted_model)
-        self.stepper = self.shifted_backend if self.mode.penalty else self.backend
-        self._prepare()
+            self.logits_from = new_backend(decoder, self.shifted_model)
+        self._compile_ahead()
 
-    def _prepare(self) -> None:
+    def _logits_processors(self, requests: list[Request]) -> list[LogitsProcessor]:
+        processors: list[LogitsProcessor] = []
+        if requests[0].logit_bias:
+            ids, biases = zip(*requests[0].logit_bias, strict=True)
+            values = put(np.array(biases, np.float32), self.device)
+            self.bias.zero_()
+            self.bias[put(np.array(ids), self.device)] = values
+            processors.append(self.add_bias)
+        if any(request.repetition_penalty != 1 for request in requests):
+            processors.append(penalise_repetition)
+        return processors
+
+    def _compile_ahead(self) -> None:
         """Let the back end compile while the job runs. Once is enough for jobs that are alike."""
         width = self._width(self.plan.longest_own)
-        kind_of_job = (width, self.mode)
-        if kind_of_job not in self.prepared:
-            self.prepared.add(kind_of_job)
+        if (width, self.mode) not in self.prepared:
+            self.prepared.add((width, self.mode))
             step = partial(self._decode_rows, width=width, mode=self.mode)
-            prefixes = self.prefixes.cache if self.mode.sharing else None
-            self.stepper.prepare(step, self.plan.batch_size, self.cache, prefixes)
+            self.backend.prepare(step, self.rows[: self.plan.batch_size], self.cache)
 
     # ---- The cache ----
 
-    def fill_starts(self) -> None:
-        """Cache the prefixes that were newly held."""
-        for _, tokens in self.prefixes.passes():
+    def load_prefixes(self, rows: np.ndarray, prefix_rows: np.ndarray, width: int) -> None:
+        """Prefill the prefixes that are new. Give these rows the ids of theirs, to slide with."""
+        for _, tokens in self.prefixes.passes(policy.PREFILL_TOKENS):
             self.backend.extend(tokens, self.prefixes.cache, wanted=None)
-
-    def begin_with_starts(self, rows: np.ndarray, prefixes: np.ndarray, width: int) -> None:
-        """Give these rows their prefixes' tokens, which sliding and the penalty need."""
-        target, source = put(np.stack([rows, prefixes]), self.device)
+        target, source = put(np.stack([rows, prefix_rows]), self.device)
         self.rows.tokens[target, :width] = self.prefixes.tokens[source, :width]
 
-    def fill(self, rows: np.ndarray, lengths: np.ndarray, after: PrefixesOf | None = None) -> None:
+    def prefill(
+        self, rows: np.ndarray, lengths: np.ndarray, prefixes: Prefixes | None = None
+    ) -> None:
         """Cache the first `lengths` tokens that these rows have after their prefixes."""
         self._forget(rows)
         texts = np.flatnonzero(lengths > 0)
-        if after:
-            texts = texts[after.rows[texts].argsort(kind="stable")]  # so that tiles share a prefix
-        for pack in packs(lengths[texts], memory.PREFILL_TOKENS):
+        if prefixes:
+            texts = texts[prefixes.row[texts].argsort(kind="stable")]  # so that tiles share one
+        for pack in packs(lengths[texts], policy.PREFILL_TOKENS):
             some = texts[pack]
-            prefixes = after.of(some) if after else None
-            tokens = packed(self._ids, rows[some], lengths[some], self.device, prefixes)
+            after = prefixes.of(some) if prefixes else None
+            tokens = packed(self._ids, rows[some], lengths[some], self.device, after)
             self.backend.extend(tokens, self.cache, wanted=None)
 
     def _ids(self, row: Tensor, pos: Tensor) -> Tensor:
         return self.rows.tokens[row, pos]
 
-    def sort_by(self, prefixes: np.ndarray, lengths: np.ndarray) -> None:
-        """Tell the device in which order to take the first rows: by prefix, the longest first."""
-        self.rows.order[: len(prefixes)] = put(np.lexsort((-lengths, prefixes)), self.device)
-
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
         """Copy the first `lengths` slots of some rows to others."""
         self._forget(targets)
-        cache = widened(self.cache)
+        cache = for_copying(self.cache)
         pairs = np.stack([sources, targets])[:, lengths > 0]
         lengths = lengths[lengths > 0]
         for group in padding.groups(lengths, padding.scratch_tokens(self.model), self.device):
@@ -150,51 +156,59 @@ class ModelRunner:
 
     # ---- Steps, each of which adds a token to the first `n` rows ----
 
+    def sort_rows(self, prefix_rows: np.ndarray, lengths: np.ndarray) -> None:
+        """Tell the device in which order to take the first rows: by prefix, the longest first."""
+        self.rows.order[: len(lengths)] = put(np.lexsort((-lengths, prefix_rows)), self.device)
+
     def decode(self, n: int, longest: int) -> None:
-        self.stepper.run(self._decode_rows, n, self._width(longest), self.mode)
-
-    def _width(self, longest: int) -> int:
-        return min(self.backend.width_for(longest, self.plan.longest_own), self.room.slots)
-
-    def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
-        if self.view_size != (n, width):  # a CPU would feel the time of making these at each step
-            self.view_size = (n, width)
-            self.view = self.rows.first(n), self.cache[:, :, :n, :, :width]
-        rows, cache = self.view
-        prefixes = self.prefixes.cache if mode.sharing else None
-        self._sample(self.stepper.decode(rows, cache, prefixes), rows, mode)
+        self._run(self._decode_rows, n, self._width(longest), self.mode)
 
     def slide_and_recompute(self, n: int) -> None:
         """A step with no cache, for when every window is full and slides by one token."""
-        self.stepper.run(self._recompute_rows, n, self.mode)
+        self._run(self._recompute_rows, n, self.mode)
+
+    def _run(self, step: Callable[..., None], *args: Any) -> None:
+        if not self.mode.filters.groups:
+            return self.backend.run(step, *args)
+        with generating(self.device):  # the groups change from step to step, so no graph will do
+            step(*args)
+
+    def _width(self, longest: int) -> int:
+        """How many slots of each row a decode step is shown."""
+        widths = self.backend.policy.cache_widths
+        if not widths:
+            return min(self.decoder.decode_width(longest), self.capacity.slots)
+        width = next((width for width in widths if width >= self.plan.longest_own), widths[-1])
+        return min(width, self.capacity.slots)
+
+    def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
+        if not self.view or self.view[0] != (n, width):  # a CPU would feel making it at each step
+            self.view = (n, width), self.rows[:n], self.cache[:, :, :n, :, :width]
+        _, rows, cache = self.view
+        self._sample(self.logits_from.decode(rows, cache), rows, mode)
 
     def _recompute_rows(self, n: int, mode: Mode) -> None:
-        rows = self.rows.first(n)
+        rows = self.rows[:n]
         rows.slide(mode.window, 1)
-        parts = []
-        for pack in packs(np.full(n, mode.window), memory.PREFILL_TOKENS):
-            parts.append(self.stepper.recompute(rows.tokens[pack, : mode.window], rows.pos[pack]))
+        windows = rows.tokens[:, : mode.window]
+        some = packs(np.full(n, mode.window), policy.PREFILL_TOKENS)
+        parts = [self.logits_from.recompute(windows[pack], rows.pos[pack]) for pack in some]
         self._sample(torch.cat(parts), rows, mode)
 
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
-        if mode.penalty:
-            config = self.model.config
-            if logits.size(1) != config.vocab_size + draws.SHIFT_COLUMNS:
-                raise ValueError("`repetition_penalty` needs logits from the given model's lm_head")
-            shift = logits[:, -2:].sum(1, keepdim=True).float()
-            logits = logits[:, : config.vocab_size].to(torch.float32, copy=True)
-            logits[:, config.unpadded_vocab_size :] = -torch.inf
-        adjusted = logits + self.bias if mode.bias else logits
-        if mode.penalty:
-            adjusted = draws.penalised(adjusted, shift, rows)
-        if not mode.logprobs:
-            return self.backend.sample(adjusted, rows, mode.filters)
+        if self.logits_from is not self.backend:
+            logits = shift.uncentred(logits, self.model.config)
+        if mode.logprobs:  # the model's own, so before anything changes the logits
+            logprobs = logits.log_softmax(1, torch.float32)
+            column = rows.cursor[:, None].clone()
 
-        logprobs = logits.log_softmax(1, torch.float32)  # first, since a sampler may change them
-        column = rows.cursor[:, None].clone()
-        self.backend.sample(adjusted, rows, mode.filters)
-        token = rows.made.gather(1, column).clamp(min=0)
-        rows.logprobs.scatter_(1, column, logprobs.gather(1, token))
+        for process in mode.processors:
+            logits = process(logits, rows)
+        self.backend.sample(logits, rows)
+
+        if mode.logprobs:
+            token = rows.made.gather(1, column).clamp(min=0)
+            rows.logprobs.scatter_(1, column, logprobs.gather(1, token))
         if k := mode.top_logprobs:
             top = logprobs.topk(k)
             places = column[:, :, None].expand(-1, 1, k)
@@ -213,15 +227,25 @@ class ModelRunner:
         return lambda: [array[:, :steps] for array in wait()]
 
 
-def runner_of(decoder: Decoder, room: Room) -> ModelRunner:
-    """The decoder's table, if it has this much room, or else a new one."""
-    if decoder.table and all(map(operator.ge, decoder.table.room, room)):
-        return decoder.table
+def runner_of(decoder: Decoder, capacity: Capacity) -> ModelRunner:
+    """The decoder's runner, if it has this capacity, or else a new one."""
+    runner = decoder.attached.get("runner")
+    if runner and all(map(operator.ge, runner.capacity, capacity)):
+        return runner
     began_at = time.perf_counter()
+    del runner
+    backend = backend_of(decoder)
     decoder.release()
+    decoder.attached["backend"] = backend
     torch.cuda.empty_cache()  # or small tensors would settle in the old cache's place, and pin it
     with torch.inference_mode(False):
-        decoder.table = ModelRunner(decoder, room)
-    decoder.cache = list(decoder.table.cache)
-    decoder.setup_seconds += time.perf_counter() - began_at
-    return decoder.table
+        runner = decoder.attached["runner"] = ModelRunner(decoder, capacity)
+    decoder.cache = [*runner.cache, *runner.prefixes.cache]
+    backend.setup_seconds += time.perf_counter() - began_at
+    return runner
+
+
+def drop_cached_tokens(decoder: Decoder) -> None:
+    """After new weights. A job that goes on then prefills its samples again."""
+    if runner := decoder.attached.get("runner"):
+        runner.user = None

@@ -1,45 +1,47 @@
-"""Keep every row of the batch busy: samples come and go through a table of rows.
+"""Continuous batching: keep every row of the batch busy, as samples come and go.
 
-Follow one prompt through. The job makes an `Entry` for each of its samples. When a row is free, the
-entry is admitted to it: its tokens and settings go to the device, and all but its last token are
-prefilled. If it shares a prefix with other prompts, that part is prefilled only once, in a cache of
-prefixes, and the row's own cache holds the rest. From then on it takes the same steps as every other
-row, and each step adds a token to it on the device. After a chunk of steps the host reads the new
-tokens, and the collector adds them to the sample. At an end token, a stop string or its limit, the
-sample ends: its row is parked, and is free for the next entry. The sample then waits until all
-before it have ended, and leaves in order. When no entries are left, the remaining rows move to the
-front and the batch shrinks.
+Follow one sample through. Its `Sequence` waits until a row is free, and is then admitted: its
+tokens and settings go to the device, and all but its last token are prefilled. If it shares a
+prefix with other prompts, that part is prefilled only once, in the prefix cache, and the row's own
+cache holds the rest. From then on it takes the same decode steps as every other row, and each step
+adds a token to it on the device.
+
+The host reads the new tokens only after a chunk of steps, and the `OutputProcessor` adds them to
+the sample. At an end token, a stop string or its limit, the sample ends. Its row is then parked,
+which keeps it idle at position 0, and is free for the next sequence. Samples leave in order. When
+none is left waiting, the remaining rows move to the front, and the batch shrinks.
 
 Every decision goes by counts, never by the clock, so that a job repeats exactly.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from nanogpt_inference.backends.packed import PrefixesOf
+from nanogpt_inference.backends.packed import Prefixes
 from nanogpt_inference.backends.rows import CHUNK
-from nanogpt_inference.batching.admission import NO_PREFIX, Arrival, arrival_of, fields_of
-from nanogpt_inference.batching.output_processor import Entry, OutputProcessor
+from nanogpt_inference.batching.output_processor import FREE, OutputProcessor
+from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.plan import Plan
-from nanogpt_inference.batching.request import Request, Sample
+from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import ModelRunner, Wait, runner_of
+from nanogpt_inference.batching.sequence import Sequence, fields_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
+from nanogpt_inference.prefix.cache import NO_PREFIX
 
-BUSY_CHUNK = 4  # the most steps between reads while prompts wait for a row
+BUSY_CHUNK = 4  # the most steps between reads while sequences wait for a row
 BACKLOG = 64  # samples that may wait for an earlier one, for each row or as if there were 64 rows
-ENTRIES_A_TURN = 128  # made ahead; that takes the host less time than a chunk takes the device
-FREE = -1  # in place of a seat
+MADE_AHEAD = 128  # sequences; making so many takes the host less time than a chunk takes the device
 
 
 class Chunk(NamedTuple):
     """Steps whose tokens the host has not read yet."""
 
-    seats: np.ndarray  # whose they are, for each row
+    seq_ids: np.ndarray  # whose they are, for each row
     wait: Wait
 
 
@@ -48,243 +50,256 @@ class Scheduler:
         self,
         decoder: Decoder,
         tokenizer: Tokenizer,
-        entries: Iterator[Entry],
-        requests: Sequence[Request],
+        sequences: Iterator[Sequence],
+        requests: list[Request],
         plan: Plan,
     ) -> None:
-        """`requests` are those of all entries."""
+        """`requests` are those of all sequences."""
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.requests = requests
         self.plan = plan
         self.planned_for = decoder.engine
-        self.config = decoder.model.config
         self.stride = requests[0].stride
         self.row_steps = 0  # the steps taken, times the rows in each
+        self.setup_seconds = 0.0
 
-        self.entries = entries
-        self.upcoming = deque(islice(entries, 1))  # empty only if no entries are left
-        self.delayed: deque[Entry] = deque()  # they lost their row, or wait for room for a prefix
-        self.waiting: deque[Sample] = deque()  # begun and not yet handed out, in order
-        self.collector = OutputProcessor(2 * plan.batch_size, tokenizer, requests)
+        self.sequences = sequences  # are made only when they are soon needed
+        self.waiting = deque(islice(sequences, 1))  # empty only if no sequences are left
+        self.preempted: deque[Sequence] = deque()  # lost their row, or lack room for their prefix
+        self.running: deque[Sample] = deque()  # begun and not yet handed out, in order
+        self.outputs = OutputProcessor(2 * plan.batch_size, tokenizer, requests)
         self.unread: Chunk | None = None
-        self.mark = object()  # shows that the table is still ours
-        self.in_spare_row: Arrival | None = None  # whose cache is there
+        self.mark = object()  # shows that the runner is still ours
+        self.in_spare_row: Sequence | None = None  # whose cache is there
 
-        # For each row, as it will be once the queued steps have run:
-        self.seat = np.full(plan.batch_size, FREE)  # in the collector
+        # The host's copy of each row, as it will be once the queued steps have run:
+        self.seq_id = np.full(plan.batch_size, FREE)  # as the output processor knows its sequence
         self.length = np.zeros(plan.batch_size, np.int64)  # of its window
         self.left = np.zeros(plan.batch_size, np.int64)  # steps until its limit
-        self.prefix = np.full(plan.batch_size, NO_PREFIX)  # its row among the held prefixes
-        self.prefix_len = np.zeros(plan.batch_size, np.int64)  # that prefix's length
+        self.prefix_row = np.full(plan.batch_size, NO_PREFIX)
+        self.prefix_len = np.zeros(plan.batch_size, np.int64)
 
     @property
     def busy(self) -> bool:
-        return bool(self.upcoming or self.waiting)
+        return bool(self.waiting or self.running)
 
     def turn(self, show_all: bool) -> None:
-        """Take one turn with the decoder: admit entries, queue a chunk of steps, and read one.
+        """Take one turn with the decoder: admit sequences, queue a chunk of steps, and read one.
 
-        Afterwards the first waiting sample is up to date, or with `show_all` every one.
+        Afterwards the first running sample is up to date, or with `show_all` every one.
         """
-        with self.decoder.claim():
-            if self.plan.room.prefixes and self.decoder.engine is not self.planned_for:
-                self.plan = self.plan.without_sharing()  # which not every engine can do
-                self.mark = object()
-            table = runner_of(self.decoder, self.plan.room)
-            if table.user is not self.mark:
-                self._take_over(table)
-            self._admit(table)
-            # Where steps are only queued, read late: the device runs the new chunk while the host
-            # reads the one before. The very first chunk is read at once.
-            read_late = table.backend.runs_ahead and self.row_steps > 0
-            earlier = self.unread
-            self.unread = self._queue_chunk(table)
-            if not read_late:
-                earlier, self.unread = self.unread, None
-            if earlier:
-                self._read(table, earlier, show_all)
-        self._make_entries_ahead()
+        with self.decoder.claim(check_model=False):  # the job does that, whenever a user has run
+            runner = self._take_runner()
+            # A GPU only queues the steps. So read late: the device runs the new chunk while the
+            # host reads the one before. But read the very first at once, to show a token soon.
+            reads_late = runner.backend.policy.reads_late and self.row_steps > 0
+            self._admit(runner)
+            chunk = self._queue_chunk(runner)
+            if reads_late:
+                chunk, self.unread = self.unread, chunk
+            if chunk:
+                self._read(runner, chunk, show_all)
+            self.setup_seconds += runner.backend.setup_seconds
+            runner.backend.setup_seconds = 0.0
+
+        # If many rows end together, the device should not wait while their successors are made.
+        missing = self.plan.batch_size - len(self.waiting)
+        self.waiting.extend(islice(self.sequences, min(missing, MADE_AHEAD)))
 
     def ready(self) -> list[Sample]:
         """The samples that can leave, now that all before them have."""
         samples = []
-        while self.waiting and self.waiting[0].finish_reason:
-            samples.append(self.waiting.popleft())
+        while self.running and self.running[0].finish_reason:
+            samples.append(self.running.popleft())
         return samples
 
     def overflowed(self) -> Sample | None:
         """The next sample to leave, if its logits were not finite."""
-        if self.waiting and self.collector.has_overflowed(self.waiting[0]):
-            return self.waiting[0]
+        if self.running and self.outputs.has_overflowed(self.running[0]):
+            return self.running[0]
         return None
+
+    def _take_runner(self) -> ModelRunner:
+        """If the runner is new, or another job has used it, our sequences there are preempted."""
+        if self.plan.capacity.prefixes and self.decoder.engine is not self.planned_for:
+            self.plan = self.plan.without_prefixes()  # which not every engine can cache
+            self.mark = object()
+        runner = runner_of(self.decoder, self.plan.capacity)
+        if runner.user is not self.mark:
+            runner.reset(self.decoder, self.mark, self.requests, self.plan)
+            self.in_spare_row = None
+            self.seq_id[:] = FREE
+            if self.unread:
+                self.outputs.absorb(self.unread.seq_ids, self.unread.wait(), shown=None)
+                self.unread = None
+            self.preempted.extend(self.outputs.remove_all())
+        return runner
 
     # ---- Admitting ----
 
-    def _take_over(self, table: ModelRunner) -> None:
-        """The table is new, or another job has used it. Rows in progress are admitted again."""
-        table.reset(self.decoder, self.mark, self.requests, self.plan)
-        self.in_spare_row = None
-        self.seat[:] = FREE
-        if self.unread:
-            self.collector.absorb(self.unread.seats, self.unread.wait(), shown=None)
-            self.unread = None
-        self.delayed.extend(self.collector.unseat_all())
-
-    def _make_entries_ahead(self) -> None:
-        """If many rows end together, the device should not wait while their successors are made."""
-        missing = self.plan.batch_size - len(self.upcoming)
-        self.upcoming.extend(islice(self.entries, min(missing, ENTRIES_A_TURN)))
-
-    def _next_entries(self) -> Iterator[Entry]:
-        while self.delayed:
-            yield self.delayed.popleft()
-        most_waiting = BACKLOG * max(self.plan.batch_size, 64)
-        while self.upcoming and len(self.waiting) < most_waiting:
-            entry = self.upcoming.popleft()
-            if not self.upcoming:
-                self.upcoming.extend(islice(self.entries, 1))
-            self.waiting.append(entry.sample)
-            if entry.request.max_new_tokens > 0:
-                yield entry
-            else:
-                entry.sample.finish_reason = "length"
-
-    def _arrivals(self, table: ModelRunner, most: int) -> list[Arrival]:
-        """The next entries, as far as there are rows for them and room for their prefixes."""
-        table.prefixes.unlock(but=self.prefix[(self.seat != FREE) & (self.prefix != NO_PREFIX)])
-        prefixes = table.prefixes if self.plan.room.prefixes else None
-        arrivals: list[Arrival] = []
-        for entry in islice(self._next_entries(), most):
-            arrival = arrival_of(entry, prefixes, self.plan.window, self.stride)
-            if arrival is None:
-                self.delayed.appendleft(entry)
-                break
-            arrivals.append(arrival)
-        return arrivals
-
-    def _admit(self, table: ModelRunner) -> None:
-        free = np.flatnonzero(self.seat == FREE)
-        arrivals = self._arrivals(table, len(free))
-        if not arrivals:
+    def _admit(self, runner: ModelRunner) -> None:
+        free = np.flatnonzero(self.seq_id == FREE)
+        sequences = self._choose(runner, len(free))
+        if not sequences:
             return
-        rows = free[: len(arrivals)]
-        ids, ints, floats = fields_of(arrivals, self.tokenizer, self.config.vocab_size)
-        self.seat[rows] = self.collector.seat([arrival.entry for arrival in arrivals], ints.left)
+        rows = free[: len(sequences)]
+        ids, ints, floats = fields_of(sequences, self.tokenizer, runner.model.config.vocab_size)
+        self.seq_id[rows] = self.outputs.add(sequences, ints.left)
         self.length[rows] = ints.length
         self.left[rows] = ints.left
-        self.prefix[rows] = ints.prefix
+        self.prefix_row[rows] = ints.prefix_row
         self.prefix_len[rows] = ints.prefix_len
 
         if len(sharing := rows[ints.prefix_len > 0]):
-            table.fill_starts()
-            table.begin_with_starts(sharing, self.prefix[sharing], int(ints.prefix_len.max()))
-        table.rows.admit(rows, ids, ints, floats)
-        self._prefill_once_each(table, rows, arrivals)
+            runner.load_prefixes(sharing, self.prefix_row[sharing], int(ints.prefix_len.max()))
+        runner.rows.admit(rows, ids, ints, floats)
+        self._prefill_once_each(runner, rows, sequences)
+
+    def _choose(self, runner: ModelRunner, most: int) -> list[Sequence]:
+        """The next sequences, as far as there are rows for them and room for their prefixes."""
+        prefixes = runner.prefixes if self.plan.capacity.prefixes else None
+        if prefixes:
+            prefixes.unlock(but=self.prefix_row[(self.seq_id != FREE) & (self.prefix_len > 0)])
+        chosen = []
+        for sequence in islice(self._in_order(), most):
+            if not sequence.place(prefixes, self.plan.window, self.stride):
+                self.preempted.appendleft(sequence)
+                break
+            chosen.append(sequence)
+        return chosen
+
+    def _in_order(self) -> Iterator[Sequence]:
+        while self.preempted:
+            yield self.preempted.popleft()
+        most_running = BACKLOG * max(self.plan.batch_size, 64)
+        while self.waiting and len(self.running) < most_running:
+            sequence = self.waiting.popleft()
+            if not self.waiting:
+                self.waiting.extend(islice(self.sequences, 1))
+            self.running.append(sequence.sample)
+            if sequence.request.max_new_tokens > 0:
+                yield sequence
+            else:
+                sequence.sample.finish_reason = "length"
 
     def _prefill_once_each(
-        self, table: ModelRunner, rows: np.ndarray, arrivals: list[Arrival]
+        self, runner: ModelRunner, rows: np.ndarray, sequences: list[Sequence]
     ) -> None:
-        """Of equal neighbours, only the first is prefilled. The others copy its own cache.
+        """Of neighbours with the same window, only the first is prefilled. The others copy it.
 
-        If the last prompt has more samples to come, the spare row keeps that for them.
+        If the last prompt has more samples to come, a spare row keeps its cache for them.
         """
         spare_row = self.plan.batch_size
         source, cached = spare_row, self.in_spare_row
         sources = rows.copy()
-        for i, arrival in enumerate(arrivals):
-            if not (cached and arrival.has_the_window_of(cached)):
-                source, cached = rows[i], arrival
+        for i, sequence in enumerate(sequences):
+            if not (cached and sequence.has_the_window_of(cached)):
+                source, cached = rows[i], sequence
             sources[i] = source
 
-        lengths = (
-            self.length[rows] - self.prefix_len[rows] - 1
-        )  # the last token is left to the step
+        lengths = self._own_length(rows) - 1  # the last token is left to the decode step
         first = sources == rows
-        after = PrefixesOf(table.prefixes.cache, self.prefix[rows], self.prefix_len[rows])
-        table.fill(rows[first], lengths[first], after.of(first))
-        table.copy(sources[~first], rows[~first], lengths[~first])
-        more_to_come = self.upcoming and self.upcoming[0].ids == arrivals[-1].entry.ids
+        prefixes = Prefixes(runner.prefixes.cache, self.prefix_row[rows], self.prefix_len[rows])
+        runner.prefill(rows[first], lengths[first], prefixes.of(first))
+        runner.copy(sources[~first], rows[~first], lengths[~first])
+        more_to_come = self.waiting and self.waiting[0].ids == sequences[-1].ids
         if self.plan.spare_row and more_to_come and source != spare_row:
-            table.copy(sources[-1:], np.array([spare_row]), lengths[-1:])
+            runner.copy(sources[-1:], np.array([spare_row]), lengths[-1:])
             self.in_spare_row = cached
+
+    def _own_length(self, rows: np.ndarray | slice) -> np.ndarray:
+        """How many tokens these rows have after their prefixes."""
+        return self.length[rows] - self.prefix_len[rows]
 
     # ---- Stepping ----
 
-    def _queue_chunk(self, table: ModelRunner) -> Chunk | None:
-        live = int((self.seat != FREE).sum())
+    def _queue_chunk(self, runner: ModelRunner) -> Chunk | None:
+        """Queue a few steps for the first `n` rows, and a copy of their tokens to the host."""
+        policy = runner.backend.policy
+        live = int((self.seq_id != FREE).sum())
         if live == 0:
             return None
-        most = min(
-            table.backend.steps_between_reads(live),
-            BUSY_CHUNK if self.upcoming or self.delayed else CHUNK,
-        )
-        if self.row_steps == 0:
-            most = 1  # to show the first token soon
+        n = policy.batch_size_for(live, self.plan.batch_size)
+        self._shrink_to(runner, n)
+        if policy.sorts_rows:
+            lengths = np.where(self.seq_id[:n] == FREE, 0, self._own_length(slice(n)))
+            runner.sort_rows(self.prefix_row[:n], lengths)
 
-        n = table.backend.batch_size_for(live, self.plan.batch_size)
-        self._move_into_first(table, n)
-        if table.backend.reads_order:
-            own = np.where(self.seat == FREE, 0, self.length - self.prefix_len)
-            table.sort_by(self.prefix[:n], own[:n])
+        most = self._most_steps(policy.steps_between_reads(live))
         steps = 0
-        while steps < most and len(going := np.flatnonzero((self.seat != FREE) & (self.left > 0))):
-            taken = self._take_steps(table, n, going, most - steps)
-            self.length[going] += np.minimum(self.left[going], taken)
-            self.left[going] -= taken
+        while steps < most and len(active := self._active_rows()):
+            taken = self._take_steps(runner, n, active, most - steps)
+            self.length[active] += np.minimum(self.left[active], taken)
+            self.left[active] -= taken
             steps += taken
         self.row_steps += n * steps
 
-        chunk = Chunk(self.seat[:n].copy(), table.read_later(n, steps))
-        self.seat[self.left <= 0] = FREE  # the host knows of a limit without reading
+        chunk = Chunk(self.seq_id[:n].copy(), runner.read_later(n, steps))
+        self.seq_id[self.left <= 0] = FREE  # the host knows of a limit without reading
         return chunk
 
-    def _move_into_first(self, table: ModelRunner, n: int) -> None:
+    def _most_steps(self, between_reads: int) -> int:
+        """In this chunk. A row that ends within it stays idle until the chunk is read."""
+        if self.row_steps == 0:
+            return 1
+        return min(between_reads, BUSY_CHUNK if self.waiting or self.preempted else CHUNK)
+
+    def _active_rows(self) -> np.ndarray:
+        return np.flatnonzero((self.seq_id != FREE) & (self.left > 0))
+
+    def _shrink_to(self, runner: ModelRunner, n: int) -> None:
         """Rows beyond the first `n` move into free ones there."""
-        sources = n + np.flatnonzero(self.seat[n:] != FREE)
+        sources = n + np.flatnonzero(self.seq_id[n:] != FREE)
         if len(sources) == 0:
             return
-        targets = np.flatnonzero(self.seat == FREE)[: len(sources)]
-        table.rows.move(sources, targets)
-        table.copy(sources, targets, self.length[sources] - self.prefix_len[sources] - 1)
-        for field in (self.seat, self.length, self.left, self.prefix, self.prefix_len):
+        targets = np.flatnonzero(self.seq_id == FREE)[: len(sources)]
+        runner.rows.move(sources, targets)
+        runner.copy(sources, targets, self._own_length(sources) - 1)
+        for field in (self.seq_id, self.length, self.left, self.prefix_row, self.prefix_len):
             field[targets] = field[sources]
-        self.seat[sources] = FREE
+        self.seq_id[sources] = FREE
 
-    def _take_steps(self, table: ModelRunner, n: int, going: np.ndarray, most: int) -> int:
-        """Queue steps until a window must slide, or `most` are taken. Return how many."""
+    def _take_steps(self, runner: ModelRunner, n: int, active: np.ndarray, most: int) -> int:
+        """Queue decode steps until a window is full, or `most` are taken. Return how many."""
         window = self.plan.window
-        full = going[self.length[going] > window]
-        self.length[full] -= self.stride
-        self.prefix[full] = NO_PREFIX
-        self.prefix_len[full] = 0
-        if self.stride == 1 and len(full) == len(going) and len(full) > 0.8 * n:
-            table.slide_and_recompute(n)  # these rows will never read the cache again
-            return 1
-        if len(full):  # every position has moved, so those windows are prefilled again
-            table.rows.slide(window, self.stride)
-            table.fill(full, self.length[full] - 1)
+        full = active[self.length[active] > window]
+        if len(full):
+            # A full window drops its oldest tokens. That moves every position, so its keys and
+            # values are stale, and its prefix is of no more use.
+            self.length[full] -= self.stride
+            self.prefix_row[full] = NO_PREFIX
+            self.prefix_len[full] = 0
+            all_slide_at_every_step = self.stride == 1 and len(full) == len(active)
+            if all_slide_at_every_step and len(full) > 0.8 * n:  # then nobody would read a cache
+                runner.slide_and_recompute(n)
+                return 1
+            runner.rows.slide(window, self.stride)
+            runner.prefill(full, self.length[full] - 1)
 
-        longest = int(self.length[going].max())
-        steps = min(most, window + 1 - longest, int(self.left[going].max()))
-        own = self.length[going] - self.prefix_len[going]
-        table.written[going] = np.maximum(table.written[going], own + steps)
+        longest = int(self.length[active].max())
+        until_full = window + 1 - longest
+        until_all_end = int(self.left[active].max())
+        steps = min(most, until_full, until_all_end)
+        runner.written[active] = np.maximum(
+            runner.written[active], self._own_length(active) + steps
+        )
         for step in range(steps):
-            table.decode(n, longest + step)
+            runner.decode(n, longest + step)
         return steps
 
     # ---- Reading ----
 
-    def _read(self, table: ModelRunner, chunk: Chunk, show_all: bool) -> None:
-        if not self.waiting:  # the chunk's rows all ended in the one before it
+    def _read(self, runner: ModelRunner, chunk: Chunk, show_all: bool) -> None:
+        if not self.running:  # the chunk's rows all ended in the one before it
             return
-        shown = None if show_all else self.waiting[0]
-        ended = self.collector.absorb(chunk.seats, chunk.wait(), shown)
+        shown = None if show_all else self.running[0]
+        ended = self.outputs.absorb(chunk.seq_ids, chunk.wait(), shown)
         if not ended:
             return
-        rows = np.flatnonzero(np.isin(self.seat, ended))
+        rows = np.flatnonzero(np.isin(self.seq_id, ended))
         if len(rows):
-            table.rows.park(rows)
-            self.seat[rows] = FREE
-        if self.unread:  # or the seats' next owners would get these rows' tokens
-            self.unread.seats[np.isin(self.unread.seats, ended)] = FREE
+            runner.rows.park(rows)
+            self.seq_id[rows] = FREE
+        if self.unread:  # or the next sequences with these ids would get those rows' tokens
+            self.unread.seq_ids[np.isin(self.unread.seq_ids, ended)] = FREE

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.interface import cache_spec
-from nanogpt_inference.loading.half import Linear
+from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.backends.linear import Linear
+from nanogpt_inference.backends.quantization import int8_of
 from nanogpt_inference.model import GPT, device_of
 
 
@@ -48,12 +49,12 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
 
 def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: int) -> float:
     """What a step must read: each weight, and the cache that is live on average."""
-    read = model.int8 or model
+    read = int8_of(model) or model
     unread = [model.transformer.wpe.weight]
     if read.lm_head.weight is not model.transformer.wte.weight:
         unread.append(model.transformer.wte.weight)
     weights = sum(p.nbytes for p in read.parameters()) - sum(p.nbytes for p in unread)
-    form = cache_spec(model, int8=model.int8 is not None and device_of(model).type == "cuda")
+    form = cache_spec(model, int8=int8_of(model) is not None and device_of(model).type == "cuda")
     live_tokens = batch_size * (prompt_length + max_new_tokens / 2)
     return weights + live_tokens * form.token_bytes
 

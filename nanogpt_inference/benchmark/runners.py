@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from nanogpt_inference import engines
+from nanogpt_inference.backends.quantization import int8_of
 from nanogpt_inference.model import ATTENTION, GPT, Decoder, Sampling, device_of, dtype_of
 
 # (prompts (B, T), n, sampling, a function to call once the first token is made) -> tokens (B, n)
@@ -19,7 +20,7 @@ PEERS = ("compiled", "transformers", "transformers_static")
 def make_runner(name: str, model: GPT, rows: int, length: int) -> Runner:
     if name in PEERS:
         torch.compiler.reset()  # so that each row compiles for its own shape, as a user's run does
-        if model.int8:
+        if int8_of(model):
             raise engines.Unavailable(f"{name} cannot run int8, as only fused can")
     if name.startswith("transformers"):
         return _transformers(model, length if name == "transformers_static" else None)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference import engines
+from nanogpt_inference.backends.quantization import int8_of
 from nanogpt_inference.benchmark import floor
 from nanogpt_inference.benchmark.runners import PEERS
-from nanogpt_inference.loading import checkpoint, int8
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import checkpoint, half, int8
 from nanogpt_inference.model import GPT, GPTConfig, check, device_of, dtype_of
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def load_model(s: Settings) -> GPT:
 def model_for(name: str, model: GPT, s: Settings) -> GPT:
     """On a CPU, the fused engine gets float16 matrices, as in sample.py. The others get float32."""
     if s.dtype == "auto" and device_of(model).type == "cpu":
-        cpu.use_half_weights(model.float(), store=name == "fused")
+        half.use_half_weights(model.float(), store=name == "fused")
     return model
 
 
@@ -91,7 +91,7 @@ def greedy_tokens_agree(model: GPT, prompts: Tensor, tokens: Tensor) -> bool:
         text = torch.cat([prompts[row], tokens[row]]).to(device_of(model))[None]
         logits = model(text[:, :-1], text[:, 1:])[0][0, -tokens.size(1) :, : model.config.n_tokens]
         shortfall = logits.amax(1) - logits.gather(1, text[0, -tokens.size(1) :, None])[:, 0]
-        precision = 1 / 127 if model.int8 else torch.finfo(logits.dtype).eps
+        precision = 1 / 127 if int8_of(model) else torch.finfo(logits.dtype).eps
         rounding = max(4 * precision, 2e-5) * logits.abs().amax(1)
         if not (shortfall <= rounding).all():
             return False

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from nanogpt_inference.backends import plain_code
-from nanogpt_inference.loading import half as cpu
-from nanogpt_inference.loading import int8, live
+from nanogpt_inference.backends.linear import use_onednn
+from nanogpt_inference.loading import half, int8, live
 from nanogpt_inference.loading import tokenizer as tokenizers
 from nanogpt_inference.loading.devices import DTYPES as DTYPES
 from nanogpt_inference.loading.devices import placement as placement
@@ -79,8 +79,8 @@ def prepare(model: GPT, device: torch.device, activations: torch.dtype, dtype: s
     else:
         model.for_inference(device, activations)
     if device.type == "cpu":
-        cpu.use_onednn(model)
-        cpu.use_one_thread_after_a_fork()
+        use_onednn(model)
+        half.use_one_thread_after_a_fork()
     if str(dtype).removeprefix("torch.") == "int8":
         int8.use_int8(model)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from nanogpt_inference.backends.packed import packs
-from nanogpt_inference.batching.request import check_text
+from nanogpt_inference.checks import check_text
 from nanogpt_inference.loading.tokenizer import Gpt2Encoder, Tokenizer
 from nanogpt_inference.model import GPT
 

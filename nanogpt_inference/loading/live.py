@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nanogpt_inference.loading import half as cpu
-from nanogpt_inference.loading import hub
+from nanogpt_inference.loading import half, hub
 from nanogpt_inference.loading.weights import (
     adopt,
     check_tied,
@@ -184,5 +183,5 @@ def _widen_what_would_not_fit(model: GPT, weights: dict[str, Tensor]) -> None:
     if dtype_of(model) != torch.float32:
         return
     for name, p in model.named_parameters():
-        if p.dtype == torch.float16 and not cpu.fits_float16(weights[name]):
+        if p.dtype == torch.float16 and not half.fits_float16(weights[name]):
             p.data = p.data.float()

@@ -14,15 +14,15 @@ from typing import Any
 NAMES = {
     "model": {
         "adopt": "loading.weights",
-        "Linear": "loading.half",
-        "PREFILL_TOKENS": "backends.memory",
+        "Linear": "backends.linear",
+        "PREFILL_TOKENS": "backends.policy",
         "pretrained_file": "loading.hub",
         "read_json": "loading.hub",
         "saved_gelu": "old_names._dropped",
-        "window_size": "backends.memory",
+        "window_size": "batching.sequence",
     },
     "sample": {"given_prompts": "old_names._dropped", "read_line": "terminal.session"},
-    "cpu": {"HalfLinear": "old_names._pickles"},
+    "request": {"Sample": "batching.outputs"},
     "kernels": dict.fromkeys(
         "__all__ NARROW Hardware add_norm attend decode embed hardware matmul matvec obstacle "
         "prefill product".split(),
@@ -41,6 +41,19 @@ def moved_out_of(module: str, name: str) -> Any:
 def alias(old: str, new: str) -> None:
     """Make `import old` give the package's module `new`."""
     sys.modules[old] = import_module(f"nanogpt_inference.{new}")
+
+
+def open_old_pickles(gpt_class: Any, norm_class: Any) -> None:
+    """Give model.py's classes the attributes that earlier models and programs expect."""
+    gpt_class.int8 = None
+
+    def complete_norm(norm: Any, state: dict[str, Any]) -> None:
+        """In 0.1.0, LayerNorm was not torch's."""
+        super(norm_class, norm).__setstate__(state)
+        if "normalized_shape" not in state:
+            vars(norm).update(normalized_shape=tuple(norm.weight.shape), elementwise_affine=True)
+
+    norm_class.__setstate__ = complete_norm
 
 
 def old_modules_of(package: str) -> str:

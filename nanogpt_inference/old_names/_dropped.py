@@ -1,8 +1,11 @@
 """Released names that nothing in the project uses any more."""
 
+from bisect import bisect_right
 from typing import Any
 
+from nanogpt_inference.batching.plan import bytes_of_rows, usable_bytes
 from nanogpt_inference.loading.weights import saved_fields
+from nanogpt_inference.model import Decoder
 from nanogpt_inference.terminal.session import given_lines
 
 
@@ -12,3 +15,9 @@ def saved_gelu(state_dict: Any) -> str | None:
 
 def given_prompts(s: Any) -> dict[str, Any]:
     return {place: line.prompt for place, line in given_lines(s).items()}
+
+
+def rows_that_fit(decoder: Decoder, length: int, free: float | None = None) -> int:
+    """How many rows of `length` slots fit in memory, or in `free` bytes."""
+    free = usable_bytes(decoder) if free is None else free
+    return bisect_right(range(1, 2**40), free, key=lambda n: bytes_of_rows(decoder, n, length))

@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from nanogpt_inference.kernels.gpu import tiles
-from nanogpt_inference.kernels.gpu.decode_attention import attend
+from nanogpt_inference.kernels.gpu.decode_attention import Step
+from nanogpt_inference.kernels.gpu.decode_attention import attend as attend_in_layer
 from nanogpt_inference.kernels.gpu.forward import decode, obstacle, prefill
 from nanogpt_inference.kernels.gpu.matmul import matmul as product
 from nanogpt_inference.kernels.gpu.residual import add_norm, embed
@@ -23,6 +24,10 @@ __all__ = [
     "obstacle",
     "prefill",
 ]
+
+
+def attend(qkv: Tensor, cache: Tensor, pos: Tensor, arrived: Tensor) -> Tensor:
+    return attend_in_layer(qkv, [cache], 0, Step(pos, arrived))
 
 
 def matvec(

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nanogpt_inference.loading.half import Linear
+from nanogpt_inference.backends.linear import Linear
 
 
 class HalfLinear(Linear):

@@ -1,21 +1,55 @@
-"""The cache of shared prefixes: which are in it, and which must make room."""
+"""The prefix cache: how large it should be, which prefixes are in it, and which must make room."""
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends import memory
 from nanogpt_inference.backends.interface import Backend
-from nanogpt_inference.backends.operands import Packed
-from nanogpt_inference.backends.packed import PrefixesOf, packed, packs, widened
+from nanogpt_inference.backends.kv_cache import for_copying
+from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs
 from nanogpt_inference.backends.transfers import put
-from nanogpt_inference.prefix.finding import Prefix
+from nanogpt_inference.prefix.finding import Prefix, distinct
 
+NO_PREFIX = -1  # in place of a row
 NEVER = 2**62
+
+
+class Demand:
+    """How many rows of the prefix cache a job can use. Each prefix takes one."""
+
+    def __init__(
+        self, backend: Backend, prefixes: Sequence[Prefix | None], block_size: int
+    ) -> None:
+        """`prefixes` has each text's."""
+        every = distinct(prefixes)
+        longest = max((prefix.length for prefix in every), default=0)
+        self.depth = max((prefix.depth for prefix in every), default=0)
+        self.first_users = np.sort([prefix.users[0] for prefix in every])
+        self.last_users = np.sort([prefix.users[-1] for prefix in every])
+        self.slots = backend.policy.slots_for(longest, block_size)
+        self.bytes = self.slots * (backend.cache_spec.token_bytes + 8)  # of a row, with its ids
+        self.most_spare_bytes = backend.policy.prefix_bytes
+
+    def needed(self, texts_at_once: int) -> int:
+        """So that no text has to wait. A new prefix also needs its ancestors, for a moment."""
+        return min(self._in_use(texts_at_once), texts_at_once + self.depth - 1)
+
+    def with_spare(self, needed: int, span: int, spare_bytes: float) -> int:
+        """More rows keep a prefix until later texts come back to it. Add those that fit."""
+        if needed == 0:
+            return 0
+        fit = int(min(spare_bytes, self.most_spare_bytes) // self.bytes)
+        return max(needed, min(needed + fit, self._in_use(span)))
+
+    def _in_use(self, span: int) -> int:
+        """The most at one time, if each stays from its first user until `span` after its last."""
+        begun = np.arange(1, len(self.first_users) + 1)
+        ended = (self.last_users + span).searchsorted(self.first_users, "right")
+        return int((begun - ended).max(initial=0))
 
 
 class PrefixCache:
@@ -24,17 +58,16 @@ class PrefixCache:
     To use it: `unlock`, then `lock` each prefix that is wanted, then run what `passes` gives.
     """
 
-    def __init__(self, backend: Backend, size: int, capacity: int) -> None:
+    def __init__(self, backend: Backend, size: int, slots: int) -> None:
         self.device = backend.device
-        self.cache = backend.cache_spec.zeros(size, capacity, self.device)
-        self.tokens = torch.zeros(size, capacity, dtype=torch.long, device=self.device)
+        self.cache = backend.cache_spec.zeros(size, slots, self.device)
+        self.tokens = torch.zeros(size, slots, dtype=torch.long, device=self.device)
         self.size = size
-        self.capacity = capacity
         self.clear()
 
     def clear(self) -> None:
         self.row_of: dict[Prefix, int] = {}
-        self.start_in: dict[int, Prefix] = {}
+        self.prefix_in: dict[int, Prefix] = {}
         self.next_user = np.full(self.size, NEVER)  # of each row's prefix
         self.locked = np.zeros(self.size, bool)  # these rows may not make room
         self.unfilled: list[Prefix] = []
@@ -45,7 +78,7 @@ class PrefixCache:
             self.locked[but] = True
 
     def lock(self, prefix: Prefix, user: int) -> int | None:
-        """Pin the prefix for the text with this index. Returns its row, or None if none is free."""
+        """Keep it for the text with this index. Returns its row, or None if none is free."""
         missing = []
         for older in prefix.lineage():
             if older in self.row_of:
@@ -57,7 +90,7 @@ class PrefixCache:
         for new in reversed(missing):
             row = self._make_room(user)
             self.row_of[new] = row
-            self.start_in[row] = new
+            self.prefix_in[row] = new
             self.next_user[row] = user
             self.locked[row] = True
             self.unfilled.append(new)
@@ -66,15 +99,15 @@ class PrefixCache:
     def _make_room(self, user: int) -> int:
         """Free the row whose prefix is needed last. The job's order tells us which that is."""
         for row in np.flatnonzero(self.next_user < user).tolist():
-            users = self.start_in[row].users
+            users = self.prefix_in[row].users
             place = bisect_left(users, user)
             self.next_user[row] = users[place] if place < len(users) else NEVER
         row = int(np.where(self.locked, -1, self.next_user).argmax())
-        if row in self.start_in:
-            del self.row_of[self.start_in[row]]
+        if row in self.prefix_in:
+            del self.row_of[self.prefix_in[row]]
         return row
 
-    def passes(self) -> Iterator[tuple[list[Prefix], Packed]]:
+    def passes(self, budget: int) -> Iterator[tuple[list[Prefix], Packed]]:
         """The tokens that fill `cache` for the new prefixes. Run each pass before taking the next.
 
         A prefix gets a copy of its parent's keys and values, so only what it adds must run.
@@ -90,13 +123,11 @@ class PrefixCache:
             parents = np.array([self.row_of[s.parent] if s.parent else 0 for s in prefixes])
             inherited = np.array([prefix.inherited for prefix in prefixes])
             added = np.array([prefix.length for prefix in prefixes]) - inherited
-            after = PrefixesOf(self.cache, parents, inherited)
-            for pack in packs(added, memory.PREFILL_TOKENS):
+            after = Prefixes(self.cache, parents, inherited)
+            for pack in packs(added, budget):
                 self._store_tokens(prefixes[pack], rows[pack])
                 tokens = packed(self._ids, rows[pack], added[pack], self.device, after.of(pack))
-                if tokens.sharing:  # these rows lock their parents too
-                    tokens = tokens._replace(sharing=tokens.sharing._replace(slot=tokens.pos))
-                yield prefixes[pack], tokens
+                yield prefixes[pack], tokens._replace(slot=tokens.pos)  # after the parent's copy
 
     def _ids(self, row: Tensor, pos: Tensor) -> Tensor:
         return self.tokens[row, pos]
@@ -107,7 +138,7 @@ class PrefixCache:
             if prefix.parent:
                 children[prefix.parent].append(self.row_of[prefix])
         for parent, rows in children.items():
-            cache = widened(self.cache)[:, :, :, :, : parent.length]
+            cache = for_copying(self.cache)[:, :, :, :, : parent.length]
             source = cache[:, :, self.row_of[parent], None].clone()
             cache[:, :, put(np.array(rows), self.device)] = source
 

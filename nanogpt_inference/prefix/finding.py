@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+LEAST_SHARE = 0.02  # of a job's tokens, that its prefixes must save
+
 
 @dataclass(eq=False, slots=True)
 class Prefix:
@@ -28,15 +30,12 @@ class Prefix:
     length: int
     parent: Prefix | None
     users: list[int]  # the indices of the texts, rising
+    depth: int  # 1, and one more for each ancestor
 
     @property
     def inherited(self) -> int:
         """How many of its tokens are its parent's."""
         return self.parent.length if self.parent else 0
-
-    @property
-    def depth(self) -> int:
-        return 1 + self.parent.depth if self.parent else 1
 
     def lineage(self) -> Iterator[Prefix]:
         """Itself, its parent, and so on."""
@@ -53,8 +52,20 @@ class Worth(NamedTuple):
     parent_cost: float  # the saving must exceed this share of the parent, which it holds again
 
 
+def shared_prefixes(
+    texts: Sequence[array], copies: int, worth: Worth, work: int, least_saving: float
+) -> list[Prefix | None]:
+    """For each text, its prefix. None has one unless the job, of `work` tokens, gains enough."""
+    least = max(least_saving, LEAST_SHARE * work)
+    if least < work:
+        prefixes = find_prefixes(texts, copies, worth)
+        if saving(prefixes, copies) >= least:
+            return prefixes
+    return [None] * len(texts)
+
+
 def find_prefixes(texts: Sequence[array], copies: int, worth: Worth) -> list[Prefix | None]:
-    """For each text, which is run `copies` times: the longest prefix that it shares, if any pays."""
+    """For each text, which is run `copies` times: its longest shared prefix, if any pays."""
     by_beginning = defaultdict(list)
     for i, text in enumerate(texts):
         if len(text) > worth.least_length:
@@ -82,7 +93,8 @@ def _prefixes_of_sorted(
         inherited = parent.length if parent else 0
         saving = (length - inherited) * ((end - first) * copies - 1)
         if length - inherited >= worth.least_length and saving > worth.parent_cost * inherited:
-            parent = Prefix(text, length, parent, sorted(indices[first:end]))
+            depth = 1 + (parent.depth if parent else 0)
+            parent = Prefix(text, length, parent, sorted(indices[first:end]), depth)
             inherited = length
             yield parent
         if end - first == 1:
@@ -122,14 +134,3 @@ def saving(prefixes: Sequence[Prefix | None], copies: int) -> int:
     """How many fewer tokens are run, and read at each step, if texts share these prefixes."""
     with_sharing = sum(prefix.length - prefix.inherited for prefix in distinct(prefixes))
     return copies * sum(prefix.length for prefix in prefixes if prefix) - with_sharing
-
-
-def most_at_once(prefixes: set[Prefix], span: int) -> int:
-    """How many prefixes are needed at the same time, if `span` neighbouring texts are in progress.
-
-    A prefix is needed from its first user until its last has ended.
-    """
-    begins = np.sort([prefix.users[0] for prefix in prefixes])
-    ends = np.sort([prefix.users[-1] + span for prefix in prefixes])
-    begun = np.arange(1, len(prefixes) + 1)
-    return int((begun - ends.searchsorted(begins, "right")).max(initial=0))

@@ -1,29 +1,26 @@
 """Run windows of given tokens through a back end, and find each token's log-probability."""
 
 from array import array
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends import memory
-from nanogpt_inference.backends.choice import backend_for
-from nanogpt_inference.backends.operands import Packed
-from nanogpt_inference.backends.packed import PrefixesOf, packed, spread
+from nanogpt_inference.backends import memory, policy
+from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.backends.packed import Packed, Prefixes, packed, ranges
 from nanogpt_inference.backends.transfers import put
-from nanogpt_inference.batching.plan import depth_of
-from nanogpt_inference.model import Decoder, generating
-from nanogpt_inference.prefix.cache import PrefixCache
-from nanogpt_inference.prefix.finding import Prefix, most_at_once
+from nanogpt_inference.model import Decoder, dtype_of, generating
+from nanogpt_inference.prefix.cache import NO_PREFIX, Demand, PrefixCache
+from nanogpt_inference.prefix.finding import Prefix
 
-HEAD_ROWS = 1024  # positions whose logits are held at once
+SOFTMAX_ROWS = 1024  # of logits, whose log-probabilities are held at once
 
 
 class Window(NamedTuple):
-    ids: array  # those after its prefix: the ones that run, and the one after them
+    ids: array  # after its prefix. All but the last run, and each predicts the next.
     scored: int  # how many of the last tokens are scored, which may reach back into the prefix
     prefix: Prefix | None = None
     user: int = 0  # its text's index, as `Prefix.users` has it
@@ -46,124 +43,121 @@ class Logprobs(NamedTuple):
         return Logprobs(*map(np.concatenate, zip(earlier, self, strict=True)))
 
 
+Queued = list[list[Tensor]]  # the fields of `Logprobs`, in pieces, on the device
+
+
 class Scorer:
-    def __init__(
-        self, decoder: Decoder, prefixes: set[Prefix], scores_starts: bool, top: int
-    ) -> None:
-        """`scores_starts` says that some windows score tokens within their prefixes."""
-        self.decoder = decoder
-        self.backend = backend_for(decoder)
-        self.device = self.backend.device
-        self.scores_starts = scores_starts
-        self.top = top
-        self.prefixes = self._room_for(prefixes)
-        self.judged_starts: dict[int, Logprobs] = {}  # by row: each token that the prefix predicts
-
     @torch.inference_mode(False)
-    def _room_for(self, prefixes: set[Prefix]) -> PrefixCache:
-        model = self.decoder.model
-        traits = self.backend.traits
-        if not prefixes:
-            return PrefixCache(self.backend, 0, 0)
-        slots = memory.capacity_for(model, self.backend, max(prefix.length for prefix in prefixes))
-        budget = min(traits.prefix_bytes, memory.free_memory(self.device) / 2)
-        fit = int(budget // (slots * memory.slot_bytes(self.backend)))
-        useful = most_at_once(prefixes, span=traits.batch_size)
-        return PrefixCache(self.backend, max(depth_of(prefixes), min(fit, useful)), slots)
+    def __init__(
+        self, decoder: Decoder, prefixes: list[Prefix], scores_prefixes: bool, top: int
+    ) -> None:
+        """`scores_prefixes` says that some windows score tokens within their prefixes."""
+        self.decoder = decoder
+        self.backend = backend_of(decoder)
+        self.device = self.backend.device
+        self.scores_prefixes = scores_prefixes
+        self.top = top
+        self.prefix_logprobs: dict[int, Logprobs] = {}  # by row: each token that it predicts
 
-    def run(self, windows: Sequence[Window]) -> Iterator[Logprobs]:
+        config = decoder.model.config
+        free = memory.free_memory(self.device)
+        demand = Demand(self.backend, prefixes, config.block_size)
+        rows = demand.with_spare(demand.depth, self.backend.policy.batch_size, free / 2)
+        self.prefixes = PrefixCache(self.backend, rows, demand.slots)
+        logit_bytes = min(self.backend.policy.logit_bytes, free / 4)
+        fit = int(logit_bytes // (config.vocab_size * dtype_of(decoder.model).itemsize))
+        self.pass_tokens = min(fit, policy.PREFILL_TOKENS)
+
+    def run(self, windows: list[Window]) -> list[Logprobs]:
         """For each window, its scored tokens."""
-        counts = [min(window.scored, len(window.ids) - 1) for window in windows]  # after the prefix
-        order: list[int] = []  # the windows' numbers, as they ran
-        in_starts: dict[int, Logprobs] = {}  # by a window's number
-        queued: list[list[Tensor]] = []
+        queued: Queued = []
+        spans = {}  # by a window's number: where its results are in `queued`
+        from_prefix = {}  # by a window's number: its results within its prefix
+        end = 0
         with self.decoder.lock, generating(self.device):
-            while len(order) < len(windows):
-                start_rows, numbers = zip(*self._next_pass(windows, len(order)), strict=True)
-                self._fill_starts()
-                some = [windows[number] for number in numbers]
-                queued += self._run_pass(some, start_rows, [counts[number] for number in numbers])
-                for row, number in zip(start_rows, numbers, strict=True):
-                    if missing := windows[number].scored - counts[number]:
-                        in_starts[number] = self.judged_starts[row].part(-missing)
-                order += numbers
-            logprobs = _fetched(queued)
+            for numbers, prefix_rows in self._passes(windows):
+                self._fill_prefixes()
+                queued += self._run_pass([windows[number] for number in numbers], prefix_rows)
+                for number, row in zip(numbers, prefix_rows, strict=True):
+                    window = windows[number]
+                    own = min(window.scored, len(window.ids) - 1)
+                    spans[number] = end, end + own
+                    end += own
+                    if own < window.scored:
+                        from_prefix[number] = self.prefix_logprobs[row].part(own - window.scored)
+            results = _fetched(queued)
+        return [results.part(*spans[i]).after(from_prefix.get(i)) for i in range(len(windows))]
 
-        # The results lie end to end in the order in which the windows ran.
-        ends = accumulate(counts[number] for number in order)
-        end_of = dict(zip(order, ends, strict=True))
-        for number, count in enumerate(counts):
-            end = end_of[number]
-            yield logprobs.part(end - count, end).after(in_starts.get(number))
+    def _passes(self, windows: list[Window]) -> Iterator[tuple[list[int], list[int]]]:
+        """For each pass: its windows' numbers, and the rows in which their prefixes are locked."""
+        number = 0
+        while number < len(windows):
+            self.prefixes.unlock()
+            row_of: dict[int, int] = {}
+            tokens = 0
+            while number < len(windows):
+                window = windows[number]
+                tokens += len(window.ids) - 1
+                if row_of and tokens > self.pass_tokens:
+                    break
+                row = self.prefixes.lock(window.prefix, window.user) if window.prefix else NO_PREFIX
+                if row is None:
+                    break
+                row_of[number] = row
+                number += 1
+            numbers = sorted(row_of, key=row_of.__getitem__)  # so that tiles share a prefix
+            yield numbers, [row_of[number] for number in numbers]
 
-    def _next_pass(self, windows: Sequence[Window], first: int) -> list[tuple[int, int]]:
-        """The windows that fit in a pass, with their prefixes held: (that prefix's row, number)."""
-        self.prefixes.unlock()
-        chosen: list[tuple[int, int]] = []
-        tokens = 0
-        for number in range(first, len(windows)):
-            window = windows[number]
-            tokens += len(window.ids) - 1
-            if chosen and tokens > memory.PREFILL_TOKENS:
-                break
-            row = self.prefixes.lock(window.prefix, window.user) if window.prefix else -1
-            if row is None:
-                break
-            chosen.append((row, number))
-        return sorted(chosen)  # so that tiles share a prefix
-
-    def _fill_starts(self) -> None:
+    def _fill_prefixes(self) -> None:
         cache = self.prefixes.cache
-        for prefixes, tokens in self.prefixes.passes():
-            if not self.scores_starts:
-                # With None for `wanted`, the decoder would keep a graph that points at our cache.
-                self.backend.extend(tokens, cache, wanted=tokens.ids[:0])
+        for prefixes, tokens in self.prefixes.passes(self.pass_tokens):
+            if not self.scores_prefixes:
+                self.backend.extend(tokens, cache, wanted=None)
                 continue
-            predicted = [
-                prefix.text[prefix.inherited + 1 : prefix.length + 1] for prefix in prefixes
-            ]
+            predicted = [p.text[p.inherited + 1 : p.length + 1] for p in prefixes]
             targets = np.frombuffer(b"".join(predicted), np.int32)
-            logprobs = _fetched(self._judge(tokens, cache, np.arange(len(targets)), targets))
+            results = _fetched(self._score(tokens, cache, np.arange(len(targets)), targets))
             row_of = self.prefixes.row_of
-            at = 0
             for prefix, ids in zip(prefixes, predicted, strict=True):
-                parents = self.judged_starts[row_of[prefix.parent]] if prefix.parent else None
-                self.judged_starts[row_of[prefix]] = logprobs.part(at, at + len(ids)).after(parents)
-                at += len(ids)
+                inherited = self.prefix_logprobs[row_of[prefix.parent]] if prefix.parent else None
+                self.prefix_logprobs[row_of[prefix]] = results.part(0, len(ids)).after(inherited)
+                results = results.part(len(ids))
 
-    def _run_pass(
-        self, windows: list[Window], start_rows: Sequence[int], counts: list[int]
-    ) -> list[list[Tensor]]:
-        """Run the windows, and judge the last `counts` tokens of each."""
-        lengths = np.array([len(window.ids) - 1 for window in windows])
+    def _run_pass(self, windows: list[Window], prefix_rows: list[int]) -> Queued:
+        """The windows [a b c d] and [e f g], which score their last two tokens and their last one:
+
+        inputs    a b c e f
+        wanted      1 2   4     numbers among the inputs
+        targets     c d   g
+        """
         ids = np.frombuffer(b"".join(window.ids for window in windows), np.int32)
-        texts = np.arange(len(windows))
-        text, number = spread(texts, lengths)
-        place = np.arange(len(text)) + text  # in `ids`, where each window has one token more
-        wanted = np.flatnonzero(number >= (lengths - counts)[text])
+        lengths = np.array([len(window.ids) - 1 for window in windows])  # of the inputs
+        scored = np.minimum([window.scored for window in windows], lengths)
+        ends = (lengths + 1).cumsum()  # in `ids`
+        inputs = put(ids[ranges(ends - 1 - lengths, lengths)].astype(np.int64), self.device)
+        wanted = ranges(lengths.cumsum() - scored, scored)
+        targets = ids[ranges(ends - scored, scored)]
 
-        inputs = put(ids[place].astype(np.int64), self.device)
         prefix_len = np.array([window.prefix.length if window.prefix else 0 for window in windows])
-        after = PrefixesOf(self.prefixes.cache, np.array(start_rows), prefix_len)
-        tokens = packed(lambda row, pos: inputs, texts, lengths, self.device, after)
-        return self._judge(tokens, None, wanted, ids[place[wanted] + 1])
+        prefixes = Prefixes(self.prefixes.cache, np.array(prefix_rows), prefix_len)
+        rows = np.arange(len(windows))
+        tokens = packed(lambda row, pos: inputs, rows, lengths, self.device, prefixes)
+        return self._score(tokens, None, wanted, targets)
 
-    def _judge(
+    def _score(
         self, tokens: Packed, cache: Tensor | None, wanted: np.ndarray, targets: np.ndarray
-    ) -> list[list[Tensor]]:
-        """The fields of `Logprobs`, in pieces, on the device."""
+    ) -> Queued:
         numbers, ids = put(np.stack([wanted, targets]), self.device)
-        states = self.backend.extend(tokens, cache, numbers)
-        assert states is not None
+        logits = self.backend.extend(tokens, cache, numbers)
+        assert logits is not None
         pieces = []
-        for x, target in zip(states.split(HEAD_ROWS), ids.split(HEAD_ROWS), strict=True):
-            logits = self.backend.head(x)[:, : self.decoder.model.config.n_tokens]
-            logprobs = logits.log_softmax(1, torch.float32)
+        for some, target in zip(logits.split(SOFTMAX_ROWS), ids.split(SOFTMAX_ROWS), strict=True):
+            logprobs = some.log_softmax(1, torch.float32)
             of_target = logprobs.gather(1, target[:, None])[:, 0]
             top = logprobs.topk(self.top)
-            pieces.append([of_target, logits.argmax(1) == target, top.indices, top.values])
+            pieces.append([of_target, some.argmax(1) == target, top.indices, top.values])
         return pieces
 
 
-def _fetched(pieces: list[list[Tensor]]) -> Logprobs:
+def _fetched(pieces: Queued) -> Logprobs:
     return Logprobs(*[torch.cat(field).cpu().numpy() for field in zip(*pieces, strict=True)])

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from nanogpt_inference.backends.choice import backend_for
-from nanogpt_inference.batching.job import overflow
-from nanogpt_inference.batching.plan import shared_prefixes
-from nanogpt_inference.batching.request import as_pairs, as_row, check_top, shortened, window_for
+from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.checks import check_top, overflow, window_for
+from nanogpt_inference.json_rows import as_pairs, as_row, shortened
 from nanogpt_inference.loading.encoding import Text, named
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, check
-from nanogpt_inference.prefix.finding import Prefix, Worth, distinct
+from nanogpt_inference.prefix.finding import Prefix, Worth, shared_prefixes
 from nanogpt_inference.scoring.requests import ScoringRequest, TokenFile, requests_of
 from nanogpt_inference.scoring.scorer import Scorer, Window
 
@@ -85,7 +84,8 @@ class Scoring:
         else:
             self.requests = requests_of(decoder.model, tokenizer, named(prompts), continuations)
         self.total = len(self.requests)
-        self.batch_size = 4 * backend_for(decoder).traits.batch_size  # that a rank takes at once
+        self.setup_seconds = 0.0
+        self.batch_size = 4 * backend_of(decoder).policy.batch_size  # that a rank takes at once
 
     def place_of(self, number: int) -> tuple[int, int]:
         request = self.requests[number]
@@ -100,12 +100,10 @@ class Scoring:
     ) -> Iterator[list[Score]]:
         """The scores with these rising numbers, as they become ready."""
         self.decoder.check_model()
-        engine = self.decoder.engine
         numbers = iter(numbers)
-        prefixes = self._shared_starts()
-        scores_starts = any(len(self.requests[number].given) == 1 for number in prefixes)
-        every_prefix = distinct(list(prefixes.values()))
-        scorer = Scorer(self.decoder, every_prefix, scores_starts, self.top_logprobs)
+        prefixes = self._shared_prefixes()
+        scores_prefixes = any(len(self.requests[number].given) == 1 for number in prefixes)
+        scorer = Scorer(self.decoder, list(prefixes.values()), scores_prefixes, self.top_logprobs)
 
         scores: dict[int, Score] = {}  # by number; the last may have more windows to come
         windows: list[Window] = []
@@ -114,7 +112,7 @@ class Scoring:
             request = self.requests[number]
             scores[number] = self._empty_score(request)
             for window in self._windows(request, prefixes.get(number), number):
-                if tokens >= scorer.backend.traits.scoring_tokens:
+                if tokens >= scorer.backend.policy.scoring_tokens:
                     self._run(scorer, windows, scores)
                     unfinished = scores.pop(number)
                     yield from self._finished(scores)
@@ -122,7 +120,7 @@ class Scoring:
                     if watch:
                         watch(())
                     self.decoder.check_model()  # the caller may have changed it
-                    if self.decoder.engine is not engine:
+                    if backend_of(self.decoder) is not scorer.backend:
                         yield from self.batches(chain([number], numbers), watch)
                         return
                 windows.append(window)
@@ -130,7 +128,7 @@ class Scoring:
         self._run(scorer, windows, scores)
         yield from self._finished(scores)
 
-    def _shared_starts(self) -> dict[int, Prefix]:
+    def _shared_prefixes(self) -> dict[int, Prefix]:
         """By the request's number. Only a request that fits in one window can have one."""
         if not isinstance(self.requests, list):  # a file of ids
             return {}
@@ -145,7 +143,8 @@ class Scoring:
                 shareable.append(request.ids[:-1])
             else:
                 shareable.append(request.given)
-        prefixes = shared_prefixes(backend_for(self.decoder), shareable, 1, WORTH, work)
+        least_saving = backend_of(self.decoder).policy.least_saving
+        prefixes = shared_prefixes(shareable, 1, WORTH, work, least_saving)
         return {number: prefix for number, prefix in enumerate(prefixes) if prefix}
 
     def _empty_score(self, request: ScoringRequest) -> Score:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanogpt_inference import engines
-from nanogpt_inference.batching.request import Sample
+from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.loading.devices import placement
 from nanogpt_inference.scoring.scoring import Score
 from nanogpt_inference.terminal.command import notice

@@ -9,8 +9,8 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.request import FIELDS as FIELDS
-from nanogpt_inference.batching.request import Sample, TextStream
+from nanogpt_inference.batching.outputs import FIELDS as FIELDS
+from nanogpt_inference.batching.outputs import Sample, TextStream
 from nanogpt_inference.scoring.scoring import SCORE_FIELDS as SCORE_FIELDS
 from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal.summary import Summary
@@ -47,7 +47,7 @@ class Output:
         self.tokens = 0  # written by this command
         self.unwritten: Sequence[Sample] = ()
         self.appearing: TextStream | None = None
-        self.setup_before = job.decoder.setup_seconds
+        self.setup_before = job.setup_seconds
         self.started = time.perf_counter()
         self.first_token = 0.0
         hidden = not sys.stderr.isatty() or (self.streaming and sys.stdout.isatty())
@@ -121,7 +121,7 @@ class Output:
             print(f"engine {self.engine}: {figures}", file=sys.stderr)
 
     def _setup_seconds(self) -> float:
-        return self.job.decoder.setup_seconds - self.setup_before
+        return self.job.setup_seconds - self.setup_before
 
     def _seconds(self) -> float:
         """Since the job began, less the time spent on compiling and capture."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import half
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 from nanogpt_inference.old_names import _runs
@@ -137,7 +137,7 @@ def answer(
         ranks.run(job, output, ranks.gather(done)[0], check)
         if output:
             drawn = [f"seed {seed}"] if s.seed is None and not s.score else []
-            output.remarks = cpu.remarks(job.decoder.model) + drawn
+            output.remarks = half.remarks(job.decoder.model) + drawn
 
 
 def _output(

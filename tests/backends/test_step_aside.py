@@ -27,7 +27,7 @@ from nanogpt_inference.backends import plain_code
 from nanogpt_inference.backends.step_aside import CheckedEngine
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import half
 from nanogpt_inference.scoring.scoring import Scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
@@ -277,7 +277,7 @@ def test_a_model_that_moves_to_another_device_still_runs():
 def test_the_model_trains_on_a_cpu(how):
     gpt = load(tiny_model(device="cpu"), device="cpu")
     before = sum(gpt.score(IDS)[0].logprobs)
-    assert cpu.remarks(gpt.model) == ["float16 weights"]
+    assert half.remarks(gpt.model) == ["float16 weights"]
     if how == "lora":
         CHANGES["c_attn is a LoRA"](gpt.model, None)
     model = torch.compile(gpt.model, backend="aot_eager") if how == "compiled" else gpt.model
@@ -294,7 +294,7 @@ def test_the_model_trains_on_a_cpu(how):
         gpt.update(gpt.model)
     assert losses[-1] < min(losses[0], -before / 6)
     assert gpt.engine == ("kv_cache" if how == "lora" else "fused")
-    assert cpu.remarks(gpt.model) == ["float32 weights"]
+    assert half.remarks(gpt.model) == ["float32 weights"]
 
 
 @pytest.mark.parametrize("name", ["transformer.h.0.attn.c_attn", "lm_head"])

@@ -7,7 +7,8 @@ from helpers import DEVICE, ENGINES, GREEDY, decoder, plain_greedy, tiny_model
 from model import Decoder, Engine
 from nanogpt_inference.backends import memory
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.request import Request, Sample
+from nanogpt_inference.batching.outputs import Sample
+from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.terminal.output import SEPARATOR, Output
 from nanogpt_inference.terminal.ranks import Ranks

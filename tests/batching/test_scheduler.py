@@ -28,11 +28,12 @@ from helpers import (
 )
 
 from model import GPT, Decoder, Engine, Sampling
-from nanogpt_inference.backends import memory
-from nanogpt_inference.batching import output_processor as collector
-from nanogpt_inference.batching import scheduler
+from nanogpt_inference.backends import policy
+from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.batching import output_processor, scheduler
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.runner import ModelRunner
 from nanogpt_inference.loading import checkpoint
 
 OWN_RANDOM_NUMBERS = ("sampling", "cuda_graphs") if CUDA else ("sampling",)  # FlashInfer's
@@ -46,21 +47,16 @@ def tokens(d, prompts, request, own=None):
     return [sample.tokens for sample in run(d, prompts, request, own)]
 
 
-@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("name", ["baseline", *CACHED])
 @pytest.mark.parametrize("seed", range(12 if CUDA else 7))
 def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
-    small = name == "fused" and not CUDA  # the interpreter is slow
-    if small and seed > 2:
-        pytest.skip("too slow in the interpreter")
     pick = random.Random(seed)
     monkeypatch.setattr(scheduler, "BUSY_CHUNK", pick.randint(1, 5))
     monkeypatch.setattr(scheduler, "CHUNK", pick.randint(1, 16))
-    monkeypatch.setattr(collector, "HOLD", pick.choice([3, 256]))
-    monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([20, 16384]))
-    block = pick.choice([4, 6] if small else [5, 12, 24, 70])
-    model = tiny_model(
-        seed, block_size=block, **({"n_layer": 1, "n_embd": 8, "n_head": 1} if small else {})
-    )
+    monkeypatch.setattr(output_processor, "BUFFER", pick.choice([3, 256]))
+    monkeypatch.setattr(policy, "PREFILL_TOKENS", pick.choice([20, 16384]))
+    block = pick.choice([5, 12, 24, 70])
+    model = tiny_model(seed, block_size=block)
 
     def draw_request():
         sampling = Sampling(
@@ -71,22 +67,20 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
             for _ in range(seed % 4)
         ]
         return {
-            "max_new_tokens": pick.randint(0, 6 if small else 30),
+            "max_new_tokens": pick.randint(0, 30),
             "sampling": GREEDY if name in OWN_RANDOM_NUMBERS else sampling,
             "stop": stops,
             "stop_at_eot": pick.random() < 0.7,
             "seed": pick.choice([None, 1]),
         }
 
-    lengths = [
-        min(block + 2, 1 + int(pick.expovariate(3 / block))) for _ in range(3 if small else 14)
-    ]
+    lengths = [min(block + 2, 1 + int(pick.expovariate(3 / block))) for _ in range(14)]
     prompts = random_prompts(lengths, seed=seed)
     prompts[2] = prompts[1]
     request = Request(
-        pick.randint(1, 2 if small else 3),
+        pick.randint(1, 3),
         stride=pick.choice([1, 1, 3]),
-        batch_size=pick.choice([2, 3] if small else [1, 2, 5, 20, 40]),
+        batch_size=pick.choice([1, 2, 5, 20, 40]),
         **draw_request(),
     )
     own = {i: replace(request, **draw_request()) for i in range(len(prompts)) if seed % 3}
@@ -208,7 +202,7 @@ def test_many_short_prompts_share_their_prefills_and_move(name):
 
 
 def test_a_large_prefill_runs_in_parts(monkeypatch):
-    monkeypatch.setattr(memory, "PREFILL_TOKENS", 12)
+    monkeypatch.setattr(policy, "PREFILL_TOKENS", 12)
     d, passes = counted(tiny_model())
     prompts = random_prompts([7, 3, 6])
     made = tokens(d, prompts, Request(2, 5, GREEDY, stop_at_eot=False))
@@ -406,3 +400,42 @@ def test_peak_memory_with_long_prompts(name):
     )
     needed = 2 * (124_439_808 + 24 * 1000 * 2 * 12 * 768)
     assert torch.cuda.max_memory_allocated() - before <= 1.15 * needed + 0.3e9
+
+
+def test_with_graphs_the_host_reads_a_chunk_only_after_it_has_queued_the_next(monkeypatch):
+    events, read_later = [], ModelRunner.read_later
+
+    def noted(runner, n, steps):
+        number, wait = sum(kind == "queue" for kind, _ in events), read_later(runner, n, steps)
+        events.append(("queue", number))
+        return lambda: events.append(("read", number)) or wait()
+
+    monkeypatch.setattr(ModelRunner, "read_later", noted)
+    d = decoder("cuda_graphs", tiny_model(block_size=64))
+    run(d, [[1]], Request(1, 1 + 3 * 16, GREEDY, stop_at_eot=False))
+    assert " ".join(f"{kind}{number}" for kind, number in events) == (
+        "queue0 read0 queue1 queue2 read1 queue3 read2 read3"
+    )
+
+
+def test_a_back_end_is_made_once_and_prepares_once_for_jobs_that_are_alike(monkeypatch):
+    d, prepared = decoder(CACHED[-1], tiny_model()), []
+    d.check_model()
+    backend = backend_of(d)
+    monkeypatch.setattr(
+        backend, "prepare", lambda step, rows, cache: prepared.append(len(rows.pos))
+    )
+    for logprobs in (False, False, True):
+        run(d, [[1], [2], [3]], Request(1, 2, logprobs=logprobs))
+    assert prepared == [3, 3] and backend_of(d) is backend
+
+
+def test_a_pass_of_ones_own_finds_no_nan_that_a_rows_last_owner_left():
+    model = tiny_model()
+    fused = engine(CACHED[-1], model)
+    d = Decoder(model, replace(fused, decode=GPT.decode))
+    request = Request(1, 4, GREEDY, stop_at_eot=False)
+    with pytest.warns(UserWarning, match="a pass of your own"):
+        run(d, [[1] * 9], request)
+    d.attached["runner"].cache[..., 2:12, :] = torch.nan
+    assert tokens(d, [[2]], request) == [plain_greedy(model, [2], 4)]

@@ -7,13 +7,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from model import GPT, Batch, GPTConfig, Sampling
-from nanogpt_inference.backends.interface import cache_spec
-from nanogpt_inference.backends.operands import Sharing
+from model import GPT, Batch, GPTConfig
+from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.backends.packed import Prefixes
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.kernels.gpu import decode_attention as attention
 from nanogpt_inference.kernels.gpu import forward, sampler, tiles
 from nanogpt_inference.kernels.gpu import matmul as products
+from nanogpt_inference.kernels.gpu.packed_attention import attend_packed
 from nanogpt_inference.loading.int8 import use_int8
 
 gc.disable()  # a short process that makes many objects
@@ -62,13 +63,11 @@ for rows, dtype, gelu in cases:
     cache = list(cache_spec(model, dtype == torch.int8).zeros(rows, 8, torch.device("cpu")))
     logits = forward.decode(model, batch.last, batch.pos, cache)
     if rows == 1:
-        sampler.sample(logits, Sampling(1, 200, 0.9), batch)
+        sampler.sample(logits, 1.0, 200, 0.9, batch)
     if rows == 8:
         sampler.sample_rows(logits, Rows(rows, 8, torch.device("cpu")))
-        attention.attend_packed(logits.new_empty(rows, 3 * 768), 12, batch.pos, batch.pos, cache[0])
-        sharing = Sharing(torch.stack(cache), *[batch.pos] * 3)
-        qkv = logits.new_empty(rows, 3 * 768)
-        attention.attend_packed(qkv, 12, batch.pos, batch.pos, cache[0], sharing)
-        attention.attend(
-            qkv, cache[0], batch.pos, batch.pos.int(), sharing=sharing, order=batch.pos
-        )
+        qkv, pos = logits.new_empty(rows, 3 * 768), batch.pos
+        prefixes = Prefixes(torch.stack(cache), pos, pos)
+        attend_packed(qkv, 12, pos, pos, cache[0])
+        attend_packed(qkv, 12, pos, pos, cache[0], [prefixes], pos)
+        attention.attend(qkv, cache, 0, attention.Step(pos, pos.int(), pos, prefixes))

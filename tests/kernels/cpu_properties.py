@@ -1,26 +1,43 @@
-"""Seeded random models and logits through cpu.c, against torch.
+"""Seeded random models and logits through the C kernel, against torch.
 
 As a script, it runs them all with the compiler that CC names: for sanitizers, and other CPUs.
 """
 
+import functools
 import random
+import shutil
+import tempfile
+from ctypes import byref, c_int64, c_void_p
+from pathlib import Path
+from unittest import mock
 
 import torch
 
 from model import GPT, Batch, GPTConfig, Sampling, sample_by_sorting
 from nanogpt_inference.backends import cpu as fused
 from nanogpt_inference.backends.rows import Rows
-from nanogpt_inference.kernels.cpu.calls import Linear, Weights
-from nanogpt_inference.loading import half as cpu
-from nanogpt_inference.loading import int8
+from nanogpt_inference.kernels.cpu import build
+from nanogpt_inference.kernels.cpu.calls import Linear
+from nanogpt_inference.kernels.cpu.threads import call
+from nanogpt_inference.loading import half, int8
 
 SEEDS = range(18)
+
+
+@functools.cache
+def matmul_alone():
+    """A library that exports the kernel's matmul."""
+    with tempfile.TemporaryDirectory() as folder:
+        for file in [*build.FOLDER.glob("*.h"), Path(__file__).with_name("linear.c")]:
+            shutil.copy(file, folder)
+        with mock.patch.object(build, "FOLDER", Path(folder)):
+            return build.library.__wrapped__()
 
 
 def exactly(model):
     """An int8 model whose own matrices are its codes times their scales, in float32."""
     twin = model.int8
-    for layer, rounded in zip(cpu.matrices(model), cpu.matrices(twin), strict=True):
+    for layer, rounded in zip(half.matrices(model), half.matrices(twin), strict=True):
         weight = rounded.weight * rounded.scales[:, None]
         layer.weight = torch.nn.Parameter(weight)
     model.transformer.ln_f = twin.transformer.ln_f
@@ -49,7 +66,7 @@ def check_a_model(seed):
             "ln_" in name and "weight" in name, 2 * p.size(-1) ** -0.5 if p.dim() == 2 else 0.2
         )
     if seed % 3 == 1:
-        cpu.use_half_weights(model)
+        half.use_half_weights(model)
     if seed % 3 == 2:
         int8.use_int8(model)
         model = exactly(model)
@@ -77,18 +94,18 @@ def check_an_int8_matmul(seed):
     """Each input may move by half a step, and no sum may overflow."""
     torch.manual_seed(seed)
     K = [1, 15, 17, 33, 64, 9001][seed % 6]
-    model = GPT(GPTConfig(block_size=1, vocab_size=37, n_layer=1, n_head=1, n_embd=1))
-    weights = Weights(model)
     codes = torch.randint(-127, 128, (37, K), dtype=torch.int8)
     codes[0], codes[1] = 127, -127
     scales = torch.rand(37)
-    weights.described.head = Linear(codes.data_ptr(), scales.data_ptr(), None, 37, K, 1)
+    layer = Linear(codes.data_ptr(), scales.data_ptr(), None, 37, K, 1)
 
     x = torch.randn(50, K) * 10 ** torch.randint(-6, 6, (50, 1)).float()
     x[0], x[1] = 0, 3  # with codes of 127, equal inputs give the largest sum
     x[2, -1] *= 1000
     x[-1, 0], x[-2, -1] = torch.nan, -torch.inf
-    result = weights.head(x)
+    result = torch.empty(50, 37)
+    addresses = c_void_p(x.data_ptr()), c_int64(50), c_void_p(result.data_ptr())
+    call(matmul_alone().linear, byref(layer), *addresses)
     assert not result[-2:].isfinite().any()
 
     x, matrix = x[:-2].double(), codes * scales[:, None].double()

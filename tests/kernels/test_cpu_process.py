@@ -87,6 +87,6 @@ def test_one_long_prompt_does_not_cost_every_row_its_memory():
 resident = lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 before = resident()
 gpt.generate([[i, 1] for i in range(63)] + [list(range(800))], max_new_tokens=8)
-print((resident() - before) / gpt.decoder.table.cache.nbytes)
+print((resident() - before) / gpt.decoder.attached["runner"].cache.nbytes)
 """
     assert float(run(code)[0]) < 0.2

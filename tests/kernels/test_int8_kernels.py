@@ -7,12 +7,13 @@ import torch
 from helpers import CUDA, DEVICE
 from torch.nn import functional as F
 
+from nanogpt_inference.backends.packed import Prefixes
+
 pytest.importorskip("triton")
-attention, products, tiles = (
+attention, packed_attention, products, tiles = (
     importlib.import_module(f"nanogpt_inference.kernels.gpu.{name}")
-    for name in ("decode_attention", "matmul", "tiles")
+    for name in ("decode_attention", "packed_attention", "matmul", "tiles")
 )
-Sharing = importlib.import_module("nanogpt_inference.backends.operands").Sharing
 PLANS = {min(width, 1600): plans for width, plans in tiles.INT8_PLANS.items()}
 
 
@@ -54,7 +55,7 @@ def filled(rows, H, D, S):
     qkv[:, 2] = 0
     qkv = qkv.half()
     numbers = torch.arange(rows * S, device=DEVICE)
-    attention.attend_packed(qkv.view(rows * S, -1), H, numbers // S, numbers % S, cache)
+    packed_attention.attend_packed(qkv.view(rows * S, -1), H, numbers // S, numbers % S, cache)
     assert_holds(cache, qkv[:, :, 1:].permute(2, 0, 3, 1, 4))
     return cache
 
@@ -79,12 +80,11 @@ def test_decode_attention(H, D, positions, shares):
     starts = filled(2, H, D, 70 if shares else 3)
     start = torch.arange(B, device=DEVICE) % 2
     shared = shares * (70 - 31 * start)
-    sharing = Sharing(starts[None], start, shared, pos) if shares else None
+    prefixes = Prefixes(starts[None], start, shared) if shares else None
     qkv = (2 * torch.randn(B, 3, H, D, device=DEVICE)).half()
     arrived = torch.zeros(B, H, dtype=torch.int32, device=DEVICE)
-    y = attention.attend(
-        qkv.flatten(1), cache, pos + shared, arrived, sharing=sharing, order=start.argsort()
-    )
+    step = attention.Step(pos, arrived, start.argsort(), prefixes)
+    y = attention.attend(qkv.flatten(1), [cache], 0, step)
     for row, p in enumerate(positions[:4]):
         new = qkv[row, 1:, :, None].float()
         begun = opened(starts, D)[0][:, start[row], :, : shared[row]]
@@ -113,5 +113,5 @@ def test_an_overflow_is_not_rounded_away(broken):
     cache = filled(1, 1, 16, 4)
     qkv = torch.ones(1, 48, device=DEVICE).half()
     pos, arrived = torch.tensor([2], device=DEVICE), torch.zeros(1, device=DEVICE).int()
-    attention.attend(qkv * broken, cache, pos, arrived)
-    assert attention.attend(qkv, cache, pos + 1, arrived).isnan().all()
+    attention.attend(qkv * broken, [cache], 0, attention.Step(pos, arrived))
+    assert attention.attend(qkv, [cache], 0, attention.Step(pos + 1, arrived)).isnan().all()

@@ -26,7 +26,7 @@ from model import LayerNorm
 
 pytest.importorskip("triton")
 fused = importlib.import_module("nanogpt_inference.old_names._fused")
-attention = importlib.import_module("nanogpt_inference.kernels.gpu.decode_attention")
+attention = importlib.import_module("nanogpt_inference.kernels.gpu.packed_attention")
 # The interpreter has no bfloat16.
 HALVES = [torch.float16, torch.bfloat16] if CUDA else [torch.float16]
 

@@ -27,7 +27,7 @@ from nanogpt_inference import engines, load
 from nanogpt_inference.backends import gpu
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.loading import half as cpu
+from nanogpt_inference.loading import half
 from nanogpt_inference.loading.int8 import use_int8
 from nanogpt_inference.scoring.scoring import Scoring
 
@@ -50,7 +50,7 @@ def plain_logits(model, ids):
 def test_each_weight_moves_by_at_most_half_a_step_and_both_forms_have_that_value():
     original, model = tiny_model(), tiny_model()
     use_int8(model)
-    forms = [cpu.matrices(m.transformer) for m in (original, model, model.int8)]
+    forms = [half.matrices(m.transformer) for m in (original, model, model.int8)]
     for before, after, codes in zip(*forms, strict=True):
         step = before.weight.abs().amax(1, keepdim=True) / 127
         assert ((after.weight - before.weight).abs() <= 0.65 * step).all()
@@ -105,7 +105,7 @@ def test_a_job_with_shared_starts_a_penalty_and_a_slide(name, monkeypatch):
             expected = plain_logits(model, window)[-1].log_softmax(0)[token].item()
             assert logprob == pytest.approx(expected, abs=0.15)
             window.append(token)
-    caches = (decoder.table.cache, decoder.table.prefixes.cache)
+    caches = decoder.cache
     assert {cache.dtype for cache in caches} == {torch.int8 if name == "fused" else torch.float32}
 
     for score, ids in zip(Scoring(decoder, NUMBERS, prompts), prompts, strict=True):
@@ -125,7 +125,7 @@ def test_a_job_whose_attention_takes_the_longest_row_first(monkeypatch):
         logits = plain_logits(model, prompt + made.tokens[:-1])[-4:]
         expected = logits.log_softmax(1)[range(4), made.tokens]
         assert made.logprobs == pytest.approx(expected.tolist(), abs=0.15)
-    assert decoder.table.rows.order[:2].tolist() == [1, 0]
+    assert decoder.attached["runner"].rows.order[:2].tolist() == [1, 0]
 
 
 @needs_triton

@@ -9,7 +9,10 @@ import torch.distributed as dist
 from helpers import CACHED, CUDA, DEVICE, GPT2, tiny_model
 from their_model import TheirGPT, training
 
+from model import Sampling
 from nanogpt_inference import engines, load
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
@@ -307,3 +310,13 @@ def test_the_tokenizer_of_a_live_model(out_dir):
     assert gpt.score("Hello world")[0].tokens == [995]
     gpt.update(padded)
     assert max(gpt.generate("a", max_new_tokens=30, top_k=None)[0].tokens) < 50257
+
+
+def test_a_job_that_goes_on_after_an_update_uses_nothing_that_the_old_weights_cached():
+    gpt, new = load(tiny_model(0, block_size=64), dtype="float32"), tiny_model(1, block_size=64)
+    request = Request(1, 50, Sampling(0), logprobs=True)
+    chunks = Job(gpt.decoder, gpt.tokenizer, [IDS], request).growing()
+    next(chunks)
+    gpt.update(new)
+    *_, (made,) = chunks
+    assert made.logprobs[-9:] == pytest.approx(own_logprobs(new, IDS + made.tokens)[-9:], abs=1e-3)

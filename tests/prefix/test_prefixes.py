@@ -27,13 +27,14 @@ from helpers import (
 
 import sample
 from model import Sampling
-from nanogpt_inference.backends import memory
-from nanogpt_inference.backends.choice import backend_for
+from nanogpt_inference.backends import memory, policy
+from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.batching import plan, scheduler
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, encoding, tokenizer
+from nanogpt_inference.prefix import finding
 from nanogpt_inference.prefix.finding import Worth, distinct, find_prefixes
 from nanogpt_inference.scoring import scoring
 from nanogpt_inference.scoring.scoring import Scoring
@@ -47,7 +48,7 @@ def share_everything(monkeypatch):
     """Even two tokens make a prefix, so that small texts can have trees of them."""
     monkeypatch.setattr(plan, "WORTH", Worth(2, 0))
     monkeypatch.setattr(scoring, "WORTH", Worth(2, 0))
-    monkeypatch.setattr(plan, "LEAST_SHARE", 0)
+    monkeypatch.setattr(finding, "LEAST_SHARE", 0)
     if find_spec("triton"):
         monkeypatch.setattr("nanogpt_inference.backends.gpu.LEAST_SAVING", 0)
 
@@ -64,7 +65,7 @@ def tree(pick, count, longest, vocab=64):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_start_is_common_to_its_users_and_none_that_pays_is_missed(seed):
+def test_a_prefix_is_common_to_its_users_and_none_that_pays_is_missed(seed):
     pick = random.Random(seed)
     texts = [array("i", prompt) for prompt in tree(pick, 300 if seed == 0 else 30, 40, vocab=3)]
     copies, least = pick.randint(1, 2), pick.randint(1, 6)
@@ -81,8 +82,8 @@ def test_a_start_is_common_to_its_users_and_none_that_pays_is_missed(seed):
 
 def few_prefixes(job, count):
     """Leave it room for so few prefixes that they must give way, and rows must wait."""
-    depth = plan.depth_of(distinct(job._prefixes))
-    job._plan = job._plan._replace(room=job._plan.room._replace(prefixes=max(depth, count)))
+    depth = max(prefix.depth for prefix in distinct(job._prefixes))
+    job._plan = job._plan._replace(capacity=job._plan.capacity._replace(prefixes=max(depth, count)))
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -93,7 +94,7 @@ def test_random_trees_against_each_prompt_alone(name, seed, share_everything, mo
         pytest.skip("too slow in the interpreter")
     pick = random.Random(seed)
     monkeypatch.setattr(scheduler, "BUSY_CHUNK", pick.randint(1, 5))
-    monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([20, 16384]))
+    monkeypatch.setattr(policy, "PREFILL_TOKENS", pick.choice([20, 16384]))
     block = 10 if small else pick.choice([12, 40, 200])
     sizes = {"n_layer": 2, "n_embd": 8, "n_head": 1} if small else {}
     model = tiny_model(seed, block_size=block, **sizes)
@@ -119,7 +120,7 @@ def test_random_trees_against_each_prompt_alone(name, seed, share_everything, mo
 
 def without_sharing(monkeypatch, run):
     with monkeypatch.context() as patch:
-        patch.setattr(plan, "LEAST_SHARE", 2)
+        patch.setattr(finding, "LEAST_SHARE", 2)
         return run()
 
 
@@ -138,7 +139,7 @@ def test_a_penalty_and_jobs_that_displace_each_other(seed, share_everything, mon
 
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_start_that_overflows_spoils_only_its_own_rows(name, share_everything):
+def test_a_prefix_that_overflows_spoils_only_its_own_rows(name, share_everything):
     model = tiny_model(n_embd=8, n_head=1)
     prompts = spelled([[1, 2, 3, 4], [1, 2, 3, 5], [6] * 7 + [1], [6] * 7 + [2]])
     request = Request(1, 2, GREEDY, stop_at_eot=False)
@@ -154,7 +155,7 @@ def test_a_start_that_overflows_spoils_only_its_own_rows(name, share_everything)
 @pytest.fixture
 def extended(monkeypatch):
     """The number of tokens in each prefill of the fused engine."""
-    backend = type(backend_for(decoder(FAST, tiny_model())))
+    backend = type(backend_of(decoder(FAST, tiny_model())))
     counts, extend = [], backend.extend
 
     def counted(self, tokens, cache, wanted):
@@ -170,7 +171,7 @@ def interleaved(prefixes, each, length=200):
     return [[*heads[i % prefixes], i // prefixes, 1, 2] for i in range(prefixes * each)]
 
 
-def test_each_start_is_prefilled_once_unless_it_had_to_make_room(extended):
+def test_each_prefix_is_prefilled_once_unless_it_had_to_make_room(extended):
     d = decoder(FAST, tiny_model(block_size=256, n_layer=1))
     prompts = spelled(interleaved(3, 10))
     request = Request(1, 2, GREEDY, batch_size=1)
@@ -186,21 +187,21 @@ def test_each_start_is_prefilled_once_unless_it_had_to_make_room(extended):
     assert extended.count(199) == 16  # the fewest possible: every other prompt after the first two
 
 
-def test_a_start_that_is_short_or_rare_is_not_shared():
+def test_a_prefix_that_is_short_or_rare_is_not_shared():
     d = decoder(FAST, tiny_model(block_size=256, n_layer=1))
     rare = random_prompts([200] * 200)
     for prompts in (interleaved(3, 60, length=20), rare + rare[:1]):
         assert not any(Job(d, NUMBERS, spelled(prompts), Request(1, 2))._prefixes)
 
 
-def test_memory_is_flat_in_the_number_of_prompts_and_starts():
+def test_memory_is_flat_in_the_number_of_prompts_and_prefixes():
     d, sizes = decoder(FAST, tiny_model(block_size=128, n_layer=1, n_embd=8)), []
     for count in (100, 400):
         prompts = spelled(random_prompts([100] * count))
         job = Job(d, NUMBERS, prompts, Request(8, 2, GREEDY, batch_size=16))
-        tracemalloc.prefix()
+        tracemalloc.start()
         assert sum(1 for _ in job) == 8 * count and all(job._prefixes)
-        sizes.append((tracemalloc.get_traced_memory()[1], d.table.room))
+        sizes.append((tracemalloc.get_traced_memory()[1], d.attached["runner"].capacity))
         tracemalloc.stop()
     assert sizes[1][1] == sizes[0][1] and sizes[1][0] < sizes[0][0] + 300 * 1000
 
@@ -223,7 +224,7 @@ def test_random_trees_of_scores_against_transformers(name, seed, share_everythin
     if small and seed > 1:
         pytest.skip("too slow in the interpreter")
     pick = random.Random(seed)
-    monkeypatch.setattr(memory, "PREFILL_TOKENS", pick.choice([50, 16384]))
+    monkeypatch.setattr(policy, "PREFILL_TOKENS", pick.choice([50, 16384]))
     if seed % 4 == 3:
         monkeypatch.setattr(
             memory, "free_memory", lambda device: 0
@@ -258,7 +259,7 @@ def test_scoring_runs_the_examples_once_and_each_question_once(extended):
     assert sum(extended) == 299 + 15 * 30
 
 
-def test_a_file_with_shared_starts_goes_on_to_the_same_rows(
+def test_a_file_with_shared_prefixes_goes_on_to_the_same_rows(
     cli, out_dir, tmp_path, share_everything
 ):
     (tmp_path / "p.txt").write_text("abcdef\nxyzxyz\nabcdeg\nabcd\nxyzxyz1\n")
@@ -301,7 +302,7 @@ def test_texts_with_a_common_head_get_the_ids_that_they_get_alone():
 
 
 @needs_gpu
-def test_real_weights_with_starts_that_end_inside_a_token():
+def test_real_weights_with_prefixes_that_end_inside_a_token():
     model, gpt2 = checkpoint.load(GPT2, dtype="float32")
     text, pick = (ROOT / "LICENSE").read_text() * 3, random.Random(0)
     heads = [text[:2500], text[:1203], text[300:1700], text[50:200]]

@@ -31,7 +31,7 @@ def expected(theirs, ids, given):
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_continuations_prompts_and_greedy(name, monkeypatch):
-    monkeypatch.setattr(scorer, "HEAD_ROWS", 4)
+    monkeypatch.setattr(scorer, "SOFTMAX_ROWS", 4)
     model, theirs = tiny_model(), as_transformers(tiny_model(device="cpu"))
     prompts = random_prompts([3, 9, 1, 5, 2])
     best = plain_greedy(model, prompts[0], 4)

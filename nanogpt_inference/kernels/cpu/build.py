@@ -1,4 +1,4 @@
-"""Compile cpu.c on first use, with the system's C compiler."""
+"""Compile the C files on first use, with the system's C compiler."""
 
 import ctypes
 import functools
@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("forward.c")
+FOLDER = Path(__file__).parent
 # Not -ffast-math: it drops the tests for NaN, and can change how the whole process rounds.
 FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fPIC"]
 
@@ -32,7 +32,9 @@ def library() -> ctypes.CDLL:
     # The compiler's own macros name its version and this CPU's features. They are part of the
     # file's name, because the machines of a cluster share one home folder.
     macros = sorted(_run([*compiler, "-dM", "-E", "-x", "c", os.devnull]).splitlines())
-    facts = repr((compiler, macros)).encode() + SOURCE.read_bytes()
+    facts = repr((compiler, macros)).encode() + b"".join(
+        map(Path.read_bytes, sorted(FOLDER.glob("*.[ch]")))
+    )
     name = f"cpu-{_digest(facts)}"
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nanogpt_inference"
     try:
@@ -57,7 +59,8 @@ def _load(compiler: list[str], cache: Path, name: str) -> ctypes.CDLL:
     # The file appears whole or not at all, since another process may be building it too.
     with tempfile.TemporaryDirectory(dir=cache) as folder:
         built = Path(folder, "cpu.so")
-        _run([*compiler, "-shared", str(SOURCE), "-o", str(built), "-lm"])
+        sources = map(str, sorted(FOLDER.glob("*.c")))
+        _run([*compiler, "-shared", *sources, "-o", str(built), "-lm"])
         file = built.replace(cache / f"{name}-{_digest(built.read_bytes())}.so")
     return ctypes.CDLL(str(file))
 

@@ -1,4 +1,4 @@
-"""Call cpu.c with torch's tensors. The structures here mirror those there."""
+"""Call the C kernel with torch's tensors. The structures here mirror those there."""
 
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, byref, c_double, c_int64, c_void_p
@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanogpt_inference.backends.operands import RowFields
+from nanogpt_inference.kernels import int8_of
 from nanogpt_inference.kernels.cpu.build import library
 from nanogpt_inference.kernels.cpu.threads import call
 from nanogpt_inference.model import GPT, Batch
 
+Layers = Sequence[Tensor] | Tensor | None  # of a cache
 LONG_CALL = 2**33  # tokens times weights: 100 tokens of gpt2, or about 0.2 s
 
 
@@ -78,8 +79,8 @@ def _ints(tensor: Tensor | None) -> c_void_p:
     return _address(tensor, torch.int64)
 
 
-def _cache(layers: Sequence[Tensor] | None, model: Model) -> Cache:
-    if not layers:
+def _cache(layers: Layers, model: Model) -> Cache:
+    if layers is None or len(layers) == 0:
         return Cache()
     first = layers[0]
     _, rows, H, slots, D = first.shape
@@ -92,15 +93,11 @@ def _cache(layers: Sequence[Tensor] | None, model: Model) -> Cache:
     return Cache(addresses, rows, slots, *first.stride()[:3])
 
 
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
-
-
 class Weights:
     """Where a model's weights lie. An edit in place shows, but a new tensor needs new `Weights`."""
 
     def __init__(self, model: GPT) -> None:
-        model = model.int8 or model  # which holds the scales
+        model = int8_of(model) or model  # which holds the scales
         config, net = model.config, model.transformer
         self.tensors: list[Tensor] = []  # whose addresses C has
         self.n_tokens = config.n_tokens
@@ -158,12 +155,6 @@ class Weights:
             mlp_out=self._linear(mlp.c_proj, mlp_in.outputs, C),
         )
 
-    def head(self, x: Tensor) -> Tensor:
-        logits = _empty(len(x), self.described.head.outputs)
-        arguments = byref(self.described), _floats(x), c_int64(len(x)), _floats(logits)
-        call(library().head, *arguments, takes_long=logits.numel() * x.size(1) > LONG_CALL)
-        return logits
-
 
 class Forward:
     """A pass through the model, ready to be called. Like a graph, each call reads its tensors.
@@ -176,21 +167,20 @@ class Forward:
         self,
         weights: Weights,
         tokens: dict[str, Tensor],
-        cache: Sequence[Tensor] | None,
-        prefixes: Sequence[Tensor] | None = None,
+        cache: Layers,
+        prefixes: Layers = None,
         wanted: Tensor | None = None,
-        with_head: bool = True,
     ) -> None:
-        """`tokens` has fields of `Tokens`. `wanted` numbers those with an output, if not all."""
+        """`tokens` has fields of `Tokens`. `wanted` numbers those that get logits, if not all."""
         model = weights.described
         n = tokens["ids"].numel()
         if any(field.numel() != n for field in tokens.values()):
             raise ValueError("each token needs one position")
         count = n if wanted is None else len(wanted)
+        C, V = model.head.inputs, model.head.outputs
+        self.takes_long = (n * 12 * model.layers * C + count * V) * C > LONG_CALL
         self.weights = weights
-        self.takes_long = n * 12 * model.layers * model.wte.inputs**2 > LONG_CALL
-        self.states = _empty(count, model.wte.inputs)
-        self.logits = _empty(count, model.head.outputs) if with_head else None
+        self.logits = torch.empty(count, V, dtype=torch.float32, device="cpu")
         self.tensors = (tokens, cache, prefixes, wanted)  # so that their memory stays
         self.arguments = (
             byref(model),
@@ -199,31 +189,30 @@ class Forward:
             byref(_cache(prefixes, model)),
             _ints(wanted),
             c_int64(count),
-            _floats(self.states),
             _floats(self.logits),
         )
 
     def __call__(self) -> Tensor:
-        """The logits, or without the head, its input."""
         call(library().forward, *self.arguments, takes_long=self.takes_long)
-        if self.logits is None:
-            return self.states
         if self.weights.n_tokens:
             self.logits[:, self.weights.n_tokens :] = -torch.inf
         return self.logits
 
 
-def rows_of(batch: Batch) -> Rows:
-    rows = Rows(*batch.tokens.shape)
-    names = ["tokens", "length", "last", "pos"]
-    if isinstance(batch, RowFields):
-        names += ["left", "end", "key", "top_k", "made", "cursor"]
-        rows.chunk = batch.made.size(1)
-        rows.temperature = _floats(batch.temperature)
-        rows.top_p = _floats(batch.top_p)
-    for name in names:
-        setattr(rows, name, _ints(getattr(batch, name)))
-    return rows
+def described_batch(batch: Batch) -> Rows:
+    fields = [_ints(field) for field in (batch.tokens, batch.length, batch.last, batch.pos)]
+    return Rows(*batch.tokens.shape, *fields)
+
+
+def described_rows(rows: Any) -> Rows:
+    """Of the scheduler's `Rows`."""
+    described = described_batch(rows)
+    described.chunk = rows.made.size(1)
+    described.temperature = _floats(rows.temperature)
+    described.top_p = _floats(rows.top_p)
+    for name in ("left", "end", "key", "top_k", "made", "cursor"):
+        setattr(described, name, _ints(getattr(rows, name)))
+    return described
 
 
 def _logits(logits: Tensor, rows: Rows) -> Tensor:

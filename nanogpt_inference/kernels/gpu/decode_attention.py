@@ -1,4 +1,15 @@
-"""Attention for one new token a row, against the cache."""
+"""Attention for one new token a row, against the cache. Start reading at `_attend`.
+
+It is memory-bound, so the work is divided to keep many loads on their way at once:
+
+* A head's slots are dealt out to up to SPLITS programs, a round at a time.
+* A program has LANES lanes, each a few threads wide. In a round, a lane takes R slots.
+
+Each lane keeps a running softmax of its own: the top score so far, the total of the weights
+exp(score - top), and the weighted sum of the values. So the loop needs no barrier.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
@@ -8,13 +19,15 @@ from triton import next_power_of_2
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from nanogpt_inference.backends.operands import Sharing
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import LOG2_E, sum_of_warps
 from nanogpt_inference.kernels.gpu.kv_cache import fetch, store, unpack
-from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch, wait
-from nanogpt_inference.kernels.gpu.packed_attention import attend_packed as attend_packed
+from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch_to_l2, wait
 from nanogpt_inference.kernels.gpu.prefix_attention import attend_prefixes
+from nanogpt_inference.model import Cache
+
+if TYPE_CHECKING:
+    from nanogpt_inference.backends.packed import Prefixes
 
 
 @triton.jit
@@ -90,162 +103,158 @@ def _round(
     return new_top, total, values
 
 
+@triton.jit
+def _merge_lanes(top: Value, total: Value, values: Value, BD: constexpr, WARPS: constexpr) -> Value:
+    """The lanes' running softmaxes as one: top score, total weight (BD,) and output (BD,)."""
+    IN_A_WARP: constexpr = top.shape[0] // WARPS
+    best = tl.max(top)
+    fade = tl.exp2(top - best)
+    values = tl.sum((values * fade).reshape(WARPS, IN_A_WARP, BD), 1).trans()  # (BD, WARPS)
+    total = tl.sum((total * fade).reshape(WARPS, IN_A_WARP, 1), 1).trans().broadcast_to(BD, WARPS)
+    # The warps exchange both sums at once.
+    both = sum_of_warps(tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS))
+    values, total = both.reshape(BD, 2).split()
+    return best, total, values / total
+
+
+@triton.jit
+def _merge_splits(PARTIAL: Value, busy: Value, BD: constexpr, SPLITS: constexpr) -> Value:
+    """The outputs of the busy splits, each weighted by the exp of its log-sum-exp."""
+    split = tl.arange(0, SPLITS)[:, None]
+    d = tl.arange(0, BD)[None, :]
+    outputs = tl.load(PARTIAL + split * 2 * BD + d, split < busy, 0.0, cache_modifier=".cg")
+    lse = tl.load(PARTIAL + split * 2 * BD + BD + d, split < busy, -1e30, cache_modifier=".cg")
+    weights = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
+    return tl.sum(outputs * weights, 0) / tl.sum(weights, 0)
+
+
+# fmt: off
 @triton.jit(do_not_specialize=["early"])
 def _attend(
-    QKV: Value,
-    KEYS: Value,
-    VALUES: Value,
-    POS: Value,
-    ORDER: Value,
-    Y: Value,
-    PARTIAL: Value,
-    ARRIVED: Value,
-    PREFIX_LEN: Value,
-    PREFIX_OUTPUT: Value,
-    PREFIX_LSE: Value,
-    head_stride: Value,
-    NEXT: Value,
-    before: Value,
-    after: Value,
-    early: Value,
-    H: constexpr,
-    D: constexpr,
-    BD: constexpr,
-    SLOT: constexpr,
-    LANES: constexpr,
-    R: constexpr,
-    WARPS: constexpr,
-    SPLITS: constexpr,
-    PARTS: constexpr,
+    QKV: Value, Y: Value,  # the input (B, 3, H, D) and the output (B, H, D)
+    KEYS: Value, VALUES: Value, head_stride: Value,  # this layer's cache
+    NEW_SLOT: Value, ORDER: Value,  # for each row, as in `Step`
+    PREFIX_LEN: Value, PREFIX_OUTPUT: Value, PREFIX_LSE: Value,  # from prefix_attention.py
+    PARTIAL: Value, ARRIVED: Value,  # where the splits of a head meet
+    NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
+    H: constexpr, D: constexpr, BD: constexpr, SLOT: constexpr, PREFIX_PARTS: constexpr,  # sizes
+    SPLITS: constexpr, WARPS: constexpr, LANES: constexpr, R: constexpr,  # the tiles
     PDL: constexpr,
 ) -> None:
-    """Attention for one head of one new token, which it also writes to the cache.
-
-    It reads the live slots only, R for each lane in a round, and the new token counts as slot -1.
-    Each lane keeps a running softmax of its own, so the loop needs no barrier; lanes merge at the
-    end. Up to SPLITS programs share a long context, and the last to finish merges their parts.
-
-    After a shared prefix, POS counts from that prefix's end, and the first PARTS lanes begin with
-    what prefix_attention.py found.
-    """
+    # fmt: on
+    """Attention for one split of one head of one row."""
+    # 1. Which head, and which of its slots?
     head = tl.program_id(0)  # counts on through the rows
     if ORDER is not None:
         head = tl.load(ORDER + head // H).to(tl.int32) * H + head % H
+    row = head // H
     split = tl.program_id(1) if SPLITS > 1 else 0
-    pos = tl.load(POS + head // H).to(tl.int32)
-    ROUND: constexpr = R * LANES
-    busy = tl.minimum(pos // ROUND + 1, SPLITS)
-    prefetch(NEXT, before, PDL)
+    pos = tl.load(NEW_SLOT + row).to(tl.int32)  # and so the number of slots to read
+    ROUND: constexpr = R * LANES  # slots
+    STRIDE: constexpr = SPLITS * ROUND  # from one round of a split to its next
+    busy = tl.minimum(pos // ROUND + 1, SPLITS)  # splits that have slots
+    prefetch_to_l2(NEXT, before, PDL)
     if SPLITS > 1 and split >= busy:
         return
     KEYS += head.to(tl.int64) * head_stride
     VALUES += head.to(tl.int64) * head_stride
-    s = split * ROUND + tl.arange(0, LANES)[:, None] - 1
+    s = split * ROUND + tl.arange(0, LANES)[:, None] - 1  # each lane's first slot
+
+    # 2. The past cannot change, so fetch two rounds of it while the kernel before us still runs.
     fetched = _past(KEYS, VALUES, s, pos, D, BD, SLOT, R)
-    # The loads are always one round ahead.
-    ahead = _past(KEYS, VALUES, s + SPLITS * ROUND, pos, D, BD, SLOT, R)
+    ahead = _past(KEYS, VALUES, s + STRIDE, pos, D, BD, SLOT, R)
     wait(early, PDL)
 
+    # 3. The new token. The lane with slot -1 attends to it, and stores it in the cache.
     d = tl.arange(0, BD)[None, :] + tl.zeros((LANES, BD), tl.int32)
-    mine = QKV + (head // H * 3 * H + head % H) * D + d  # QKV is (B, 3, H, D)
-    q = tl.load(mine, d < D, 0.0).to(tl.float32)
-    new_k, new_v = tl.load(mine + H * D, d < D, 0.0), tl.load(mine + 2 * H * D, d < D, 0.0)
+    Q = QKV + (row * 3 * H + head % H) * D + d
+    q = tl.load(Q, d < D, 0.0).to(tl.float32)
+    new_k = tl.load(Q + H * D, d < D, 0.0)
+    new_v = tl.load(Q + 2 * H * D, d < D, 0.0)
     ks, vs = _unpacked(fetched, R)
-    ks, vs = (tl.where(s < 0, new_k, ks[0]),) + ks[1:], (tl.where(s < 0, new_v, vs[0]),) + vs[1:]
+    ks = (tl.where(s < 0, new_k, ks[0]),) + ks[1:]
+    vs = (tl.where(s < 0, new_v, vs[0]),) + vs[1:]
     store(KEYS + pos * SLOT, VALUES + pos * SLOT, new_k, new_v, s < 0, D, SLOT)
-    nothing = tl.zeros((LANES, 1), tl.float32)
-    top, total, values = nothing - 1e30, nothing, tl.zeros_like(q)
+
+    # 4. Each lane's softmax begins empty, or with one part of the prefix as if that were one key.
+    total = tl.zeros((LANES, 1), tl.float32)
+    top = total - 1e30
+    values = tl.zeros_like(q)
     if PREFIX_LEN is not None:
         lane = tl.arange(0, LANES)[:, None]
-        has_prefix = tl.load(PREFIX_LEN + head // H) > 0
-        begun = lane < tl.where(has_prefix, tl.where(split == 0, PARTS, 0), 0)
-        top = tl.load(PREFIX_LSE + head * PARTS + lane, begun, -1e30)
+        has_prefix = tl.load(PREFIX_LEN + row) > 0
+        begun = lane < tl.where(has_prefix, tl.where(split == 0, PREFIX_PARTS, 0), 0)
+        part = head * PREFIX_PARTS + lane
+        top = tl.load(PREFIX_LSE + part, begun, -1e30)
         total = begun.to(tl.float32)
-        values = tl.load(PREFIX_OUTPUT + (head * PARTS + lane) * D + d, begun & (d < D), 0.0)
+        values = tl.load(PREFIX_OUTPUT + part * D + d, begun & (d < D), 0.0)
+
+    # 5. The rounds. The loads are always one ahead.
     top, total, values = _round(q, ks, vs, s, pos, top, total, values, D, R)
-    for on in range(SPLITS * ROUND, pos + 1 - split * ROUND, SPLITS * ROUND):
+    for on in range(STRIDE, pos + 1 - split * ROUND, STRIDE):
         fetched = ahead
-        ahead = _past(KEYS, VALUES, s + on + SPLITS * ROUND, pos, D, BD, SLOT, R)
+        ahead = _past(KEYS, VALUES, s + on + STRIDE, pos, D, BD, SLOT, R)
         ks, vs = _unpacked(fetched, R)
         top, total, values = _round(q, ks, vs, s + on, pos, top, total, values, D, R)
-    prefetch(NEXT, after, PDL)
+    prefetch_to_l2(NEXT, after, PDL)
 
-    best = tl.max(top)
-    fade = tl.exp2(top - best)
-    values = tl.sum((values * fade).reshape(WARPS, LANES // WARPS, BD), 1).trans()
-    total = (
-        tl.sum((total * fade).reshape(WARPS, LANES // WARPS, 1), 1).trans().broadcast_to(BD, WARPS)
-    )
-    # The warps exchange both sums at once.
-    both = sum_of_warps(tl.join(values, total).permute(0, 2, 1).reshape(2 * BD, WARPS))
-    values, total = both.reshape(BD, 2).split()
-    y, d = values / total, tl.arange(0, BD)
-
+    # 6. Merge the lanes. The last split to arrive then merges the splits.
+    best, total, y = _merge_lanes(top, total, values, BD, WARPS)
+    d = tl.arange(0, BD)
     if SPLITS > 1:  # known when compiling; the next condition, only when running
         if busy > 1:
-            PARTIAL += head * SPLITS * 2 * BD  # for each split: its y, then the log of its mass
+            PARTIAL += head * SPLITS * 2 * BD  # for each split: its output, then its log-sum-exp
             tl.store(PARTIAL + split * 2 * BD + d, y)
             tl.store(PARTIAL + split * 2 * BD + BD + d, best + tl.log2(total))
             tl.debug_barrier()  # all threads have stored before one of them says so
             if tl.atomic_add(ARRIVED + head, 1) < busy - 1:
                 return
             tl.store(ARRIVED + head, 0)  # for the next layer
-            i = tl.arange(0, SPLITS)[:, None]
-            ys = tl.load(PARTIAL + i * 2 * BD + d[None, :], i < busy, 0.0, cache_modifier=".cg")
-            lse = tl.load(
-                PARTIAL + i * 2 * BD + BD + d[None, :], i < busy, -1e30, cache_modifier=".cg"
-            )
-            share = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
-            y = tl.sum(ys * share, 0) / tl.sum(share, 0)
+            y = _merge_splits(PARTIAL, busy, BD, SPLITS)
     tl.store(Y + head * D + d, y, d < D)
+
+
+class Step(NamedTuple):
+    """What every layer's attention needs to know of a decode step."""
+
+    slot: Tensor  # (B,): where in its row's own cache the new token goes
+    arrived: Tensor  # (B, H): zeros, with which the splits of each head count themselves
+    order: Tensor | None = None  # as in `Rows`
+    prefixes: "Prefixes | None" = None
 
 
 def attend(
     qkv: Tensor,
-    cache: Tensor,
-    pos: Tensor,
-    arrived: Tensor,
+    cache: Cache,
+    layer: int,
+    step: Step,
     overlap: tiles.Overlap = tiles.EARLY,
-    then: nn.Linear | None = None,
-    sharing: Sharing | None = None,
-    layer: int = 0,
-    order: Tensor | None = None,
+    prefetch: nn.Linear | None = None,
 ) -> Tensor:
-    """`order` has the rows' numbers, as in `RowFields`."""
-    _, B, H, S, SLOT = cache.shape
+    """(B, 3C) -> (B, C). It also stores the new keys and values."""
+    kv = cache[layer]
+    _, B, H, S, SLOT = kv.shape
     D = qkv.size(1) // 3 // H
     BD = max(4, next_power_of_2(D))
-    int8 = cache.dtype == torch.int8
+    int8 = kv.dtype == torch.int8
     R, warps, splits = tiles.decode_attention(B * H, S, tiles.hardware(qkv.device), int8)
     lanes = warps * 256 // max(BD, 64)  # eight values a thread
     y = qkv.new_empty(B, H * D)
     partial = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
-    from_prefixes = attend_prefixes(qkv, sharing, layer, lanes, order) if sharing else None
+    prefix = step.prefixes and attend_prefixes(qkv, step.prefixes, layer, lanes, step.order)
     # A single warp is slow on a long row. If that began last, the rest of the chip would idle.
     longest_first = warps == 1 and S > tiles.SHORT
+    # fmt: off
     launch(
-        _attend,
-        (B * H, splits),
-        qkv,
-        cache[0],
-        cache[-1],
-        sharing.slot if sharing else pos,
-        order if longest_first else None,
-        y,
-        partial,
-        arrived,
-        *(from_prefixes or (None, None, None)),
-        cache.stride(2),
-        *overlap_arguments(overlap, then, qkv),
-        H=H,
-        D=D,
-        BD=BD,
-        SLOT=SLOT,
-        LANES=lanes,
-        R=R,
-        WARPS=warps,
-        SPLITS=splits,
-        PARTS=from_prefixes.lse.size(2) if from_prefixes else 0,
-        num_warps=warps,
+        _attend, (B * H, splits),
+        qkv, y,
+        kv[0], kv[-1], kv.stride(2),
+        step.slot, step.order if longest_first else None,
+        *(prefix or (None, None, None)),
+        partial, step.arrived,
+        *overlap_arguments(overlap, prefetch, qkv),
+        H=H, D=D, BD=BD, SLOT=SLOT, PREFIX_PARTS=prefix.lse.size(2) if prefix else 0,
+        SPLITS=splits, WARPS=warps, LANES=lanes, R=R, num_warps=warps,
     )
+    # fmt: on
     return y

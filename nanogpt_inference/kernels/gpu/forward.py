@@ -12,19 +12,30 @@ working. Three things remove that:
 The residual stream `x` is float32, and the rest is in the model's dtype.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
 from torch import Tensor, nn
 
-from nanogpt_inference.backends.operands import Sharing
+from nanogpt_inference.kernels import int8_of
 from nanogpt_inference.kernels.gpu import tiles
-from nanogpt_inference.kernels.gpu.decode_attention import attend
+from nanogpt_inference.kernels.gpu.decode_attention import Step, attend
 from nanogpt_inference.kernels.gpu.matmul import matmul
 from nanogpt_inference.kernels.gpu.packed_attention import attend_packed
 from nanogpt_inference.kernels.gpu.residual import add_norm, embed
 from nanogpt_inference.model import GPT, Block, Cache, device_of, dtype_of
+
+if TYPE_CHECKING:
+    from nanogpt_inference.backends.packed import Prefixes
+
+
+class Pending(NamedTuple):
+    """What a block has still to add to x. The next norm adds it, which saves a kernel."""
+
+    parts: Tensor | None = None  # of a matmul whose sum several programs shared
+    bias: Tensor | None = None
 
 
 def decode(
@@ -32,103 +43,108 @@ def decode(
     idx: Tensor,
     pos: Tensor,
     cache: Cache,
-    sharing: Sharing | None = None,
+    prefixes: "Prefixes | None" = None,
     order: Tensor | None = None,
 ) -> Tensor:
     """As `GPT.decode`: seven kernels a layer, or five for the smallest batches."""
-    model, plan = _form_and_plan(model, len(idx))
-    c, ln_f = model.config, model.transformer.ln_f
+    model, plan = _weights_and_plan(model, len(idx))
+    slot = pos - prefixes.length if prefixes else pos
     x, arrived = embed(model, idx, pos)
-    parts = bias = None
-    for i, (block, following) in enumerate(_layers(model)):
-        attn, mlp = block.attn, block.mlp
-        if plan.folded:
-            qkv = matmul(x, attn.c_attn, plan.qkv, attn.c_proj, norm=block.ln_1)
-            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i, order)
-            matmul(y, attn.c_proj, plan.projection, mlp.c_fc, add_to=x)
-            y = matmul(x, mlp.c_fc, plan.mlp_in, mlp.c_proj, norm=block.ln_2, gelu=c.gelu)
-            matmul(y, mlp.c_proj, plan.mlp_out, following, add_to=x)
-        else:
-            qkv = _before_attention(x, parts, bias, block, plan)
-            y = attend(qkv, cache[i], pos, arrived, plan.attention, mlp.c_fc, sharing, i, order)
-            parts, bias = _after_attention(x, y, block, following, plan), mlp.c_proj.bias
-    return matmul(add_norm(x, parts, bias, ln_f), model.lm_head, plan.head, valid=c.n_tokens)
+    step = Step(slot, arrived, order, prefixes)
+    pending = Pending()
+    for layer, (block, next_qkv) in enumerate(_blocks(model)):
+        qkv = _before_attention(x, pending, block, plan)
+        y = attend(qkv, cache, layer, step, plan.attention, prefetch=block.mlp.c_fc)
+        pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
+    y = add_norm(x, *pending, model.transformer.ln_f)
+    return matmul(y, model.lm_head, plan.head, valid=model.config.n_tokens)
 
 
-def _form_and_plan(model: GPT, rows: int) -> tuple[GPT, tiles.Plan]:
-    """An int8 model has its weights in two forms. A step with few rows reads the 8-bit one."""
-    if model.int8 and (plan := tiles.int8_plan(rows, _width(model))):
-        return model.int8, plan
+def _before_attention(x: Tensor, pending: Pending, block: Block, plan: tiles.Plan) -> Tensor:
+    """Add what is pending to x, and return this block's queries, keys and values."""
+    attn = block.attn
+    if plan.folded:  # then nothing is ever pending
+        return matmul(x, attn.c_attn, plan.qkv, norm=block.ln_1, prefetch=attn.c_proj)
+    y = add_norm(x, *pending, block.ln_1, plan.ln_1, prefetch=attn.c_attn)
+    return matmul(y, attn.c_attn, plan.qkv, prefetch=attn.c_proj)
+
+
+def _after_attention(
+    x: Tensor, y: Tensor, block: Block, plan: tiles.Plan, prefetch: nn.Linear
+) -> Pending:
+    """Project attention's output `y`, add it to x, and run the MLP."""
+    attn, mlp = block.attn, block.mlp
+    gelu = mlp.config.gelu
+    if plan.folded:
+        matmul(y, attn.c_proj, plan.projection, add_to=x, prefetch=mlp.c_fc)
+        y = matmul(x, mlp.c_fc, plan.mlp_in, norm=block.ln_2, gelu=gelu, prefetch=mlp.c_proj)
+        matmul(y, mlp.c_proj, plan.mlp_out, add_to=x, prefetch=prefetch)
+        return Pending()
+    parts = matmul(y, attn.c_proj, plan.projection, split=True, prefetch=mlp.c_fc)
+    y = add_norm(x, parts, attn.c_proj.bias, block.ln_2, plan.ln_2, prefetch=mlp.c_fc)
+    y = matmul(y, mlp.c_fc, plan.mlp_in, gelu=gelu, prefetch=mlp.c_proj)
+    parts = matmul(y, mlp.c_proj, plan.mlp_out, split=True, prefetch=prefetch)
+    return Pending(parts, mlp.c_proj.bias)
+
+
+def extend(
+    model: GPT,
+    idx: Tensor,
+    pos: Tensor,
+    row: Tensor,
+    cache: Cache | None,
+    wanted: Tensor | None = None,
+    prefixes: Sequence["Prefixes"] = (),
+    slot: Tensor | None = None,
+) -> Tensor | None:
+    """Run texts that lie end to end, as in `Packed`. Return the logits of the `wanted` tokens."""
+    config = model.config
+    x, _ = embed(model, idx, pos)
+    few = cache and len(x) <= 128  # more tiles would be more to compile
+    plan = _plan(model, len(x), vectors=False) if few else tiles.ALL_CUBLAS
+    pending = Pending()
+    for layer, (block, next_qkv) in enumerate(_blocks(model)):
+        qkv = _before_attention(x, pending, block, plan)
+        kv = cache[layer] if cache else None
+        y = attend_packed(qkv, config.n_head, row, pos, kv, prefixes, slot, layer)
+        if layer == config.n_layer - 1:  # the cache is full, so only the wanted tokens go on
+            if wanted is None:
+                return None
+            x, y = x[wanted], y[wanted]
+        pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
+    y = add_norm(x, *pending, model.transformer.ln_f)
+    return matmul(y, model.lm_head, tiles.CUBLAS, valid=config.n_tokens)
+
+
+def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
+    """As `GPT.prefill`."""
+    T = idx.size(1)
+    numbers = torch.arange(idx.numel(), device=idx.device)
+    logits = extend(model, idx, numbers % T, numbers // T, cache, wanted=numbers[::T] + pos)
+    assert logits is not None
+    return logits
+
+
+def _blocks(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
+    """Each block, with the linear layer that comes after it."""
+    blocks = list(model.transformer.h)
+    return zip(blocks, [block.attn.c_attn for block in blocks[1:]] + [model.lm_head], strict=True)
+
+
+def _weights_and_plan(model: GPT, rows: int) -> tuple[GPT, tiles.Plan]:
+    """An int8 model has its weights twice. A step with few rows reads the 8-bit ones."""
+    twin = int8_of(model)
+    if twin and (plan := tiles.int8_plan(rows, _width(model))):
+        return twin, plan
     return model, _plan(model, rows)
-
-
-def _width(model: GPT) -> int:
-    return max(model.config.n_embd, (model.config.n_inner or 0) // 4)
 
 
 def _plan(model: GPT, rows: int, vectors: bool = True) -> tiles.Plan:
     return tiles.plan(rows, _width(model), dtype_of(model).itemsize == 2, vectors)
 
 
-def _before_attention(
-    x: Tensor, parts: Tensor | None, bias: Tensor | None, block: Block, plan: tiles.Plan
-) -> Tensor:
-    """Add the last block's parts and bias to x, and return this block's QKV."""
-    y = add_norm(x, parts, bias, block.ln_1, plan.ln_1, block.attn.c_attn)
-    return matmul(y, block.attn.c_attn, plan.qkv, block.attn.c_proj)
-
-
-def _after_attention(
-    x: Tensor, y: Tensor, block: Block, following: nn.Linear, plan: tiles.Plan
-) -> Tensor:
-    """Add attention's output `y` to x, and return the parts of the MLP's."""
-    attn, mlp = block.attn, block.mlp
-    parts = matmul(y, attn.c_proj, plan.projection, mlp.c_fc, split=True)
-    y = add_norm(x, parts, attn.c_proj.bias, block.ln_2, plan.ln_2, mlp.c_fc)
-    y = matmul(y, mlp.c_fc, plan.mlp_in, mlp.c_proj, gelu=mlp.config.gelu)
-    return matmul(y, mlp.c_proj, plan.mlp_out, following, split=True)
-
-
-def _layers(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
-    """Each block, with the linear layer that comes after it."""
-    blocks = list(model.transformer.h)
-    return zip(blocks, [block.attn.c_attn for block in blocks[1:]] + [model.lm_head], strict=True)
-
-
-def packed(
-    model: GPT,
-    idx: Tensor,
-    row: Tensor | None,
-    pos: Tensor,
-    cache: Cache | None,
-    wanted: Tensor | None = None,
-    sharing: Sharing | None = None,
-) -> Tensor | None:
-    """Run texts that lie end to end. Each token has its position, and its cache row in `row`.
-
-    Returns the head's input for the tokens numbered `wanted`. Only those finish the last block.
-    """
-    c, (x, _) = model.config, embed(model, idx, pos)
-    few = cache and len(x) <= 128  # more tiles would be more to compile
-    plan = _plan(model, len(x), vectors=False) if few else tiles.ALL_CUBLAS
-    parts = bias = None
-    for i, (block, following) in enumerate(_layers(model)):
-        qkv = _before_attention(x, parts, bias, block, plan)
-        y = attend_packed(qkv, c.n_head, row, pos, cache[i] if cache else None, sharing, i)
-        if i == c.n_layer - 1:
-            if wanted is None or len(wanted) == 0:
-                return None
-            x, y = x[wanted], y[wanted]
-        parts, bias = _after_attention(x, y, block, following, plan), block.mlp.c_proj.bias
-    return add_norm(x, parts, bias, model.transformer.ln_f)
-
-
-def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
-    """As `GPT.prefill`."""
-    every, T = torch.arange(idx.numel(), device=idx.device), idx.size(1)
-    y = packed(model, idx, every // T, every % T, cache, wanted=every[::T] + pos)
-    assert y is not None
-    return matmul(y, model.lm_head, tiles.CUBLAS, valid=model.config.n_tokens)
+def _width(model: GPT) -> int:
+    return max(model.config.n_embd, (model.config.n_inner or 0) // 4)
 
 
 def obstacle(model: GPT) -> str | None:

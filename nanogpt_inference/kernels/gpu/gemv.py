@@ -1,4 +1,6 @@
-"""Products for few rows. A program loads its weights into registers before it waits for its input.
+"""Matmuls for few rows: GEMV for one, and skinny GEMM for up to 64.
+
+A program loads its weights into registers before it waits for its input.
 
 Both kernels compute y = activate(norm(x) @ W.T + bias), or add it to y. Each program repeats the
 norm, which for few rows is cheaper than one more kernel. K goes in STEPS, because a block's size
@@ -18,7 +20,7 @@ from nanogpt_inference.kernels.gpu.arithmetic import (
     sum_of_warps,
     widen,
 )
-from nanogpt_inference.kernels.gpu.launch import prefetch, wait
+from nanogpt_inference.kernels.gpu.launch import prefetch_to_l2, wait
 
 
 @triton.jit
@@ -115,12 +117,12 @@ def _gemv(
         shifts = _pieces(SHIFT, k, True, K, BK, STEPS, ONCE=False)
     scale = 1.0 if SCALES is None else tl.load(SCALES + n, n < N)
     bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)
-    prefetch(NEXT, before, PDL)
+    prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 
     xs = _pieces(X + row * K, k, True, K, BK, STEPS, ONCE=False)
     residual = tl.load(Y + row * N + n, n < N) if ADD else 0.0
-    prefetch(NEXT, after, PDL)
+    prefetch_to_l2(NEXT, after, PDL)
     if GAIN is not None:
         total, squares = _moments(xs, STEPS)[:, None, :].split()
     inputs = ()  # type: Value
@@ -199,12 +201,14 @@ def _skinny_gemm(
     Y += (part * M + row) * N + column
     scale = 1.0 if SCALES is None else tl.load(SCALES + column, column < N)
     bias = 0.0 if BIAS is None else tl.load(BIAS + column, column < N)
-    prefetch(NEXT, before, PDL)
+    prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 
     xs = _pieces(X + m * K, x_k, m < M, K, BK, STEPS, ONCE=False)
     residual = tl.load(Y, (row < M) & (column < N)) if ADD else 0.0
-    prefetch(NEXT, after, PDL)  # its branch also keeps the assembler from putting those loads off
+    prefetch_to_l2(
+        NEXT, after, PDL
+    )  # its branch also keeps the assembler from putting those loads off
     if GAIN is not None:
         moments = tl.sum(_moments(xs, STEPS).reshape(BM // 8, WARPS, 8, 2), 1, keep_dims=True)
         total, squares = (

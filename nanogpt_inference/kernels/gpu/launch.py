@@ -58,7 +58,7 @@ def wait(early: Value, PDL: constexpr) -> None:
 
 
 @triton.jit
-def prefetch(WEIGHTS: Value, size: Value, PDL: constexpr) -> None:
+def prefetch_to_l2(WEIGHTS: Value, size: Value, PDL: constexpr) -> None:
     """Each program pulls its share of `size` bytes of a later kernel's weights into L2."""
     if PDL and size > 0:
         programs = tl.num_programs(0) * tl.num_programs(1)
@@ -76,11 +76,13 @@ def prefetch(WEIGHTS: Value, size: Value, PDL: constexpr) -> None:
             )
 
 
-def overlap_arguments(overlap: tiles.Overlap, then: nn.Linear | None, stand_in: Tensor) -> tuple:
+def overlap_arguments(
+    overlap: tiles.Overlap, prefetch: nn.Linear | None, stand_in: Tensor
+) -> tuple:
     """NEXT, before, after and early. As constants, they would each make a new kernel variant."""
-    most = then.weight.nbytes if then else 0
+    most = prefetch.weight.nbytes if prefetch else 0
     sizes = [
         min(int(megabytes * 1e6), most) // 128 * 128
         for megabytes in (overlap.before, overlap.after)
     ]
-    return then.weight if then else stand_in, *sizes, int(overlap.early)
+    return prefetch.weight if prefetch else stand_in, *sizes, int(overlap.early)

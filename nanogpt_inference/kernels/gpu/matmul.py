@@ -14,7 +14,7 @@ from triton.language import tensor as Value
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import activate, widen
 from nanogpt_inference.kernels.gpu.gemv import _gemv, _skinny_gemm
-from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch, wait
+from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch_to_l2, wait
 from nanogpt_inference.model import LayerNorm
 
 
@@ -50,7 +50,7 @@ def _matmul(
     part = tl.program_id(1)
     scale = 1.0 if SCALES is None else tl.load(SCALES + n[None, :], n[None, :] < N)
     bias = 0.0 if BIAS is None else tl.load(BIAS + n[None, :], n[None, :] < N)
-    prefetch(NEXT, before, PDL)
+    prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)  # before the loop: Triton would hoist the loads of x above a wait inside it
 
     total = tl.zeros((BN, BM), tl.float32)
@@ -59,7 +59,7 @@ def _matmul(
         x = tl.load(X + m * K + k, (m < M) & (k < K), 0.0)
         w = tl.load(W + n[:, None] * K + k, (n[:, None] < N) & (k < K), 0)
         total = tl.dot(widen(w), tl.trans(x), total)
-    prefetch(NEXT, after, PDL)
+    prefetch_to_l2(NEXT, after, PDL)
     y = activate(tl.trans(total) * scale + bias, n[None, :], GELU, VALID)
     tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))
 
@@ -68,7 +68,7 @@ def matmul(
     x: Tensor,
     layer: nn.Linear,
     tile: tiles.Tile,
-    then: nn.Linear | None = None,
+    prefetch: nn.Linear | None = None,
     *,
     norm: LayerNorm | None = None,
     add_to: Tensor | None = None,
@@ -78,7 +78,8 @@ def matmul(
 ) -> Tensor:
     """The layer's output (M, N). With `split`: parts (some, M, N) for `add_norm`, without the bias.
 
-    `then` is the layer to prefetch. Only the kernels of held.py take `norm` and `add_to`.
+    `prefetch` is a later layer, whose weights it asks for.
+    Only the kernels of gemv.py take `norm` and `add_to`.
     """
     (M, K), N, w, bias = x.shape, len(layer.weight), layer.weight, None if split else layer.bias
     tile = tiles.fitted(tile, M, N, K, tiles.hardware(x.device))
@@ -94,7 +95,7 @@ def matmul(
     parts = cdiv(K, steps * tile.BK)
     y = w.new_empty(parts, M, N, dtype=dtype) if add_to is None else add_to[None]
     grid = cdiv(M, tile.BM) * cdiv(N, tile.BN), len(y)
-    arguments = (x, w, scales, bias, y, *overlap_arguments(tile.overlap, then, w))
+    arguments = (x, w, scales, bias, y, *overlap_arguments(tile.overlap, prefetch, w))
     options: Any = {
         "N": N,
         "K": K,
@@ -106,9 +107,9 @@ def matmul(
         "num_warps": tile.warps,
     }
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
-    held: Any = {"WARPS": tile.warps, "EPS": eps, "ADD": add_to is not None}
+    few_rows: Any = {"WARPS": tile.warps, "EPS": eps, "ADD": add_to is not None}
     if tile.kernel == "gemv":
-        launch(_gemv, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **held)
+        launch(_gemv, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **few_rows)
     elif tile.kernel == "skinny_gemm":
         launch(
             _skinny_gemm,
@@ -118,7 +119,7 @@ def matmul(
             gain,
             shift,
             **options,
-            **held,
+            **few_rows,
             BM=tile.BM,
             maxnreg=tile.registers,
         )

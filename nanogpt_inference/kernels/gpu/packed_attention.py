@@ -1,5 +1,9 @@
 """Attention for texts that lie end to end."""
 
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,12 +11,14 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from nanogpt_inference.backends.operands import Sharing
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import fold
 from nanogpt_inference.kernels.gpu.kv_cache import store
 from nanogpt_inference.kernels.gpu.launch import launch, wait
-from nanogpt_inference.kernels.gpu.prefix_attention import attend_prefixes
+from nanogpt_inference.kernels.gpu.prefix_attention import Attended, attend_prefixes
+
+if TYPE_CHECKING:
+    from nanogpt_inference.backends.packed import Prefixes
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -101,18 +107,19 @@ def attend_packed(
     row: Tensor | None,
     pos: Tensor,
     cache: Tensor | None,
-    sharing: Sharing | None = None,
+    prefixes: Sequence["Prefixes"] = (),
+    slot: Tensor | None = None,
     layer: int = 0,
 ) -> Tensor:
+    """(n, 3C) -> (n, C). `prefixes` hold what comes before each text's tokens, if anything does."""
     n, D = len(qkv), qkv.size(1) // 3 // H
     BD = max(16, next_power_of_2(D))
     BT, warps, stages = tiles.PACKED_ATTENTION[qkv.element_size() == 2 and BD <= 128]
     y = qkv.new_empty(n, H * D)
     keys, values = (None, None) if cache is None else (cache[0], cache[-1])
     strides = (0, 0) if cache is None else cache.stride()[1:3]
-    after_prefixes = (
-        (sharing.slot, *attend_prefixes(qkv, sharing, layer)) if sharing else (None,) * 4
-    )
+    parts = [attend_prefixes(qkv, some, layer) for some in prefixes]
+    after_prefixes = (slot, *reduce(Attended.merged, parts)) if parts else (None,) * 4
     launch(
         _attend_packed,
         (cdiv(n, BT) * H,),

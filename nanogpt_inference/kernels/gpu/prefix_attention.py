@@ -1,11 +1,12 @@
 """Attention to shared prefixes, on the tensor cores.
 
-A token that comes after a prefix attends in two parts. Here, all tokens with the same prefix meet its
-keys as one matrix matmul, so the prefix is read once for a whole tile of them. Each token gets the
-values' mean and the log of the softmax's mass. attention.py then treats that pair as one more key.
+A token that comes after a prefix attends in two parts. Here, all tokens with the same prefix meet
+its keys in one matmul, so the prefix is read once for a whole tile of them. Each token gets an
+output and the log-sum-exp of its scores. The other attention kernels treat that pair as one more
+value with its score.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
@@ -15,11 +16,13 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from nanogpt_inference.backends.operands import Sharing
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import fold
 from nanogpt_inference.kernels.gpu.kv_cache import fetch, unpack
 from nanogpt_inference.kernels.gpu.launch import launch, wait
+
+if TYPE_CHECKING:
+    from nanogpt_inference.backends.packed import Prefixes
 
 NONE = constexpr(2**30)  # in place of a prefix
 
@@ -30,6 +33,15 @@ class Attended(NamedTuple):
     prefix_len: Tensor  # (n,)
     output: Tensor  # (n, H, parts, D)
     lse: Tensor  # (n, H, parts), to base 2
+
+    def merged(self, other: "Attended") -> "Attended":
+        """As if the two prefixes were one."""
+        has = torch.stack([self.prefix_len, other.prefix_len])[:, :, None, None] > 0
+        lse = torch.stack([self.lse, other.lse]).where(has, -1e30)
+        outputs = torch.stack([self.output, other.output]).where(has[..., None], 0)
+        total = torch.logaddexp2(*lse)
+        output = (outputs * (lse - total).exp2()[..., None]).sum(0)
+        return Attended(self.prefix_len + other.prefix_len, output, total)
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -98,13 +110,13 @@ def _attend_prefixes(
 
 
 def attend_prefixes(
-    qkv: Tensor, sharing: Sharing, layer: int, most_parts: int = 1, order: Tensor | None = None
+    qkv: Tensor, prefixes: "Prefixes", layer: int, most_parts: int = 1, order: Tensor | None = None
 ) -> Attended:
     """With few tokens, up to `most_parts` programs divide a prefix, to fill the chip.
 
     `order` has the tokens' numbers sorted by prefix, if the tokens themselves are not.
     """
-    cache = sharing.cache[layer]
+    cache = prefixes.cache[layer]
     _, _, H, _, SLOT = cache.shape
     D = qkv.size(1) // 3 // H
     n = len(qkv)
@@ -122,8 +134,8 @@ def attend_prefixes(
         cache[0],
         cache[-1],
         order,
-        sharing.prefix,
-        sharing.prefix_len,
+        prefixes.row,
+        prefixes.length,
         output,
         lse,
         *cache.stride()[1:3],
@@ -138,4 +150,4 @@ def attend_prefixes(
         num_warps=warps,
         num_stages=stages,
     )
-    return Attended(sharing.prefix_len, output, lse)
+    return Attended(prefixes.length, output, lse)

@@ -11,7 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import normalise
-from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch, wait
+from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch_to_l2, wait
 from nanogpt_inference.model import GPT, LayerNorm
 
 
@@ -85,7 +85,7 @@ def _add_norm(
     gain = tl.load(GAIN + c, c < C)
     shift = 0.0 if SHIFT is None else tl.load(SHIFT + c, c < C)
     bias = 0.0 if BIAS is None else tl.load(BIAS + c, c < C, 0.0)
-    prefetch(NEXT, before, PDL)
+    prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 
     x = tl.load(X + row * C + c, c < C, 0.0) + bias
@@ -97,7 +97,7 @@ def _add_norm(
     # threads hold the same channel.
     tl.store(X + row * C + c, x, c < C)
     tl.store(Y + row * C + c, y * gain + shift, c < C)
-    prefetch(NEXT, after, PDL)
+    prefetch_to_l2(NEXT, after, PDL)
 
 
 def add_norm(
@@ -106,7 +106,7 @@ def add_norm(
     bias: Tensor | None,
     norm: LayerNorm,
     overlap: tiles.Overlap = tiles.EARLY,
-    then: nn.Linear | None = None,
+    prefetch: nn.Linear | None = None,
 ) -> Tensor:
     M, C = x.shape
     y = norm.weight.new_empty(M, C)
@@ -119,7 +119,7 @@ def add_norm(
         norm.weight,
         norm.bias,
         y,
-        *overlap_arguments(overlap, then, y),
+        *overlap_arguments(overlap, prefetch, y),
         C=C,
         BC=next_power_of_2(C),
         N_PARTS=0 if parts is None else len(parts),

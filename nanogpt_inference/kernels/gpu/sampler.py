@@ -15,11 +15,10 @@ from triton.language import constexpr
 from triton.language import tensor as Value
 from triton.language.extra.cuda import gdc_wait
 
-from nanogpt_inference.backends.operands import RowFields
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import LOG2_E
 from nanogpt_inference.kernels.gpu.launch import launch, wait
-from nanogpt_inference.model import Batch, Sampling
+from nanogpt_inference.model import Batch
 
 INF = constexpr(float("inf"))
 SIZE = constexpr(16)  # ids in a group: one 32-byte sector of memory
@@ -104,7 +103,7 @@ def _weigh(x: Value, floor: Value, top: Value, scale: Value) -> Value:
 
 
 @triton.jit
-def _mass(
+def _total_weight(
     x: Value,
     floor: Value,
     top: Value,
@@ -163,6 +162,7 @@ def _choose(
     LOGITS: Value,
     MAXIMA: Value,
     LIST: Value,
+    row: Value,
     seed: Value,
     temperature: Value,
     k: Value,
@@ -171,6 +171,9 @@ def _choose(
     GROUPS: constexpr,
 ) -> Value:
     """One row's token, or -1 if its logits are not finite."""
+    LOGITS += row * V
+    MAXIMA += row * GROUPS
+    LIST += row * GROUPS
     # Laid out as the list is stored, or else threads would have to swap values.
     every = tl.max_contiguous(tl.arange(0, GROUPS), 1)
     maxima = tl.load(MAXIMA + every, every < (V + SIZE - 1) // SIZE, -INF).to(tl.float32)
@@ -198,13 +201,13 @@ def _choose(
                 floor = _search(x, floor, n + n // 4, top, k, k, LOGITS, LIST, n, V)
             # A token is within top-p if the likelier ones weigh less than p. If the drawn one is
             # not, neither is any at or below it: raise the floor to it, and draw again.
-            nucleus = p * _mass(x, floor, top, scale, LOGITS, LIST, n, V)
+            nucleus = p * _total_weight(x, floor, top, scale, LOGITS, LIST, n, V)
             likelier = nucleus
             counter = 0
             while likelier >= nucleus:
                 token = _draw(x, groups, floor, top, scale, seed, counter, LOGITS, LIST, n, V)
                 floor = tl.load(LOGITS + token).to(tl.float32)
-                likelier = _mass(x, floor, top, scale, LOGITS, LIST, n, V)
+                likelier = _total_weight(x, floor, top, scale, LOGITS, LIST, n, V)
                 counter += GROUPS + SIZE
     return token
 
@@ -233,17 +236,7 @@ def _sample(
     seed = tl.load(SEED) + (row << 32) + length  # a stream of its own for each row and step
     if PDL:
         gdc_wait()
-    token = _choose(
-        LOGITS + row * V,
-        MAXIMA + row * GROUPS,
-        LIST + row * GROUPS,
-        seed,
-        temperature,
-        k,
-        p,
-        V,
-        GROUPS,
-    )
+    token = _choose(LOGITS, MAXIMA, LIST, row, seed, temperature, k, p, V, GROUPS)
     tl.debug_barrier()  # every thread has read what is stored below
     tl.store(TOKENS + row * capacity + length, token)
     tl.store(LAST + row, tl.maximum(token, 0))
@@ -276,29 +269,17 @@ def _sample_rows(
 ) -> None:
     """The same with each row's own settings and key, appended as `Rows.append` does."""
     row = tl.program_id(0).to(tl.int64)
-    left, end, key, pos = (
-        tl.load(LEFT + row),
-        tl.load(END + row),
-        tl.load(KEY + row),
-        tl.load(POS + row),
-    )
+    left = tl.load(LEFT + row)
+    end = tl.load(END + row)
+    key = tl.load(KEY + row)
+    pos = tl.load(POS + row)
     temperature, k, p = tl.load(TEMPERATURE + row), tl.load(K + row).to(tl.int32), tl.load(P + row)
     cursor = tl.load(CURSOR + row)
     if PDL:
         gdc_wait()
     token = 0
     if left > 0:
-        token = _choose(
-            LOGITS + row * V,
-            MAXIMA + row * GROUPS,
-            LIST + row * GROUPS,
-            key,
-            temperature,
-            k,
-            p,
-            V,
-            GROUPS,
-        )
+        token = _choose(LOGITS, MAXIMA, LIST, row, key, temperature, k, p, V, GROUPS)
     tl.debug_barrier()
     going = (left > 1) & (token >= 0) & (token != end)
     last, pos = tl.where(going, token, 0), tl.where(going, pos + 1, 0)
@@ -337,27 +318,12 @@ def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
     )
 
 
-def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
-    k, p = sampling.limits(logits.size(1))
-    temperature = 0.0 if sampling.greedy else float(sampling.temperature)
-    if isinstance(batch, RowFields):  # a user's own engine calls this in a job
-        sample_rows(logits, batch.with_settings(temperature, k, p))
-    else:
-        _launch(_sample, logits, batch, batch.seed, temperature, int(k), float(p))
+def sample(logits: Tensor, temperature: float, k: int, p: float, batch: Batch) -> None:
+    _launch(_sample, logits, batch, batch.seed, temperature, k, p)
 
 
-def sample_rows(logits: Tensor, rows: RowFields) -> None:
-    _launch(
-        _sample_rows,
-        logits,
-        rows,
-        rows.key,
-        rows.temperature,
-        rows.top_k,
-        rows.top_p,
-        rows.left,
-        rows.end,
-        rows.made,
-        rows.cursor,
-        rows.made.size(1),
-    )
+def sample_rows(logits: Tensor, rows: Any) -> None:
+    """For the scheduler's `Rows`."""
+    settings = rows.key, rows.temperature, rows.top_k, rows.top_p
+    progress = rows.left, rows.end, rows.made, rows.cursor, rows.made.size(1)
+    _launch(_sample_rows, logits, rows, *settings, *progress)

@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
     @property
     def registers(self) -> int | None:
-        """For `_skinny`. Without a number, the assembler saves registers by loading x bit by bit."""
+        """For `_skinny`. Without it, the assembler saves registers and loads x bit by bit."""
         return min(255, 2048 // self.warps) if self.BM > 8 else None
 
 

@@ -1,3 +1,3 @@
 from nanogpt_inference.old_names import alias
 
-alias(__name__, "kernels.gpu.sampler")
+alias(__name__, "kernels.sampler")

@@ -1,3 +1,3 @@
 from nanogpt_inference.old_names import alias
 
-alias(__name__, "backends.memory")
+alias(__name__, "batching.memory")

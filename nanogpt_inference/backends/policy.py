@@ -1,0 +1,62 @@
+"""The sizes and intervals that suit a back end. They decide speed and memory, and no result."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from nanogpt_inference.model import round_up
+
+PREFILL_TOKENS = 16384  # in one call of `extend`, which bounds the memory for activations
+GRAPH_SIZES = (1, 8, 32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)
+SMALL_BATCH = 16  # rows: shrinking so few would not win back the time for another graph
+
+
+class Policy(NamedTuple):
+    batch_size: int  # by default; more rows add memory, but little throughput
+    slot_multiple: int  # a cache's length is rounded up to this, so that the next job can keep it
+    scoring_tokens: int  # between two reads of scores
+    logit_bytes: int  # the most for the logits of one pass
+    prefix_bytes: int  # the most for prefixes that no row needs at the moment
+    flops: float  # a second, roughly
+    least_saving: float = math.inf  # tokens that a job must save for its prefixes to be cached
+    batch_sizes: Sequence[int] | None = None  # to which a batch may shrink; None for any
+    cache_widths: Sequence[int] = ()  # that `decode` wants to see; none to follow the longest row
+    steps_between_reads: Callable[[int], int] = lambda live_rows: 1
+    reads_late: bool = False  # steps are only queued, so the host can work while they run
+    sorts_rows: bool = False  # `decode` needs `Rows.order`
+
+    def batch_size_for(self, live: int, most: int) -> int:
+        """How many rows a step should run, when `live` of them have work."""
+        if self.batch_sizes is None:
+            return live
+        if most <= SMALL_BATCH:
+            return most
+        return min(size for size in (*self.batch_sizes, most) if size >= live)
+
+    def slots_for(self, tokens: int, block_size: int) -> int:
+        return min(round_up(tokens, self.slot_multiple), block_size)
+
+    def with_graphs(self) -> "Policy":
+        return self._replace(
+            batch_sizes=GRAPH_SIZES,  # each costs a capture
+            steps_between_reads=lambda rows: 4 if rows > 128 else 16,  # of many, one ends soon
+            reads_late=True,
+        )
+
+
+GPU_POLICY = Policy(
+    batch_size=1024,
+    slot_multiple=64,
+    scoring_tokens=16 * PREFILL_TOKENS,
+    logit_bytes=2**31,
+    prefix_bytes=2**33,
+    flops=1e14,
+)
+CPU_POLICY = Policy(
+    batch_size=64,
+    slot_multiple=8,
+    scoring_tokens=4096,
+    logit_bytes=2**28,
+    prefix_bytes=2**30,
+    flops=1e11,
+)

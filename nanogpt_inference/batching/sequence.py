@@ -1,0 +1,87 @@
+"""A sample that is being made, and the fields that its row gets on the device."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nanogpt_inference.backends.rows import Floats, Ints, values_of
+from nanogpt_inference.batching.outputs import Sample
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.model import round_up
+from nanogpt_inference.prefix.cache import NO_PREFIX, PrefixCache
+from nanogpt_inference.prefix.finding import Prefix
+
+
+def window_size(length: Any, block_size: int, stride: int) -> Any:
+    """How many of its last tokens a text shows the model, for an int or an array of lengths.
+
+    With block_size 8 and stride 3, lengths 7, 8, 9, 10, 11, 12 give 7, 8, 6, 7, 8, 6.
+    """
+    dropped = round_up(length - block_size, stride)
+    return length - (length > block_size) * dropped
+
+
+@dataclass(slots=True)
+class Sequence:
+    sample: Sample
+    request: Request
+    ids: array  # of the prompt
+    key: int  # decides its first token's random numbers
+    prefix: Prefix | None = None
+    # Its window, as `place` divides it when it gets a row:
+    prefix_row: int = NO_PREFIX
+    prefix_len: int = 0
+    own: Any = None  # the ids after the prefix
+
+    def place(self, prefixes: PrefixCache | None, window: int, stride: int) -> bool:
+        """Divide its window between its prefix and its row. False if the prefix finds no room."""
+        text = self.ids
+        if self.sample.tokens:  # it was preempted
+            text = text + array("i", self.sample.tokens)
+        self.prefix_row, self.prefix_len = NO_PREFIX, 0
+        if len(text) > window:  # it has slid, which moved the prefix's positions
+            text = text[-window_size(len(text), window, stride) :]
+        elif self.prefix and prefixes:
+            row = prefixes.lock(self.prefix, self.sample.prompt_index)
+            if row is None:
+                return False
+            self.prefix_row, self.prefix_len = row, self.prefix.length
+        self.own = text[self.prefix_len :]
+        return True
+
+    def has_the_window_of(self, other: "Sequence") -> bool:
+        if self.own != other.own or self.prefix_len != other.prefix_len:
+            return False
+        return self.prefix_len == 0 or self.prefix is other.prefix
+
+
+def fields_of(
+    sequences: list[Sequence], tokenizer: Tokenizer, vocab_size: int
+) -> tuple[np.ndarray, Ints, Floats]:
+    """Their own tokens end to end, and their rows' fields."""
+    requests = [s.request for s in sequences]
+    settings = [values_of(request.sampling, vocab_size) for request in requests]
+    temperature, top_k, top_p = zip(*settings, strict=True)
+    made = np.array([len(s.sample.tokens) for s in sequences])
+    prefix_len = np.array([s.prefix_len for s in sequences])
+    own_length = np.array([len(s.own) for s in sequences])
+    ids = np.frombuffer(b"".join([s.own for s in sequences]), np.int32)
+    # The device parks a row at the first of the end tokens. The host finds any others.
+    end_token = tokenizer.ends[0] if tokenizer.ends else -1
+
+    ints = Ints(
+        left=np.array([request.max_new_tokens for request in requests]) - made,
+        pos=prefix_len + own_length - 1,
+        last=ids[own_length.cumsum() - 1],
+        prefix_len=prefix_len,
+        prefix_row=np.array([s.prefix_row for s in sequences]),
+        length=prefix_len + own_length,
+        key=np.array([s.key for s in sequences]) + made,
+        top_k=np.array(top_k),
+        end=np.where([request.stop_at_eot for request in requests], end_token, -1),
+        cursor=np.zeros_like(made),
+    )
+    return ids, ints, Floats(temperature, top_p, [r.repetition_penalty for r in requests])

@@ -1,0 +1,118 @@
+"""One contract for the three back ends."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from helpers import CUDA, DEVICE, ENGINES, decoder, needs_triton, tiny_model
+
+from model import Sampling
+from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.backends.interface import Settings
+from nanogpt_inference.backends.packed import Prefixes, packed, ranges
+from nanogpt_inference.backends.pytorch import filters_for
+from nanogpt_inference.backends.rows import Rows
+from nanogpt_inference.benchmark.runners import as_transformers
+
+FUSED = ENGINES[4:]
+BACKENDS = ["kv_cache", *FUSED]
+
+
+@torch.no_grad()
+def reference(texts):
+    theirs = as_transformers(tiny_model(device="cpu", block_size=100))
+    return theirs(texts.cpu()).logits.to(DEVICE)
+
+
+def extend(backend, texts, cache, rows, cached, lengths, prefixes=None, wants=True):
+    arrays = np.array(rows), np.array(lengths)
+    tokens = packed(
+        lambda row, pos: texts[row, pos], *arrays, backend.device, prefixes, np.array(cached)
+    )
+    wanted = torch.arange(len(tokens.ids), device=DEVICE) if wants else None
+    return backend.extend(tokens, cache, wanted), tokens
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("seed", range(2))
+def test_extend_adds_to_what_a_row_already_has(name, seed):
+    pick = random.Random(seed)
+    d = decoder(name, tiny_model(block_size=100))
+    backend = backend_of(d)
+    texts = torch.randint(65, (3, 100), device=DEVICE)
+    expected = reference(texts)
+    cache = backend.cache_spec.zeros(3, 100, backend.device)
+    cached = np.zeros(3, np.int64)
+    for turn, rows in enumerate([[2, 0], [0], [1, 0, 2], [2, 1]]):
+        lengths = [pick.choice([1, 4, 8, 30]) for _ in rows]
+        wants = turn % 2 == seed
+        logits, tokens = extend(backend, texts, cache, rows, cached[rows], lengths, wants=wants)
+        cached[rows] += lengths
+        if wants:
+            torch.testing.assert_close(logits, expected[tokens.row, tokens.pos], atol=1e-3, rtol=0)
+        else:
+            assert logits is None
+
+    rows, every = Rows(3, 100, backend.device), torch.arange(3)
+    rows.pos.copy_(torch.from_numpy(cached))
+    rows.last[:, 0] = texts[every, cached]
+    with torch.no_grad():
+        logits = backend.decode(rows, cache)
+    torch.testing.assert_close(logits, expected[every, cached], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_it_does_so_after_a_prefix_too(name):
+    d = decoder(name, tiny_model(block_size=100))
+    backend = backend_of(d)
+    texts = torch.randint(65, (3, 100), device=DEVICE)
+    texts[2, :20] = texts[0, :20]
+    prefix_cache = backend.cache_spec.zeros(1, 24, backend.device)
+    extend(backend, texts, prefix_cache, [0], [0], [20], wants=False)
+    prefixes = Prefixes(prefix_cache, np.array([0, -1, 0]), np.array([20, 0, 20]))
+    cache = backend.cache_spec.zeros(3, 16, backend.device)
+    extend(backend, texts, cache, [0, 1], [0, 0], [8, 3], prefixes.of(slice(2)), wants=False)
+    logits, tokens = extend(backend, texts, cache, [0, 1, 2], [8, 3, 0], [4, 2, 5], prefixes)
+    assert tokens.pos.tolist() == ranges(np.array([28, 3, 20]), np.array([4, 2, 5])).tolist()
+    torch.testing.assert_close(logits, reference(texts)[tokens.row, tokens.pos], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+def test_draw_gives_the_token_that_sample_appends_and_changes_nothing(name):
+    d = decoder(name, tiny_model())
+    backend = backend_of(d)
+    logits = 2 * torch.randn(12, 65, device=DEVICE)
+    rows = Rows(12, 4, backend.device)
+    rows.left += 2
+    rows.key.random_(2**62)
+    samplings = [Sampling(0), Sampling(1), Sampling(2, 9), Sampling(1, None, 0.7)]
+    rows.filters = filters_for(d.engine, samplings, 65)
+    rows.temperature.copy_(torch.tensor([0, 1, 2, 1] * 3))
+    rows.top_k.copy_(torch.tensor([65, 65, 9, 65] * 3))
+    rows.top_p.copy_(torch.tensor([1, 1, 1, 0.7] * 3))
+
+    before = logits.clone(), rows.ints.clone()
+    drawn = backend.draw(logits, rows.key, Settings(rows.temperature, rows.top_k, rows.top_p))
+    torch.testing.assert_close((logits, rows.ints), before, atol=0, rtol=0)
+    backend.sample(logits, rows)
+    assert drawn.tolist() == rows.made[:, 0].tolist() != logits.argmax(1).tolist()
+
+
+@needs_triton
+def test_the_padding_of_a_captured_prefill_is_written_to_no_row(monkeypatch):
+    d = decoder("fused", tiny_model(block_size=100, n_layer=1))
+    backend = backend_of(d)
+    cache = backend.cache_spec.zeros(2, 8, backend.device)
+    monkeypatch.setattr(backend, "_may_capture", lambda cache: True)
+    extend(
+        backend,
+        torch.ones(2, 8, dtype=torch.long, device=DEVICE),
+        cache,
+        [1],
+        [0],
+        [5],
+        wants=False,
+    )
+    assert cache[:, :, 1, :, :5].all() and cache.count_nonzero() == cache[:, :, 1, :, :5].numel()
+    assert bool(d.graphs) == CUDA
