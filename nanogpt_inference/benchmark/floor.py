@@ -54,9 +54,9 @@ def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: 
     if read.lm_head.weight is not model.transformer.wte.weight:
         unread.append(model.transformer.wte.weight)
     weights = sum(p.nbytes for p in read.parameters()) - sum(p.nbytes for p in unread)
-    form = cache_spec(model, int8=int8_of(model) is not None and device_of(model).type == "cuda")
+    spec = cache_spec(model, int8=int8_of(model) is not None and device_of(model).type == "cuda")
     live_tokens = batch_size * (prompt_length + max_new_tokens / 2)
-    return weights + live_tokens * form.token_bytes
+    return weights + live_tokens * spec.token_bytes
 
 
 def step_us(model: GPT, batch_size: int, setup: dict[str, Any]) -> float:

@@ -1,7 +1,7 @@
 """Find the prefixes that a job's texts share.
 
 A job knows all its texts before it begins. Sorting them makes neighbours of those that begin alike,
-so no paging and no radix cache are needed. Starts nest: the examples that all questions begin with
+so no paging and no radix cache are needed. Prefixes nest: the examples that begin all questions
 are one prefix, and the examples with one question are a longer one, whose parent is the first.
 """
 

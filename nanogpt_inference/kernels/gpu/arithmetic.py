@@ -96,15 +96,10 @@ def sum_of_warps(t: Value) -> Value:
 
 @triton.jit
 def fold(
-    q: Value,
-    k: Value,
-    v: Value,
-    visible: Value,
-    top: Value,
-    total: Value,
-    values: Value,
+    q: Value, k: Value, v: Value, visible: Value,
+    top: Value, total: Value, values: Value,  # each query's running softmax
     D: constexpr,
-) -> Value:
+) -> Value:  # fmt: skip
     """Add a tile of keys to each query's running softmax: top score, total weight, values."""
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (D**-0.5 * LOG2_E)
     scores = tl.where(visible, scores, float("-inf"))

@@ -40,15 +40,9 @@ def _tile(
 
 @triton.jit
 def _past(
-    KEYS: Value,
-    VALUES: Value,
-    s: Value,
-    pos: Value,
-    D: constexpr,
-    BD: constexpr,
-    SLOT: constexpr,
-    R: constexpr,
-) -> Value:
+    KEYS: Value, VALUES: Value, s: Value, pos: Value,
+    D: constexpr, BD: constexpr, SLOT: constexpr, R: constexpr,
+) -> Value:  # fmt: skip
     """Fetch R tiles of slots, from `s` on."""
     fetched = ()  # type: Value
     if KEYS.dtype.element_ty == tl.int8:
@@ -78,17 +72,10 @@ def _unpacked(fetched: Value, R: constexpr) -> Value:
 
 @triton.jit
 def _round(
-    q: Value,
-    ks: Value,
-    vs: Value,
-    s: Value,
-    pos: Value,
-    top: Value,
-    total: Value,
-    values: Value,
-    D: constexpr,
-    R: constexpr,
-) -> Value:
+    q: Value, ks: Value, vs: Value, s: Value, pos: Value,
+    top: Value, total: Value, values: Value,  # each lane's running softmax
+    D: constexpr, R: constexpr,
+) -> Value:  # fmt: skip
     """Add those tiles to each lane's running softmax: top score, total weight, weighted values."""
     scores, new_top = (), top  # type: (Value, Value)
     for r in tl.static_range(R):
@@ -128,7 +115,6 @@ def _merge_splits(PARTIAL: Value, busy: Value, BD: constexpr, SPLITS: constexpr)
     return tl.sum(outputs * weights, 0) / tl.sum(weights, 0)
 
 
-# fmt: off
 @triton.jit(do_not_specialize=["early"])
 def _attend(
     QKV: Value, Y: Value,  # the input (B, 3, H, D) and the output (B, H, D)
@@ -140,8 +126,7 @@ def _attend(
     H: constexpr, D: constexpr, BD: constexpr, SLOT: constexpr, PREFIX_PARTS: constexpr,  # sizes
     SPLITS: constexpr, WARPS: constexpr, LANES: constexpr, R: constexpr,  # the tiles
     PDL: constexpr,
-) -> None:
-    # fmt: on
+) -> None:  # fmt: skip
     """Attention for one split of one head of one row."""
     # 1. Which head, and which of its slots?
     head = tl.program_id(0)  # counts on through the rows
@@ -244,7 +229,6 @@ def attend(
     prefix = step.prefixes and attend_prefixes(qkv, step.prefixes, layer, lanes, step.order)
     # A single warp is slow on a long row. If that began last, the rest of the chip would idle.
     longest_first = warps == 1 and S > tiles.SHORT
-    # fmt: off
     launch(
         _attend, (B * H, splits),
         qkv, y,
@@ -255,6 +239,5 @@ def attend(
         *overlap_arguments(overlap, prefetch, qkv),
         H=H, D=D, BD=BD, SLOT=SLOT, PREFIX_PARTS=prefix.lse.size(2) if prefix else 0,
         SPLITS=splits, WARPS=warps, LANES=lanes, R=R, num_warps=warps,
-    )
-    # fmt: on
+    )  # fmt: skip
     return y

@@ -25,14 +25,9 @@ from nanogpt_inference.kernels.gpu.launch import prefetch_to_l2, wait
 
 @triton.jit
 def _pieces(
-    P: Value,
-    k: Value,
-    inside: Value,
-    K: constexpr,
-    BK: constexpr,
-    STEPS: constexpr,
-    ONCE: constexpr,
-) -> Value:
+    P: Value, k: Value, inside: Value,
+    K: constexpr, BK: constexpr, STEPS: constexpr, ONCE: constexpr,
+) -> Value:  # fmt: skip
     """A tuple of P[k], P[k + BK] and so on. What is read ONCE should not crowd the L2 cache."""
     pieces = ()  # type: Value
     for i in tl.static_range(STEPS):
@@ -84,29 +79,12 @@ def _sums_of_eight(t: Value) -> Value:
 
 @triton.jit(do_not_specialize=["early"])
 def _gemv(
-    X: Value,
-    W: Value,
-    SCALES: Value,
-    BIAS: Value,
-    Y: Value,
-    NEXT: Value,
-    before: Value,
-    after: Value,
-    early: Value,
-    GAIN: Value,
-    SHIFT: Value,
-    N: constexpr,
-    K: constexpr,
-    BN: constexpr,
-    BK: constexpr,
-    WARPS: constexpr,
-    STEPS: constexpr,
-    EPS: constexpr,
-    ADD: constexpr,
-    GELU: constexpr,
-    VALID: constexpr,
-    PDL: constexpr,
-) -> None:
+    X: Value, W: Value, SCALES: Value, BIAS: Value, Y: Value,
+    NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
+    GAIN: Value, SHIFT: Value,  # of the norm, if there is one
+    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, WARPS: constexpr, STEPS: constexpr,
+    EPS: constexpr, ADD: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """BN outputs of one row, without the tensor cores."""
     row, n = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)[:, None]
     k = tl.max_contiguous(tl.arange(0, BK), 8)[None, :]  # eight a thread, whatever their size
@@ -160,31 +138,13 @@ def _operand(t: Value, WARPS: constexpr, RUN: constexpr) -> Value:
 
 @triton.jit(do_not_specialize=["early", "M"])
 def _skinny_gemm(
-    X: Value,
-    W: Value,
-    SCALES: Value,
-    BIAS: Value,
-    Y: Value,
-    NEXT: Value,
-    before: Value,
-    after: Value,
-    early: Value,
-    M: Value,
-    GAIN: Value,
-    SHIFT: Value,
-    N: constexpr,
-    K: constexpr,
-    BM: constexpr,
-    BN: constexpr,
-    BK: constexpr,
-    WARPS: constexpr,
-    STEPS: constexpr,
-    EPS: constexpr,
-    ADD: constexpr,
-    GELU: constexpr,
-    VALID: constexpr,
-    PDL: constexpr,
-) -> None:
+    X: Value, W: Value, SCALES: Value, BIAS: Value, Y: Value,
+    NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
+    M: Value, GAIN: Value, SHIFT: Value,  # the rows, and the norm if there is one
+    N: constexpr, K: constexpr,  # sizes
+    BM: constexpr, BN: constexpr, BK: constexpr, WARPS: constexpr, STEPS: constexpr,  # the tiles
+    EPS: constexpr, ADD: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """One BM x BN tile, over one part of K. The warps divide K, so a small tile keeps all busy."""
     top, left = tl.program_id(0) % tl.cdiv(M, BM) * BM, tl.program_id(0) // tl.cdiv(M, BM) * BN
     part = tl.program_id(1) if STEPS * BK < K else 0

@@ -1,4 +1,4 @@
-"""Read and write the slots of one head's cache, in either of its forms.
+"""Read and write the slots of one head's cache, in floats or in 8 bits.
 
 In a float cache, a slot is D keys at KEYS and D values at VALUES, so SLOT is D.
 
@@ -17,15 +17,9 @@ from nanogpt_inference.kernels.gpu.arithmetic import INTERPRETED, RAISE
 
 @triton.jit
 def fetch(
-    KEYS: Value,
-    VALUES: Value,
-    slot: Value,
-    live: Value,
-    D: constexpr,
-    BD: constexpr,
-    SLOT: constexpr,
-    EVICTION: constexpr,
-) -> Value:
+    KEYS: Value, VALUES: Value, slot: Value, live: Value,
+    D: constexpr, BD: constexpr, SLOT: constexpr, EVICTION: constexpr,
+) -> Value:  # fmt: skip
     """The slots (n, 1) as they are stored. Only `unpack` waits for them to arrive."""
     if KEYS.dtype.element_ty == tl.int8:
         CODES: constexpr = (SLOT - 8) // 8  # words of a key

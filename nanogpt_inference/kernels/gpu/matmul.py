@@ -20,26 +20,12 @@ from nanogpt_inference.model import LayerNorm
 
 @triton.jit(do_not_specialize=["early", "M"])
 def _matmul(
-    X: Value,
-    W: Value,
-    SCALES: Value,
-    BIAS: Value,
-    Y: Value,
-    NEXT: Value,
-    before: Value,
-    after: Value,
-    early: Value,
-    M: Value,
-    N: constexpr,
-    K: constexpr,
-    BM: constexpr,
-    BN: constexpr,
-    BK: constexpr,
-    STEPS: constexpr,
-    GELU: constexpr,
-    VALID: constexpr,
-    PDL: constexpr,
-) -> None:
+    X: Value, W: Value, SCALES: Value, BIAS: Value, Y: Value,
+    NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
+    M: Value, N: constexpr, K: constexpr,  # sizes
+    BM: constexpr, BN: constexpr, BK: constexpr, STEPS: constexpr,  # the tiles
+    GELU: constexpr, VALID: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K, in STEPS of BK.
 
     It computes the transpose, W @ x.T: Hopper's tensor cores want 64 rows on the left and take few
@@ -112,17 +98,10 @@ def matmul(
         launch(_gemv, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **few_rows)
     elif tile.kernel == "skinny_gemm":
         launch(
-            _skinny_gemm,
-            grid,
-            *arguments,
-            M,
-            gain,
-            shift,
-            **options,
-            **few_rows,
-            BM=tile.BM,
-            maxnreg=tile.registers,
-        )
+            _skinny_gemm, grid,
+            *arguments, M, gain, shift,
+            **options, **few_rows, BM=tile.BM, maxnreg=tile.registers,
+        )  # fmt: skip
     else:
         launch(_matmul, grid, *arguments, M, **options, BM=tile.BM, num_stages=tile.stages)
     return y if split else y[0]

@@ -23,26 +23,13 @@ if TYPE_CHECKING:
 
 @triton.jit(do_not_specialize=["n"])
 def _attend_packed(
-    QKV: Value,
-    KEYS: Value,
-    VALUES: Value,
-    ROW: Value,
-    POS: Value,
-    OWN_SLOT: Value,
-    PREFIX_LEN: Value,
-    PREFIX_OUTPUT: Value,
-    PREFIX_LSE: Value,
-    Y: Value,
-    row_stride: Value,
-    head_stride: Value,
-    n: Value,
-    H: constexpr,
-    D: constexpr,
-    BD: constexpr,
-    SLOT: constexpr,
-    BT: constexpr,
-    PDL: constexpr,
-) -> None:
+    QKV: Value, KEYS: Value, VALUES: Value,  # the input, and this layer's cache
+    ROW: Value, POS: Value, OWN_SLOT: Value,  # for each token, as in `Packed`
+    PREFIX_LEN: Value, PREFIX_OUTPUT: Value, PREFIX_LSE: Value,  # from prefix_attention.py
+    Y: Value,  # the output
+    row_stride: Value, head_stride: Value, n: Value,  # the cache's strides, and the tokens
+    H: constexpr, D: constexpr, BD: constexpr, SLOT: constexpr, BT: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """Attention for one head of BT packed tokens, which it also writes to the cache.
 
     Token i sees the pos[i] tokens before it and itself, so prompts need no padding between them.
@@ -121,23 +108,11 @@ def attend_packed(
     parts = [attend_prefixes(qkv, some, layer) for some in prefixes]
     after_prefixes = (slot, *reduce(Attended.merged, parts)) if parts else (None,) * 4
     launch(
-        _attend_packed,
-        (cdiv(n, BT) * H,),
-        qkv,
-        keys,
-        values,
-        row,
-        pos,
-        *after_prefixes,
-        y,
-        *strides,
-        n,
-        H=H,
-        D=D,
-        BD=BD,
-        SLOT=0 if cache is None else cache.size(-1),
-        BT=BT,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _attend_packed, (cdiv(n, BT) * H,),
+        qkv, keys, values,
+        row, pos, *after_prefixes,
+        y, *strides, n,
+        H=H, D=D, BD=BD, SLOT=0 if cache is None else cache.size(-1),
+        BT=BT, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
     return y

@@ -46,26 +46,13 @@ class Attended(NamedTuple):
 
 @triton.jit(do_not_specialize=["n"])
 def _attend_prefixes(
-    QKV: Value,
-    KEYS: Value,
-    VALUES: Value,
-    ORDER: Value,
-    PREFIX: Value,
-    PREFIX_LEN: Value,
-    PREFIX_OUTPUT: Value,
-    PREFIX_LSE: Value,
-    row_stride: Value,
-    head_stride: Value,
-    n: Value,
-    H: constexpr,
-    D: constexpr,
-    BD: constexpr,
-    SLOT: constexpr,
-    BT: constexpr,
-    BS: constexpr,
-    PARTS: constexpr,
-    PDL: constexpr,
-) -> None:
+    QKV: Value, KEYS: Value, VALUES: Value,  # the input, and this layer's prefix cache
+    ORDER: Value, PREFIX: Value, PREFIX_LEN: Value,  # for each token
+    PREFIX_OUTPUT: Value, PREFIX_LSE: Value,  # the results
+    row_stride: Value, head_stride: Value, n: Value,  # the cache's strides, and the tokens
+    H: constexpr, D: constexpr, BD: constexpr, SLOT: constexpr,  # sizes
+    BT: constexpr, BS: constexpr, PARTS: constexpr, PDL: constexpr,  # the tiles
+) -> None:  # fmt: skip
     """One head of BT tokens, against one of PARTS shares of their prefixes, BS slots at a time."""
     head = tl.program_id(0) % H
     part = tl.program_id(1)
@@ -128,26 +115,12 @@ def attend_prefixes(
     output = qkv.new_empty(n, H, parts, D, dtype=torch.float32)
     lse = qkv.new_empty(n, H, parts, dtype=torch.float32)
     launch(
-        _attend_prefixes,
-        (programs, parts),
-        qkv,
-        cache[0],
-        cache[-1],
-        order,
-        prefixes.row,
-        prefixes.length,
-        output,
-        lse,
-        *cache.stride()[1:3],
-        n,
-        H=H,
-        D=D,
-        BD=BD,
-        SLOT=SLOT,
-        BT=BT,
-        BS=BS,
-        PARTS=parts,
-        num_warps=warps,
-        num_stages=stages,
-    )
+        _attend_prefixes, (programs, parts),
+        qkv, cache[0], cache[-1],
+        order, prefixes.row, prefixes.length,
+        output, lse,
+        *cache.stride()[1:3], n,
+        H=H, D=D, BD=BD, SLOT=SLOT,
+        BT=BT, BS=BS, PARTS=parts, num_warps=warps, num_stages=stages,
+    )  # fmt: skip
     return Attended(prefixes.length, output, lse)

@@ -17,17 +17,10 @@ from nanogpt_inference.model import GPT, LayerNorm
 
 @triton.jit
 def _embed(
-    IDX: Value,
-    POS: Value,
-    WTE: Value,
-    WPE: Value,
-    X: Value,
-    ARRIVED: Value,
-    C: constexpr,
-    BC: constexpr,
-    H: constexpr,
-    PDL: constexpr,
-) -> None:
+    IDX: Value, POS: Value, WTE: Value, WPE: Value,
+    X: Value, ARRIVED: Value,  # the results
+    C: constexpr, BC: constexpr, H: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """x = wte[idx] + wpe[pos]. Also clears the counters of `_attend`."""
     if PDL:  # launched the plain way, so the last step is over: every later kernel relies on that
         gdc_launch_dependents()
@@ -45,40 +38,21 @@ def embed(model: GPT, idx: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
     x = idx.new_empty(idx.numel(), C, dtype=torch.float32)
     arrived = idx.new_empty(idx.numel(), H, dtype=torch.int32)
     launch(
-        _embed,
-        (len(x),),
-        idx.contiguous(),
-        pos,
-        net.wte.weight,
-        net.wpe.weight,
-        x,
-        arrived,
-        C=C,
-        BC=next_power_of_2(C),
-        H=H,
-        overlap=False,
-    )
+        _embed, (len(x),),
+        idx.contiguous(), pos, net.wte.weight, net.wpe.weight,
+        x, arrived,
+        C=C, BC=next_power_of_2(C), H=H, overlap=False,
+    )  # fmt: skip
     return x, arrived
 
 
 @triton.jit(do_not_specialize=["early"])
 def _add_norm(
-    X: Value,
-    PARTS: Value,
-    BIAS: Value,
-    GAIN: Value,
-    SHIFT: Value,
-    Y: Value,
-    NEXT: Value,
-    before: Value,
-    after: Value,
-    early: Value,
-    C: constexpr,
-    BC: constexpr,
-    N_PARTS: constexpr,
-    EPS: constexpr,
-    PDL: constexpr,
-) -> None:
+    X: Value, PARTS: Value, BIAS: Value,  # the residual stream, and what to add to it
+    GAIN: Value, SHIFT: Value, Y: Value,  # the norm, and its output
+    NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
+    C: constexpr, BC: constexpr, N_PARTS: constexpr, EPS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """x += the parts of a projection + its bias; y = norm(x)."""
     # Four channels a thread for both dtypes: otherwise values are reshuffled through shared memory.
     row, c = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BC), 4)
@@ -111,19 +85,11 @@ def add_norm(
     M, C = x.shape
     y = norm.weight.new_empty(M, C)
     launch(
-        _add_norm,
-        (M,),
-        x,
-        parts,
-        bias,
-        norm.weight,
-        norm.bias,
-        y,
+        _add_norm, (M,),
+        x, parts, bias,
+        norm.weight, norm.bias, y,
         *overlap_arguments(overlap, prefetch, y),
-        C=C,
-        BC=next_power_of_2(C),
-        N_PARTS=0 if parts is None else len(parts),
-        EPS=norm.eps,
-        num_warps=tiles.norm_warps(M),
-    )
+        C=C, BC=next_power_of_2(C), N_PARTS=0 if parts is None else len(parts),
+        EPS=norm.eps, num_warps=tiles.norm_warps(M),
+    )  # fmt: skip
     return y

@@ -58,17 +58,9 @@ def _rough_log(count: Value) -> Value:
 
 @triton.jit
 def _search(
-    x: Value,
-    low: Value,
-    above_low: Value,
-    high: Value,
-    k: Value,
-    most: Value,
-    LOGITS: Value,
-    LIST: Value,
-    n: Value,
-    V: constexpr,
-) -> Value:
+    x: Value, low: Value, above_low: Value, high: Value, k: Value, most: Value,
+    LOGITS: Value, LIST: Value, n: Value, V: constexpr,  # the row's short list, of n groups
+) -> Value:  # fmt: skip
     """A floor that from k to `most` values exceed, or more if ties leave no choice.
 
     The values are `x` and, with a LIST, its tiles after the first. About `above_low` exceed `low`.
@@ -104,15 +96,9 @@ def _weigh(x: Value, floor: Value, top: Value, scale: Value) -> Value:
 
 @triton.jit
 def _total_weight(
-    x: Value,
-    floor: Value,
-    top: Value,
-    scale: Value,
-    LOGITS: Value,
-    LIST: Value,
-    n: Value,
-    V: constexpr,
-) -> Value:
+    x: Value, floor: Value, top: Value, scale: Value,
+    LOGITS: Value, LIST: Value, n: Value, V: constexpr,  # the row's short list, of n groups
+) -> Value:  # fmt: skip
     weights = _weigh(x, floor, top, scale)
     for start in range(TILE, n, TILE):
         weights += _weigh(_read(LOGITS, _listed(LIST, n, start, V), V), floor, top, scale)
@@ -128,18 +114,10 @@ def _race(weights: Value, seed: Value, counters: Value, names: Value) -> Value:
 
 @triton.jit
 def _draw(
-    x: Value,
-    groups: Value,
-    floor: Value,
-    top: Value,
-    scale: Value,
-    seed: Value,
-    counter: Value,
-    LOGITS: Value,
-    LIST: Value,
-    n: Value,
-    V: constexpr,
-) -> Value:
+    x: Value, groups: Value, floor: Value, top: Value, scale: Value,
+    seed: Value, counter: Value,  # decide the random numbers
+    LOGITS: Value, LIST: Value, n: Value, V: constexpr,  # the row's short list, of n groups
+) -> Value:  # fmt: skip
     """A token above the floor: first a group by its total weight, then a member of that group.
 
     A group's random number depends on its id and not on its place in the list, so rounding rarely
@@ -159,17 +137,10 @@ def _draw(
 
 @triton.jit
 def _choose(
-    LOGITS: Value,
-    MAXIMA: Value,
-    LIST: Value,
-    row: Value,
-    seed: Value,
-    temperature: Value,
-    k: Value,
-    p: Value,
-    V: constexpr,
-    GROUPS: constexpr,
-) -> Value:
+    LOGITS: Value, MAXIMA: Value, LIST: Value, row: Value,
+    seed: Value, temperature: Value, k: Value, p: Value,
+    V: constexpr, GROUPS: constexpr,
+) -> Value:  # fmt: skip
     """One row's token, or -1 if its logits are not finite."""
     LOGITS += row * V
     MAXIMA += row * GROUPS
@@ -214,22 +185,11 @@ def _choose(
 
 @triton.jit(do_not_specialize=["capacity", "k"])
 def _sample(
-    LOGITS: Value,
-    MAXIMA: Value,
-    LIST: Value,
-    TOKENS: Value,
-    LENGTH: Value,
-    LAST: Value,
-    POS: Value,
-    capacity: Value,
-    SEED: Value,
-    temperature: Value,
-    k: Value,
-    p: Value,
-    V: constexpr,
-    GROUPS: constexpr,
-    PDL: constexpr,
-) -> None:
+    LOGITS: Value, MAXIMA: Value, LIST: Value,
+    TOKENS: Value, LENGTH: Value, LAST: Value, POS: Value, capacity: Value,  # as in `Batch`
+    SEED: Value, temperature: Value, k: Value, p: Value,  # the same for all rows
+    V: constexpr, GROUPS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """Draw one row's next token, and append it as `Batch.append` does."""
     row = tl.program_id(0).to(tl.int64)
     length, pos = tl.load(LENGTH + row), tl.load(POS + row)
@@ -246,27 +206,12 @@ def _sample(
 
 @triton.jit(do_not_specialize=["capacity", "chunk"])
 def _sample_rows(
-    LOGITS: Value,
-    MAXIMA: Value,
-    LIST: Value,
-    TOKENS: Value,
-    LENGTH: Value,
-    LAST: Value,
-    POS: Value,
-    capacity: Value,
-    KEY: Value,
-    TEMPERATURE: Value,
-    K: Value,
-    P: Value,
-    LEFT: Value,
-    END: Value,
-    MADE: Value,
-    CURSOR: Value,
-    chunk: Value,
-    V: constexpr,
-    GROUPS: constexpr,
-    PDL: constexpr,
-) -> None:
+    LOGITS: Value, MAXIMA: Value, LIST: Value,
+    TOKENS: Value, LENGTH: Value, LAST: Value, POS: Value, capacity: Value,  # as in `Batch`
+    KEY: Value, TEMPERATURE: Value, K: Value, P: Value,  # each row's own
+    LEFT: Value, END: Value, MADE: Value, CURSOR: Value, chunk: Value,  # as in `Rows`
+    V: constexpr, GROUPS: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """The same with each row's own settings and key, appended as `Rows.append` does."""
     row = tl.program_id(0).to(tl.int64)
     left = tl.load(LEFT + row)
@@ -301,21 +246,12 @@ def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
     BG = min(groups, tiles.MAXIMA)
     launch(_maxima, (B, triton.cdiv(V, SIZE.value * BG)), logits, maxima, V=V, GROUPS=groups, BG=BG)
     launch(
-        kernel,
-        (B,),
-        logits,
-        maxima,
-        short_list,
-        batch.tokens,
-        batch.length,
-        batch.last,
-        batch.pos,
-        batch.tokens.size(1),
+        kernel, (B,),
+        logits, maxima, short_list,
+        batch.tokens, batch.length, batch.last, batch.pos, batch.tokens.size(1),
         *settings,
-        V=V,
-        GROUPS=groups,
-        **tiles.SAMPLER,
-    )
+        V=V, GROUPS=groups, **tiles.SAMPLER,
+    )  # fmt: skip
 
 
 def sample(logits: Tensor, temperature: float, k: int, p: float, batch: Batch) -> None:
