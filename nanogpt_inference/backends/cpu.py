@@ -114,7 +114,7 @@ class CpuBackend(TorchBackend):
         fields = {"ids": tokens.ids, "pos": tokens.pos, "row": tokens.row, "slot": tokens.slot}
         prefixes = tokens.prefixes
         if prefixes:
-            fields |= {"prefix": prefixes.row, "prefix_len": prefixes.length}
+            fields |= {"prefix_row": prefixes.row, "prefix_len": prefixes.length}
         numbers = tokens.ids.new_empty(0) if wanted is None else wanted
         logits = Forward(self.weights, fields, cache, prefixes and prefixes.cache, numbers)()
         return None if wanted is None else logits
@@ -122,7 +122,7 @@ class CpuBackend(TorchBackend):
     def decode(self, rows: Rows, cache: Tensor) -> Tensor:
         if self.decoded is None or self.decoded[0] is not rows or self.decoded[1] is not cache:
             fields = {"ids": rows.last, "pos": rows.pos}
-            fields |= {"prefix": rows.prefix_row, "prefix_len": rows.prefix_len}
+            fields |= {"prefix_row": rows.prefix_row, "prefix_len": rows.prefix_len}
             self.decoded = rows, cache, Forward(self.weights, fields, cache, rows.prefix_cache)
         return self.decoded[2]()
 

@@ -41,7 +41,7 @@ class Backend(Protocol):
         """Run whole windows (B, T) with no cache, and return the logits (B, V) at `pos`."""
 
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
-        """Make these rows of a cache safe for their next owners."""
+        """Clear these rows of a cache, if `decode` could read what their last owners left."""
 
     def draw(self, logits: Tensor, keys: Tensor, settings: Settings) -> Tensor:
         """The token (B,) that `sample` would give rows with these keys. It changes nothing."""

@@ -12,20 +12,23 @@ from nanogpt_inference.model import GPT, dtype_of, round_up
 
 
 class KVCacheSpec(NamedTuple):
-    """A cache is one tensor (layers, parts, rows, heads, slots, slot)."""
+    """A cache is one tensor (layers, parts, rows, heads, slots, slot_size).
+
+    A row's slots are contiguous, one for each token: there are no pages and no block table.
+    """
 
     layers: int  # 0 if the back end keeps no cache
     parts: int  # 2 if keys and values lie apart
     heads: int
-    slot: int  # elements
+    slot_size: int  # elements
     dtype: torch.dtype
 
     @property
     def token_bytes(self) -> int:
-        return self.layers * self.parts * self.heads * self.slot * self.dtype.itemsize
+        return self.layers * self.parts * self.heads * self.slot_size * self.dtype.itemsize
 
     def zeros(self, rows: int, slots: int, device: torch.device) -> Tensor:
-        shape = (self.layers, self.parts, rows, self.heads, slots, self.slot)
+        shape = (self.layers, self.parts, rows, self.heads, slots, self.slot_size)
         size = math.prod(shape) * self.dtype.itemsize
         if device.type != "cpu" or size == 0:
             return torch.zeros(shape, dtype=self.dtype, device=device)

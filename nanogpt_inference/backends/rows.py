@@ -56,7 +56,7 @@ class Rows(Batch):
     end: Tensor  # the token that parks the row, or -1
     prefix_row: Tensor  # in `prefix_cache`
     prefix_len: Tensor  # the row's own cache begins at this position
-    key: Tensor  # decides the next token's random numbers
+    key: Tensor  # of the random number generator, for the next token
     temperature: Tensor  # 0 is greedy
     top_k: Tensor
     top_p: Tensor

@@ -2,6 +2,10 @@
 
 A `Job` checks its prompts and plans its sizes. The `Scheduler` decides what runs, the `ModelRunner`
 runs it on a back end, and the `OutputProcessor` turns the new tokens into samples.
+
+The top-level model.py has two names that these use. An `Engine` is a choice of prefill, decode and
+sampler functions. A `Decoder` owns a model, an engine, and the cache and graphs that go with them.
+
 Start reading at scheduler.py.
 """
 

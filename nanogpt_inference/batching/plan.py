@@ -70,7 +70,7 @@ def plan_job(
         return demand.needed(texts_at_once=math.ceil(rows / copies))
 
     def bytes_for(rows: int) -> float:
-        spare = copies > 1 and 1 < rows < samples
+        spare = copies > 1 and rows < samples
         return bytes_of_rows(decoder, rows + spare, longest_own) + prefixes_for(rows) * demand.bytes
 
     # Take the rows that were asked for, or else as many as fit.
@@ -108,9 +108,9 @@ def bytes_of_rows(decoder: Decoder, rows: int, length: int) -> int:
     config = decoder.model.config
     backend = backend_of(decoder)
     tokens = rows * backend.policy.slots_for(length, config.block_size)
-    slot = backend.cache_spec.token_bytes + 8  # with its token's id
+    slot_bytes = backend.cache_spec.token_bytes + 8  # with its token's id
     activations = 16 * config.n_embd * dtype_of(decoder.model).itemsize  # of a token, in one block
     largest_pass = 2 * (PREFILL_TOKENS * activations + SCRATCH_BYTES)
-    prefill = min(tokens * (activations + slot), largest_pass)
+    prefill = min(tokens * (activations + slot_bytes), largest_pass)
     sampling = rows * 32 * config.vocab_size  # the sampler copies the logits
-    return tokens * slot + prefill + sampling
+    return tokens * slot_bytes + prefill + sampling

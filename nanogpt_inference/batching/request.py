@@ -16,7 +16,10 @@ MAX_BATCH_SIZE = 16_384
 
 @dataclass(frozen=True)
 class Request:
-    """What to make of each prompt. `sample.py --help` explains the fields."""
+    """The settings for a job's prompts, like vLLM's SamplingParams.
+
+    `sample.py --help` explains the fields.
+    """
 
     num_samples: int = 1
     max_new_tokens: int = 500

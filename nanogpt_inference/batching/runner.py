@@ -60,11 +60,11 @@ class ModelRunner:
         self.add_bias = partial(add_bias, self.bias)
         self.shifted_model: GPT | None = None
         self.prepared: set[tuple[int, Mode]] = set()
-        self.user: object = None  # marks the scheduler whose rows these are
+        self.owner: object = None  # marks the scheduler whose rows these are
 
-    def reset(self, decoder: Decoder, user: object, requests: list[Request], plan: Plan) -> None:
+    def reset(self, decoder: Decoder, owner: object, requests: list[Request], plan: Plan) -> None:
         """Start afresh, for a job with these requests."""
-        self.user = user
+        self.owner = owner
         self.plan = plan
         self.prefixes.clear()
         self.view: Any = None  # of the rows and the cache, as the latest step used them
@@ -248,4 +248,4 @@ def runner_of(decoder: Decoder, capacity: Capacity) -> ModelRunner:
 def drop_cached_tokens(decoder: Decoder) -> None:
     """After new weights. A job that goes on then prefills its samples again."""
     if runner := decoder.attached.get("runner"):
-        runner.user = None
+        runner.owner = None

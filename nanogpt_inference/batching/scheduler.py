@@ -39,7 +39,7 @@ MADE_AHEAD = 128  # sequences; making so many takes the host less time than a ch
 
 
 class Chunk(NamedTuple):
-    """Steps whose tokens the host has not read yet."""
+    """Decode steps whose tokens the host has not read yet. This is no chunked prefill."""
 
     seq_ids: np.ndarray  # whose they are, for each row
     wait: Wait
@@ -66,8 +66,8 @@ class Scheduler:
 
         self.sequences = sequences  # are made only when they are soon needed
         self.waiting = deque(islice(sequences, 1))  # empty only if no sequences are left
-        self.preempted: deque[Sequence] = deque()  # lost their row, or lack room for their prefix
-        self.running: deque[Sample] = deque()  # begun and not yet handed out, in order
+        self.preempted: deque[Sequence] = deque()  # by another job, or their prefix found no room
+        self.running: deque[Sample] = deque()  # in order, with those that ended out of turn
         self.outputs = OutputProcessor(2 * plan.batch_size, tokenizer, requests)
         self.unread: Chunk | None = None
         self.mark = object()  # shows that the runner is still ours
@@ -85,13 +85,13 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def turn(self, show_all: bool) -> None:
-        """Take one turn with the decoder: admit sequences, queue a chunk of steps, and read one.
+        """What vLLM calls `step`: admit sequences, queue a chunk of decode steps, and read one.
 
         Afterwards the first running sample is up to date, or with `show_all` every one.
         """
-        with self.decoder.claim(check_model=False):  # the job does that, whenever a user has run
+        with self.decoder.claim(check_model=False):  # the job checks it after each yield
             runner = self._take_runner()
-            # A GPU only queues the steps. So read late: the device runs the new chunk while the
+            # A GPU only queues the steps. So overlap: the device runs the new chunk while the
             # host reads the one before. But read the very first at once, to show a token soon.
             reads_late = runner.backend.policy.reads_late and self.row_steps > 0
             self._admit(runner)
@@ -126,7 +126,7 @@ class Scheduler:
             self.plan = self.plan.without_prefixes()  # which not every engine can cache
             self.mark = object()
         runner = runner_of(self.decoder, self.plan.capacity)
-        if runner.user is not self.mark:
+        if runner.owner is not self.mark:
             runner.reset(self.decoder, self.mark, self.requests, self.plan)
             self.in_spare_row = None
             self.seq_id[:] = FREE

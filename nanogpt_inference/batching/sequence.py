@@ -29,7 +29,7 @@ class Sequence:
     sample: Sample
     request: Request
     ids: array  # of the prompt
-    key: int  # decides its first token's random numbers
+    key: int  # of the random number generator, for its first token; each step adds one
     prefix: Prefix | None = None
     # Its window, as `place` divides it when it gets a row:
     prefix_row: int = NO_PREFIX

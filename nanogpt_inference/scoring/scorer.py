@@ -23,7 +23,7 @@ class Window(NamedTuple):
     ids: array  # after its prefix. All but the last run, and each predicts the next.
     scored: int  # how many of the last tokens are scored, which may reach back into the prefix
     prefix: Prefix | None = None
-    user: int = 0  # its text's index, as `Prefix.users` has it
+    text_index: int = 0  # as in `Prefix.users`
 
 
 class Logprobs(NamedTuple):
@@ -100,7 +100,11 @@ class Scorer:
                 tokens += len(window.ids) - 1
                 if row_of and tokens > self.pass_tokens:
                     break
-                row = self.prefixes.lock(window.prefix, window.user) if window.prefix else NO_PREFIX
+                row = (
+                    self.prefixes.lock(window.prefix, window.text_index)
+                    if window.prefix
+                    else NO_PREFIX
+                )
                 if row is None:
                     break
                 row_of[number] = row

@@ -176,7 +176,7 @@ class Scoring:
         """Add each window's results to its score."""
         results = scorer.run(windows) if windows else []
         for window, logprobs in zip(windows, results, strict=True):
-            score = scores[window.user]
+            score = scores[window.text_index]
             score.logprobs += logprobs.logprobs.tolist()
             score.greedy &= bool(logprobs.greedy.all())
             if score.top_logprobs is not None:

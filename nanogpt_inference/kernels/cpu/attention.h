@@ -166,7 +166,7 @@ static void attention(Worker *worker, const Pass *pass, Int layer, const Int *qu
             Int prefix_len = tokens[token].prefix_len;
             float *y = memset(pass->y + places[i] * C + head * D, 0, D * sizeof(float));
             queries[i] = (Query){pass->qkv + token * 3 * C + head * D, y, -1e30f, 0, prefix_len};
-            keys[i] = prefix_len ? key_at(pass->prefixes, layer, tokens[token].prefix, head, 0, D) : NULL;
+            keys[i] = prefix_len ? key_at(pass->prefixes, layer, tokens[token].prefix_row, head, 0, D) : NULL;
         }
         attend_part(queries, count, keys, pass->prefixes->to_values, D);
         for (Int i = 0; i < count; i++) {  // then the texts' own tokens

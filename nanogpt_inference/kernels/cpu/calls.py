@@ -49,7 +49,7 @@ class Cache(Structure):
 
 
 class Tokens(Structure):
-    _fields_ = _fields(c_int64, "n") + _fields(c_void_p, "ids pos row slot prefix_len prefix")
+    _fields_ = _fields(c_int64, "n") + _fields(c_void_p, "ids pos row slot prefix_len prefix_row")
 
 
 class Rows(Structure):

@@ -34,23 +34,23 @@ typedef struct {
     const Int *row;     // NULL: token i is row i's
     const Int *slot;    // NULL: the one after the row's other own tokens
     const Int *prefix_len;  // NULL: 0
-    const Int *prefix;
+    const Int *prefix_row;
 } Tokens;
 
 typedef struct {
-    Int id, pos, row, slot, prefix_len, prefix;
+    Int id, pos, row, slot, prefix_len, prefix_row;
 } Token;
 
 static Token token_at(const Tokens *tokens, Int i) {
     Token token = {.id = tokens->ids[i], .pos = tokens->pos[i]};
     token.row = tokens->row ? tokens->row[i] : i;
     token.prefix_len = tokens->prefix_len ? MIN(tokens->prefix_len[i], token.pos) : 0;  // a parked row has none
-    token.prefix = token.prefix_len ? tokens->prefix[i] : -1;
+    token.prefix_row = token.prefix_len ? tokens->prefix_row[i] : -1;
     token.slot = tokens->slot ? tokens->slot[i] : token.pos - token.prefix_len;
     return token;
 }
 
-// One pass of some of the tokens through the model, with the memory for its activations.
+// One pass of a micro-batch through the model, with the memory for its activations.
 typedef struct {
     const Model *model;
     const Cache *cache, *prefixes;
@@ -78,7 +78,7 @@ static bool in_range(const Pass *pass, Int i) {
     if (token.id < 0 || token.id >= pass->model->wte.outputs) return false;
     if (token.pos < 0 || token.pos >= pass->model->wpe.outputs) return false;
     if (token.prefix_len < 0 || token.prefix_len > pass->prefixes->slots) return false;
-    if (token.prefix_len && (token.prefix < 0 || token.prefix >= pass->prefixes->rows)) return false;
+    if (token.prefix_len && (token.prefix_row < 0 || token.prefix_row >= pass->prefixes->rows)) return false;
     if (!cache->layers) return earlier <= i;
     if (token.row < 0 || token.row >= cache->rows) return false;
     return earlier <= token.slot && token.slot < cache->slots;
@@ -88,7 +88,7 @@ static bool in_range(const Pass *pass, Int i) {
 static void insert_by_prefix(Pass *pass, Int token) {
     Int *sorted = pass->by_prefix;
     Int place = token;
-    while (place > 0 && pass->tokens[sorted[place - 1]].prefix > pass->tokens[token].prefix) {
+    while (place > 0 && pass->tokens[sorted[place - 1]].prefix_row > pass->tokens[token].prefix_row) {
         sorted[place] = sorted[place - 1];
         place--;
     }

@@ -2,11 +2,14 @@
 
 It is memory-bound, so the work is divided to keep many loads on their way at once:
 
-* A head's slots are dealt out to up to SPLITS programs, a round at a time.
-* A program has LANES lanes, each a few threads wide. In a round, a lane takes R slots.
+* A head's slots are dealt out to up to SPLITS programs, a round at a time, as in Flash-Decoding.
+* A program has LANES lanes. A lane here is a few threads, which hold one slot's D numbers between
+  them. In a round, it takes R slots.
 
-Each lane keeps a running softmax of its own: the top score so far, the total of the weights
+Each lane keeps an online softmax of its own: the top score so far, the total of the weights
 exp(score - top), and the weighted sum of the values. So the loop needs no barrier.
+
+BD is D rounded up to a power of two. PDL says whether the card has programmatic dependent launch.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,15 +35,21 @@ if TYPE_CHECKING:
 
 @triton.jit
 def _tile(
-    KEYS: Value, VALUES: Value, s: Value, pos: Value, D: constexpr, BD: constexpr, SLOT: constexpr
+    KEYS: Value,
+    VALUES: Value,
+    s: Value,
+    cached: Value,
+    D: constexpr,
+    BD: constexpr,
+    SLOT: constexpr,
 ) -> Value:
-    """Fetch the slots `s`, as far as they come before `pos`."""
-    return fetch(KEYS, VALUES, s, (s >= 0) & (s < pos), D, BD, SLOT, "evict_first")
+    """Fetch the slots `s`, as far as they come before `cached`."""
+    return fetch(KEYS, VALUES, s, (s >= 0) & (s < cached), D, BD, SLOT, "evict_first")
 
 
 @triton.jit
 def _past(
-    KEYS: Value, VALUES: Value, s: Value, pos: Value,
+    KEYS: Value, VALUES: Value, s: Value, cached: Value,
     D: constexpr, BD: constexpr, SLOT: constexpr, R: constexpr,
 ) -> Value:  # fmt: skip
     """Fetch R tiles of slots, from `s` on."""
@@ -50,13 +59,13 @@ def _past(
         # With `range`, it sees one tile's loads, and LLVM unrolls the loop afterwards.
         # But a tuple cannot grow in such a loop. So we begin with R blank tiles.
         # Each turn drops the first tile, and appends a real one.
-        k, v = _tile(KEYS, VALUES, s, pos, D, BD, SLOT)  # only for their types
+        k, v = _tile(KEYS, VALUES, s, cached, D, BD, SLOT)  # only for their types
         fetched = ((tl.zeros_like(k), tl.zeros_like(v)),) * R
         for r in range(R):
-            fetched = fetched[1:] + (_tile(KEYS, VALUES, s + r * s.shape[0], pos, D, BD, SLOT),)
+            fetched = fetched[1:] + (_tile(KEYS, VALUES, s + r * s.shape[0], cached, D, BD, SLOT),)
     else:
         for r in tl.static_range(R):
-            fetched += (_tile(KEYS, VALUES, s + r * s.shape[0], pos, D, BD, SLOT),)
+            fetched += (_tile(KEYS, VALUES, s + r * s.shape[0], cached, D, BD, SLOT),)
     return fetched
 
 
@@ -72,7 +81,7 @@ def _unpacked(fetched: Value, R: constexpr) -> Value:
 
 @triton.jit
 def _round(
-    q: Value, ks: Value, vs: Value, s: Value, pos: Value,
+    q: Value, ks: Value, vs: Value, s: Value, cached: Value,
     top: Value, total: Value, values: Value,  # each lane's running softmax
     D: constexpr, R: constexpr,
 ) -> Value:  # fmt: skip
@@ -80,7 +89,7 @@ def _round(
     scores, new_top = (), top  # type: (Value, Value)
     for r in tl.static_range(R):
         score = tl.sum(q * ks[r], 1, keep_dims=True) * (D**-0.5 * LOG2_E)
-        scores += (tl.where(s + r * s.shape[0] < pos, score, float("-inf")),)
+        scores += (tl.where(s + r * s.shape[0] < cached, score, float("-inf")),)
         new_top = tl.maximum(new_top, scores[r])
     fade = tl.exp2(top - new_top)
     total, values = total * fade, values * fade
@@ -134,20 +143,22 @@ def _attend(
         head = tl.load(ORDER + head // H).to(tl.int32) * H + head % H
     row = head // H
     split = tl.program_id(1) if SPLITS > 1 else 0
-    pos = tl.load(NEW_SLOT + row).to(tl.int32)  # and so the number of slots to read
+    cached = tl.load(NEW_SLOT + row).to(tl.int32)  # the slots before the new token's
     ROUND: constexpr = R * LANES  # slots
     STRIDE: constexpr = SPLITS * ROUND  # from one round of a split to its next
-    busy = tl.minimum(pos // ROUND + 1, SPLITS)  # splits that have slots
+    busy = tl.minimum(cached // ROUND + 1, SPLITS)  # splits that have slots
     prefetch_to_l2(NEXT, before, PDL)
     if SPLITS > 1 and split >= busy:
         return
     KEYS += head.to(tl.int64) * head_stride
     VALUES += head.to(tl.int64) * head_stride
-    s = split * ROUND + tl.arange(0, LANES)[:, None] - 1  # each lane's first slot
+    s = (
+        split * ROUND + tl.arange(0, LANES)[:, None] - 1
+    )  # each lane's first slot; -1 is the new token
 
     # 2. The past cannot change, so fetch two rounds of it while the kernel before us still runs.
-    fetched = _past(KEYS, VALUES, s, pos, D, BD, SLOT, R)
-    ahead = _past(KEYS, VALUES, s + STRIDE, pos, D, BD, SLOT, R)
+    fetched = _past(KEYS, VALUES, s, cached, D, BD, SLOT, R)
+    ahead = _past(KEYS, VALUES, s + STRIDE, cached, D, BD, SLOT, R)
     wait(early, PDL)
 
     # 3. The new token. The lane with slot -1 attends to it, and stores it in the cache.
@@ -159,7 +170,7 @@ def _attend(
     ks, vs = _unpacked(fetched, R)
     ks = (tl.where(s < 0, new_k, ks[0]),) + ks[1:]
     vs = (tl.where(s < 0, new_v, vs[0]),) + vs[1:]
-    store(KEYS + pos * SLOT, VALUES + pos * SLOT, new_k, new_v, s < 0, D, SLOT)
+    store(KEYS + cached * SLOT, VALUES + cached * SLOT, new_k, new_v, s < 0, D, SLOT)
 
     # 4. Each lane's softmax begins empty, or with one part of the prefix as if that were one key.
     total = tl.zeros((LANES, 1), tl.float32)
@@ -175,12 +186,12 @@ def _attend(
         values = tl.load(PREFIX_OUTPUT + part * D + d, begun & (d < D), 0.0)
 
     # 5. The rounds. The loads are always one ahead.
-    top, total, values = _round(q, ks, vs, s, pos, top, total, values, D, R)
-    for on in range(STRIDE, pos + 1 - split * ROUND, STRIDE):
+    top, total, values = _round(q, ks, vs, s, cached, top, total, values, D, R)
+    for on in range(STRIDE, cached + 1 - split * ROUND, STRIDE):
         fetched = ahead
-        ahead = _past(KEYS, VALUES, s + on + STRIDE, pos, D, BD, SLOT, R)
+        ahead = _past(KEYS, VALUES, s + on + STRIDE, cached, D, BD, SLOT, R)
         ks, vs = _unpacked(fetched, R)
-        top, total, values = _round(q, ks, vs, s + on, pos, top, total, values, D, R)
+        top, total, values = _round(q, ks, vs, s + on, cached, top, total, values, D, R)
     prefetch_to_l2(NEXT, after, PDL)
 
     # 6. Merge the lanes. The last split to arrive then merges the splits.

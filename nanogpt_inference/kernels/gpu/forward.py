@@ -4,7 +4,7 @@ A captured torch step is about 150 small kernels, and each spends longer startin
 working. Three things remove that:
 
 * Fusion. Biases, GELU, norms, residuals and the cache write ride along with a neighbour.
-* Dependent launch (Hopper and later). A kernel prefixes while the one before it still runs, fetches
+* Dependent launch (Hopper and later). A kernel starts while the one before it still runs, fetches
   what cannot change (weights, past keys and values), and only then waits for its input.
 * Prefetching (Hopper too). Memory idles between kernels, so some kernels ask the L2 cache for the
   weights of a later one.
