@@ -77,7 +77,7 @@ class Settings:
     stop: str | list[str] = setting("", "end a sample here; may be repeated; a newline is $'\\n'")
     stop_at_eot: bool = setting(True, "end a sample at end-of-text")
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
-    format: str = setting("text", "text, or jsonl for one object a sample")
+    format: str = setting("text", "text, jsonl for one object a sample, or none")
     batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 1,024")
     seed: int | None = setting(1337, "decides the random numbers; None takes a new one")
     device: str = setting("auto", "cuda, cuda:N, mps or cpu; auto takes the first there is")

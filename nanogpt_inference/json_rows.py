@@ -4,11 +4,19 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
 
-def as_pairs(ids: Sequence[list[int]], logprobs: Sequence[list[float]]) -> list[list[list]]:
-    """For each position: its [id, logprob] pairs."""
-    positions = zip(ids, logprobs, strict=True)
-    return [[list(pair) for pair in zip(*position, strict=True)] for position in positions]
+ROUNDED = {"logprobs", "stop_logprob"}
+
+
+def as_pairs(ids: ArrayLike, logprobs: ArrayLike) -> list[list[list]]:
+    """For each position: its [id, logprob] pairs.
+
+    These are many small lists. From Python 3.12 on, the garbage collector does not run within a
+    call into C, so pass many positions at once.
+    """
+    return np.stack([ids, logprobs], axis=-1, dtype=object).tolist()
 
 
 def as_row(result: Any, always: Sequence[str]) -> dict[str, Any]:
@@ -17,10 +25,8 @@ def as_row(result: Any, always: Sequence[str]) -> dict[str, Any]:
     for name in (entry.name for entry in fields(result)):
         if name != "data" and getattr(result, name) is not None:
             row[name] = getattr(result, name)
-    if "logprobs" in row:
-        row["logprobs"] = [round(logprob, 6) for logprob in row["logprobs"]]
-    if "stop_logprob" in row:
-        row["stop_logprob"] = round(row["stop_logprob"], 6)
+    for name in row.keys() & ROUNDED:
+        row[name] = np.round(row[name], 6).tolist()
     if "top_logprobs" in row:
         row["top_logprobs"] = [
             [[token, round(logprob, 6)] for token, logprob in pairs]

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.backends.logprobs import Logprobs
 from nanogpt_inference.backends.packed import Packed, Prefixes
 from nanogpt_inference.backends.policy import GRAPH_SIZES, PREFILL_TOKENS, SMALL_BATCH
 from nanogpt_inference.backends.pytorch import ROW_SAMPLERS, TorchBackend
 from nanogpt_inference.backends.rows import Rows, values_of
 from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.kernels import int8_of
-from nanogpt_inference.kernels.gpu import forward, sampler, tiles
+from nanogpt_inference.kernels.gpu import forward, logprobs, sampler, tiles
 from nanogpt_inference.kernels.gpu.arithmetic import INTERPRETED
 from nanogpt_inference.kernels.gpu.compiling import compile_ahead, compile_together
 from nanogpt_inference.kernels.gpu.forward import obstacle as obstacle
@@ -69,6 +70,7 @@ class GpuBackend(TorchBackend):
         )
         # To compile ahead, a step is rehearsed. A user's own sampler would not expect that.
         self.compiles_ahead = self.device.type == "cuda" and self.engine.sampler is sample
+        self.compiled_passes: set[tuple] = set()
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         prefixes = [tokens.prefixes] if tokens.prefixes else []
@@ -80,8 +82,13 @@ class GpuBackend(TorchBackend):
             return None
         layers = None if cache is None else list(cache)
         ids, pos, row, slot = tokens[:4]
+        run = partial(forward.extend, self.model, ids, pos, row, layers, wanted, prefixes, slot)
+        kind = cache is None, wanted is None, len(prefixes)  # each has kernels of its own
+        if kind not in self.compiled_passes:
+            self.compile(run)
+            self.compiled_passes.add(kind)
         with generating(self.device):
-            return forward.extend(self.model, ids, pos, row, layers, wanted, prefixes, slot)
+            return run()
 
     def _may_capture(self, cache: Tensor) -> bool:
         """A graph may point only at memory that the decoder keeps for as long."""
@@ -94,6 +101,11 @@ class GpuBackend(TorchBackend):
         most = max(PREFILL_TOKENS, self.model.config.block_size)
         return torch.zeros(6, most, dtype=torch.long, device=self.device)
 
+    @cached_property
+    def _padding(self) -> Tensor:
+        """The fields of a token that has no row, and so is not cached."""
+        return torch.tensor([0, 0, -1, 0, 0, 0], device=self.device)[:, None]
+
     def _replay_prefill(self, tokens: Packed, cache: Tensor) -> None:
         prefixes = tokens.prefixes
         fields = [tokens.ids, tokens.pos, tokens.row]
@@ -102,8 +114,7 @@ class GpuBackend(TorchBackend):
         n = len(tokens.ids)
         size = min(size for size in (*PACKED_SIZES, self._inputs.size(1)) if size >= n)
         self._inputs[: len(fields), :n] = torch.stack(fields)
-        self._inputs[:, n:size] = 0
-        self._inputs[2, n:size] = -1  # padding has no row, and is not cached
+        self._inputs[:, n:size] = self._padding
 
         def prefill(size: int, cache_address: int, has_prefixes: bool) -> None:
             self._prefill_inputs(size, cache, prefixes.cache if prefixes else None)
@@ -124,6 +135,9 @@ class GpuBackend(TorchBackend):
 
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
         """These kernels read only the slots that a row has written."""
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
+        return Logprobs(*logprobs.logprobs(logits, tokens, top))
 
     def prepare(self, step: Callable[[int], None], rows: Rows, cache: Tensor) -> None:
         """As a job ends, its batch shrinks through sizes that each have kernels of their own."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.kv_cache import KVCacheSpec
+from nanogpt_inference.backends.logprobs import Logprobs
 from nanogpt_inference.backends.packed import Packed
 from nanogpt_inference.backends.policy import Policy
 from nanogpt_inference.backends.rows import Rows
@@ -47,7 +48,10 @@ class Backend(Protocol):
         """The token (B,) that `sample` would give rows with these keys. It changes nothing."""
 
     def sample(self, logits: Tensor, rows: Rows) -> None:
-        """Draw each row's next token, and append it."""
+        """Draw each row's next token, and append it. The logits stay as they are."""
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
+        """Of a token (B,) for each row of logits. Without `entropy`, that field means nothing."""
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         """Take a step that is made of the calls above. It may be captured, and replayed."""

@@ -9,7 +9,9 @@ import torch
 
 def free_memory(device: torch.device) -> float:
     if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        stats = torch.cuda.memory_stats_as_nested_dict(device)  # flat ones delay the first token
+        reserved, used = stats["reserved_bytes"]["all"], stats["allocated_bytes"]["all"]
+        idle = reserved["current"] - used["current"]
         return torch.cuda.mem_get_info(device)[0] + idle
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()

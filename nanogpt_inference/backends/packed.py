@@ -1,13 +1,13 @@
 """Texts that lie end to end with no padding between them, as `Backend.extend` takes them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.transfers import put
+from nanogpt_inference.backends.transfers import put_together
 
 
 class Prefixes(NamedTuple):
@@ -36,24 +36,25 @@ class Packed(NamedTuple):
 
 
 def packed(
-    ids: Callable[[Tensor, Tensor], Tensor],
+    ids: np.ndarray,
     rows: np.ndarray,
     lengths: np.ndarray,
     device: torch.device,
     prefixes: Prefixes | None = None,
     cached: np.ndarray | None = None,
 ) -> Packed:
-    """Texts of these lengths, for these rows of a cache. `ids(row, pos)` gives their tokens."""
+    """Texts of these lengths, whose `ids` lie end to end, for these rows of a cache."""
     cached = np.zeros_like(lengths) if cached is None else cached
-    fields = [rows.repeat(lengths), ranges(cached, lengths)]
+    slots = ranges(cached, lengths)
     if prefixes is None or not prefixes.length.any():
-        row, pos = put(np.stack(fields), device)
-        return Packed(ids(row, pos), pos, row, pos, None, lengths, cached)
-    fields += [prefixes.row.repeat(lengths), prefixes.length.repeat(lengths)]
-    row, slot, prefix_row, prefix_len = put(np.stack(fields), device)
-    pos = prefix_len + slot
+        tokens, pos, row = put_together([ids, slots, rows.repeat(lengths)], device)
+        return Packed(tokens, pos, row, pos, None, lengths, cached)
+    of_tokens = [field.repeat(lengths) for field in (rows, prefixes.row, prefixes.length)]
+    positions = ranges(prefixes.length + cached, lengths)
+    arrays = [ids, positions, slots, *of_tokens]
+    tokens, pos, slot, row, prefix_row, prefix_len = put_together(arrays, device)
     prefixes = Prefixes(prefixes.cache, prefix_row, prefix_len)
-    return Packed(ids(row, pos), pos, row, slot, prefixes, lengths, cached)
+    return Packed(tokens, pos, row, slot, prefixes, lengths, cached)
 
 
 def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

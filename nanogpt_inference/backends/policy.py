@@ -14,11 +14,12 @@ SMALL_BATCH = 16  # rows: shrinking so few would not win back the time for anoth
 class Policy(NamedTuple):
     batch_size: int  # by default; more rows add memory, but little throughput
     slot_multiple: int  # a cache's length is rounded up to this, so that the next job can keep it
-    scoring_tokens: int  # between two reads of scores
+    group_characters: int  # of the texts that scoring tokenises, and finds prefixes in, at once
     logit_bytes: int  # the most for the logits of one pass
     prefix_bytes: int  # the most for prefixes that no row needs at the moment
     flops: float  # a second, roughly
     least_saving: float = math.inf  # tokens that a job must save for its prefixes to be cached
+    prefix_cost: int = 0  # tokens that the device scores while the host looks after one prefix
     batch_sizes: Sequence[int] | None = None  # to which a batch may shrink; None for any
     cache_widths: Sequence[int] = ()  # that `decode` wants to see; none to follow the longest row
     steps_between_reads: Callable[[int], int] = lambda live_rows: 1
@@ -47,15 +48,16 @@ class Policy(NamedTuple):
 GPU_POLICY = Policy(
     batch_size=1024,
     slot_multiple=64,
-    scoring_tokens=16 * PREFILL_TOKENS,
+    group_characters=2**20,
     logit_bytes=2**31,
     prefix_bytes=2**33,
     flops=1e14,
+    prefix_cost=128,
 )
 CPU_POLICY = Policy(
     batch_size=64,
     slot_multiple=8,
-    scoring_tokens=4096,
+    group_characters=2**23,
     logit_bytes=2**28,
     prefix_bytes=2**30,
     flops=1e11,

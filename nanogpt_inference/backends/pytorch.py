@@ -4,6 +4,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from nanogpt_inference import lesson
 from nanogpt_inference.backends import padding
 from nanogpt_inference.backends.interface import Settings
 from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.backends.logprobs import Logprobs, by_log_softmax
 from nanogpt_inference.backends.packed import Packed
 from nanogpt_inference.backends.policy import CPU_POLICY, GPU_POLICY, PREFILL_TOKENS
 from nanogpt_inference.backends.rows import Rows, values_of
@@ -39,10 +41,14 @@ def filters_for(engine: Engine, samplings: Collection[Sampling], vocab_size: int
         return Filters()  # so that new settings need no new graph
     if len(samplings) == 1:
         return Filters(sampling=next(iter(samplings)))
-    if engine.sampler not in (sample_by_sorting, lesson.load("sample").sample_by_rejection):
+    if not _is_the_lessons(engine.sampler):
         return Filters(groups=tuple(samplings))
     limits = [sampling.limits(vocab_size) for sampling in samplings if not sampling.greedy]
     return Filters(ranks=max([k for k, p in limits if k < vocab_size or p < 1], default=0))
+
+
+def _is_the_lessons(sampler: Callable) -> bool:
+    return sampler is sample_by_sorting or sampler is lesson.load("sample").sample_by_rejection
 
 
 class TorchBackend:
@@ -145,6 +151,8 @@ class TorchBackend:
             return self.row_sampler(logits, rows)
         filters = rows.filters
         if filters.sampling:
+            if self._sampler_is_users:  # it may change them in place
+                logits = logits.clone()
             self.engine.sample(logits, filters.sampling, rows)
         elif filters.groups:
             self._sample_in_groups(logits, rows)
@@ -152,6 +160,10 @@ class TorchBackend:
             settings = rows.temperature[:, None], rows.top_k[:, None], rows.top_p[:, None]
             self.engine.sample(filtered(logits, *settings, filters.ranks), Sampling(), rows)
         rows.seed += 1
+
+    @cached_property
+    def _sampler_is_users(self) -> bool:
+        return not _is_the_lessons(self.engine.sampler)
 
     def _sample_in_groups(self, logits: Tensor, rows: Rows) -> None:
         """A user's sampler may change the logits, so it must see them before any filter."""
@@ -170,6 +182,9 @@ class TorchBackend:
             self.engine.sample(logits[group], sampling, some)
             token[group] = some.made[:, 0]
         rows.append(token, logits)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
+        return by_log_softmax(logits, tokens, top, entropy)
 
     # ---- Steps ----
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nanogpt_inference.backends.packed import ranges
 from nanogpt_inference.backends.sampling import Filters, draw_by_key
-from nanogpt_inference.backends.transfers import put
+from nanogpt_inference.backends.transfers import put, put_together
 from nanogpt_inference.model import Batch, Sampling, round_up
 
 CHUNK = 16  # the most steps between two reads
@@ -108,15 +108,12 @@ class Rows(Batch):
     def admit(self, rows: np.ndarray, ids: np.ndarray, ints: Ints, floats: Floats) -> None:
         """Give these rows new owners, whose tokens after any prefix lie end to end in `ids`."""
         firsts = rows * self.tokens.size(1) + ints.prefix_len
-        places = ranges(firsts, ints.length - ints.prefix_len)
-        places, tokens = put(np.stack([places, ids]), self.device)
+        arrays = [ranges(firsts, ints.length - ints.prefix_len), ids, rows, np.concatenate(ints)]
+        places, tokens, targets, fields = put_together(arrays, self.device)
         self.tokens.view(-1).index_copy_(0, places, tokens)
-
-        sent = put(np.stack([rows, *ints]), self.device)
-        targets, fields = sent[0], sent[1:]
-        self.ints.index_copy_(1, targets, fields)
+        self.ints.index_copy_(1, targets, fields.view(len(ints), -1))
         self.floats.index_copy_(1, targets, put(np.array(floats, np.float32), self.device))
-        self.seed.copy_(Ints(*fields).key[:1])
+        self.seed.fill_(int(ints.key[0]))
 
     def park(self, rows: np.ndarray) -> None:
         self.ints[ZERO_WHEN_PARKED].index_fill_(1, put(rows, self.device), 0)

@@ -1,6 +1,7 @@
 """Copies between the host and the device that do not wait for the steps queued there."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,19 @@ def put(values: np.ndarray, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def put_together(arrays: Sequence[Any], device: torch.device) -> Sequence[Tensor]:
+    """Integer arrays as int64 tensors, in one copy.
+
+    Each is aligned to 16 bytes, since Triton would compile a kernel again for one that is not.
+    """
+    sizes = []
+    for values in arrays:
+        sizes += [len(values), len(values) % 2]
+    padding = np.zeros(1, np.int64)
+    parts = [part for values in arrays for part in (values, padding[: len(values) % 2])]
+    return put(np.concatenate(parts), device).split_with_sizes(sizes)[::2]
 
 
 def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:

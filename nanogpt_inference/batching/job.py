@@ -20,6 +20,7 @@ from nanogpt_inference.loading.encoding import (
     Text,
     as_given,
     check_ids,
+    check_lengths,
     encode_prompts,
     named,
     some_of,
@@ -46,7 +47,8 @@ class Job:
         plan: bool = True,
     ) -> None:
         """Without `plan`, the job has no `batch_size` until `plan()` is called, or it runs."""
-        given = as_given(named(prompts))
+        given = as_given(tokenizer, named(prompts))
+        check_lengths(given)
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.request = request
@@ -217,19 +219,17 @@ class Job:
     def _sequence(self, number: int) -> Sequence:
         prompt_index, sample_index = self.place_of(number)
         prompt = self.prompts[prompt_index]
+        prompt_ids = None if isinstance(prompt, str) else prompt.tolist()
         sample = Sample(
             prompt_index,
             sample_index,
-            self.tokenizer.as_text(prompt),
+            self.tokenizer.as_text(prompt if prompt_ids is None else prompt_ids),
             logprobs=[] if self.request.wants_logprobs else None,
-            prompt_ids=None if isinstance(prompt, str) else prompt.tolist(),
+            prompt_ids=prompt_ids,
             top_logprobs=[] if self.request.top_logprobs else None,
         )
-        key = self._keys.key(prompt_index, sample_index)
-        request = self.request_of(prompt_index)
-        return Sequence(
-            sample, request, self.tokens[prompt_index], key, self._prefixes[prompt_index]
-        )
+        ids, prefix = self.tokens[prompt_index], self._prefixes[prompt_index]
+        return Sequence(sample, self.request_of(prompt_index), ids, self._keys, prefix)
 
     def _scheduler(self, sequences: Iterator[Sequence], rows: int, samples: int) -> Scheduler:
         plan = self._plan.with_rows(rows, spare=self.request.num_samples > 1 and samples > rows)

@@ -1,4 +1,7 @@
-"""What stands between the model's logits and the draw. Each takes float32 logits and the rows."""
+"""What stands between the model's logits and the draw.
+
+Each takes the logits and the rows, and returns new logits. Those that it takes stay as they are.
+"""
 
 from collections.abc import Callable
 

@@ -12,6 +12,7 @@ from nanogpt_inference.backends.rows import CHUNK
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.sequence import Sequence
+from nanogpt_inference.json_rows import as_pairs
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
 BUFFER = 256  # tokens that gather for a sample before it gets them
@@ -22,6 +23,7 @@ class OutputProcessor:
     """A sequence has an id here until its last token is read, which can outlast its row."""
 
     def __init__(self, size: int, tokenizer: Tokenizer, requests: list[Request]) -> None:
+        self.size = size
         self.tokenizer = tokenizer
         self.may_end = _may_end(tokenizer, requests)
         self.free_ids = list(range(size))
@@ -30,14 +32,12 @@ class OutputProcessor:
         self.overflowed: set[int] = set()  # the id() of each such sample
 
         # By seq_id: the tokens that its sample has not got yet, and any log-probabilities.
-        top = requests[0].top_logprobs
-        self.buffer_size = CHUNK if top else BUFFER  # top log-probabilities take much room
-        shape = (size, self.buffer_size + CHUNK)
-        self.buffers = [np.zeros(shape, np.int32)]
+        shape = (size, BUFFER + CHUNK)
+        self.buffers: list[np.ndarray] = [np.zeros(shape, np.int32)]
         if requests[0].wants_logprobs:
             self.buffers.append(np.zeros(shape, np.float32))
-        if top:
-            self.buffers += [np.zeros((*shape, top), np.int32), np.zeros((*shape, top), np.float32)]
+        if requests[0].top_logprobs:
+            self.buffers.append(np.empty(shape, object))  # each token's list of pairs
         self.count = np.zeros(size, np.int64)  # of those tokens
         self.left = np.zeros(size, np.int64)  # tokens until the sample's limit
 
@@ -62,6 +62,8 @@ class OutputProcessor:
         seq_ids = seq_ids[seq_ids != FREE]
         tokens = chunk[0]
         steps = tokens.shape[1]
+        if len(chunk) > 2:
+            chunk[2:] = [_pairs_of_each_token(*chunk[2:])]
         columns = self.count[seq_ids, None] + np.arange(steps)
         for buffer, part in zip(self.buffers, chunk, strict=True):
             buffer[seq_ids[:, None], columns] = part
@@ -72,7 +74,7 @@ class OutputProcessor:
         if shown is not None:
             due = self.may_end[tokens].any(1)
             due |= self.left[seq_ids] == 0
-            due |= self.count[seq_ids] >= self.buffer_size
+            due |= self.count[seq_ids] >= BUFFER
             due |= seq_ids == self.seq_id_of.get(id(shown), FREE)
             seq_ids = seq_ids[due]
         return [seq_id for seq_id in seq_ids.tolist() if self._flush(seq_id)]
@@ -81,6 +83,8 @@ class OutputProcessor:
         """Hand a sequence's tokens to its sample. If that ends it, remove it and return True."""
         sequence = self.sequences[seq_id]
         ids, *logprobs = [buffer[seq_id, : self.count[seq_id]].tolist() for buffer in self.buffers]
+        if sequence.sample.top_logprobs is not None:
+            sequence.sample.top_logprobs += logprobs.pop()  # `extend` drops any past the end
         self.count[seq_id] = 0
         broken = -1 in ids
         if broken:
@@ -105,6 +109,13 @@ class OutputProcessor:
 
     def has_overflowed(self, sample: Sample) -> bool:
         return id(sample) in self.overflowed
+
+
+def _pairs_of_each_token(top_ids: np.ndarray, top_logprobs: np.ndarray) -> np.ndarray:
+    """From arrays (rows, steps, top) to one of lists (rows, steps)."""
+    rows, steps, top = top_ids.shape
+    pairs = as_pairs(top_ids.reshape(-1, top), top_logprobs.reshape(-1, top))
+    return np.fromiter(pairs, object).reshape(rows, steps)
 
 
 def _may_end(tokenizer: Tokenizer, requests: Iterable[Request]) -> np.ndarray:

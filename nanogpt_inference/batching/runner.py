@@ -3,6 +3,7 @@
 import operator
 import time
 import weakref
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -121,21 +122,30 @@ class ModelRunner:
         self.rows.tokens[target, :width] = self.prefixes.tokens[source, :width]
 
     def prefill(
-        self, rows: np.ndarray, lengths: np.ndarray, prefixes: Prefixes | None = None
+        self,
+        rows: np.ndarray,
+        lengths: np.ndarray,
+        prefixes: Prefixes | None = None,
+        texts: list[array] | None = None,
     ) -> None:
-        """Cache the first `lengths` tokens that these rows have after their prefixes."""
-        self._forget(rows)
-        texts = np.flatnonzero(lengths > 0)
-        if prefixes:
-            texts = texts[prefixes.row[texts].argsort(kind="stable")]  # so that tiles share one
-        for pack in packs(lengths[texts], policy.PREFILL_TOKENS):
-            some = texts[pack]
-            after = prefixes.of(some) if prefixes else None
-            tokens = packed(self._ids, rows[some], lengths[some], self.device, after)
-            self.backend.extend(tokens, self.cache, wanted=None)
+        """Cache the first `lengths` tokens that these rows have after their prefixes.
 
-    def _ids(self, row: Tensor, pos: Tensor) -> Tensor:
-        return self.rows.tokens[row, pos]
+        The tokens are those of `texts`, or else those that the rows have on the device.
+        """
+        self._forget(rows)
+        order = np.flatnonzero(lengths)
+        if prefixes:
+            order = order[prefixes.row[order].argsort(kind="stable")]  # so that tiles share one
+        for pack in packs(lengths[order], policy.PREFILL_TOKENS):
+            some = order[pack]
+            ids = np.zeros(lengths[some].sum(), np.int32)
+            if texts:
+                ids = np.frombuffer(b"".join([texts[i][: lengths[i]] for i in some]), np.int32)
+            after = prefixes.of(some) if prefixes else None
+            tokens = packed(ids, rows[some], lengths[some], self.device, after)
+            if not texts:
+                tokens = tokens._replace(ids=self.rows.tokens[tokens.row, tokens.pos])
+            self.backend.extend(tokens, self.cache, wanted=None)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
         """Copy the first `lengths` slots of some rows to others."""
@@ -198,25 +208,25 @@ class ModelRunner:
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
         if self.logits_from is not self.backend:
             logits = shift.uncentred(logits, self.model.config)
-        if mode.logprobs:  # the model's own, so before anything changes the logits
-            logprobs = logits.log_softmax(1, torch.float32)
-            column = rows.cursor[:, None].clone()
-
+        processed = logits
         for process in mode.processors:
-            logits = process(logits, rows)
-        self.backend.sample(logits, rows)
-
+            processed = process(processed, rows)
+        self.backend.sample(processed, rows)
         if mode.logprobs:
-            token = rows.made.gather(1, column).clamp(min=0)
-            rows.logprobs.scatter_(1, column, logprobs.gather(1, token))
-        if k := mode.top_logprobs:
-            top = logprobs.topk(k)
-            places = column[:, :, None].expand(-1, 1, k)
-            rows.top_ids.scatter_(1, places, top.indices[:, None])
-            rows.top_logprobs.scatter_(1, places, top.values[:, None])
+            self._note_logprobs(logits, rows, mode.top_logprobs)
+
+    def _note_logprobs(self, logits: Tensor, rows: Rows, top: int) -> None:
+        """Beside each row's newest token in `made`."""
+        column = rows.cursor[:, None] - 1
+        found = self.backend.logprobs(logits, rows.made.gather(1, column)[:, 0], top)
+        rows.logprobs.scatter_(1, column, found.logprobs[:, None])
+        if top:
+            places = column[:, :, None].expand(-1, 1, top)
+            rows.top_ids.scatter_(1, places, found.top_ids[:, None])
+            rows.top_logprobs.scatter_(1, places, found.top_logprobs[:, None])
 
     def read_later(self, n: int, steps: int) -> Wait:
-        """Queue a copy of the new tokens (n, steps), and of what else `Sample.extend` is to get."""
+        """Queue a copy of the new tokens (n, steps), and of any log-probabilities."""
         wanted = [self.rows.made[:n]]
         if self.mode.logprobs:
             wanted.append(self.rows.logprobs[:n])

@@ -16,7 +16,7 @@ Every decision goes by counts, never by the clock, so that a job repeats exactly
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -144,17 +144,18 @@ class Scheduler:
         if not sequences:
             return
         rows = free[: len(sequences)]
+        self.prefix_row[rows] = [sequence.prefix_row for sequence in sequences]
+        self.prefix_len[rows] = prefix_len = np.array([s.prefix_len for s in sequences])
+        self.length[rows] = prefix_len + [len(sequence.own) for sequence in sequences]
+        if len(sharing := rows[prefix_len > 0]):
+            runner.load_prefixes(sharing, self.prefix_row[sharing], int(prefix_len.max()))
+        self._prefill_once_each(runner, rows, sequences)
+
+        # The device is busy with that, while the host gets the rows' other fields ready.
         ids, ints, floats = fields_of(sequences, self.tokenizer, runner.model.config.vocab_size)
         self.seq_id[rows] = self.outputs.add(sequences, ints.left)
-        self.length[rows] = ints.length
         self.left[rows] = ints.left
-        self.prefix_row[rows] = ints.prefix_row
-        self.prefix_len[rows] = ints.prefix_len
-
-        if len(sharing := rows[ints.prefix_len > 0]):
-            runner.load_prefixes(sharing, self.prefix_row[sharing], int(ints.prefix_len.max()))
         runner.rows.admit(rows, ids, ints, floats)
-        self._prefill_once_each(runner, rows, sequences)
 
     def _choose(self, runner: ModelRunner, most: int) -> list[Sequence]:
         """The next sequences, as far as there are rows for them and room for their prefixes."""
@@ -201,8 +202,10 @@ class Scheduler:
         lengths = self._own_length(rows) - 1  # the last token is left to the decode step
         first = sources == rows
         prefixes = Prefixes(runner.prefixes.cache, self.prefix_row[rows], self.prefix_len[rows])
-        runner.prefill(rows[first], lengths[first], prefixes.of(first))
-        runner.copy(sources[~first], rows[~first], lengths[~first])
+        texts = [sequence.own for sequence in compress(sequences, first)]
+        runner.prefill(rows[first], lengths[first], prefixes.of(first), texts)
+        if not first.all():
+            runner.copy(sources[~first], rows[~first], lengths[~first])
         more_to_come = self.waiting and self.waiting[0].ids == sequences[-1].ids
         if self.plan.spare_row and more_to_come and source != spare_row:
             runner.copy(sources[-1:], np.array([spare_row]), lengths[-1:])
@@ -297,9 +300,11 @@ class Scheduler:
         ended = self.outputs.absorb(chunk.seq_ids, chunk.wait(), shown)
         if not ended:
             return
-        rows = np.flatnonzero(np.isin(self.seq_id, ended))
+        has_ended = np.zeros(self.outputs.size + 1, bool)  # by seq_id, and lastly for FREE
+        has_ended[ended] = True
+        rows = np.flatnonzero(has_ended[self.seq_id])
         if len(rows):
             runner.rows.park(rows)
             self.seq_id[rows] = FREE
         if self.unread:  # or the next sequences with these ids would get those rows' tokens
-            self.unread.seq_ids[np.isin(self.unread.seq_ids, ended)] = FREE
+            self.unread.seq_ids[has_ended[self.unread.seq_ids]] = FREE

@@ -9,6 +9,7 @@ import numpy as np
 from nanogpt_inference.backends.rows import Floats, Ints, values_of
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.seeds import Keys
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import round_up
 from nanogpt_inference.prefix.cache import NO_PREFIX, PrefixCache
@@ -29,12 +30,17 @@ class Sequence:
     sample: Sample
     request: Request
     ids: array  # of the prompt
-    key: int  # of the random number generator, for its first token; each step adds one
+    keys: Keys  # the job's
     prefix: Prefix | None = None
     # Its window, as `place` divides it when it gets a row:
     prefix_row: int = NO_PREFIX
     prefix_len: int = 0
     own: Any = None  # the ids after the prefix
+
+    @property
+    def key(self) -> int:
+        """Of the random number generator, for its first token. Each step adds one."""
+        return self.keys.key(*self.sample.place)
 
     def place(self, prefixes: PrefixCache | None, window: int, stride: int) -> bool:
         """Divide its window between its prefix and its row. False if the prefix finds no room."""
@@ -63,8 +69,9 @@ def fields_of(
 ) -> tuple[np.ndarray, Ints, Floats]:
     """Their own tokens end to end, and their rows' fields."""
     requests = [s.request for s in sequences]
-    settings = [values_of(request.sampling, vocab_size) for request in requests]
-    temperature, top_k, top_p = zip(*settings, strict=True)
+    different = {id(request): request for request in requests}  # most jobs have only one
+    settings = {key: values_of(request.sampling, vocab_size) for key, request in different.items()}
+    temperature, top_k, top_p = zip(*[settings[id(request)] for request in requests], strict=True)
     made = np.array([len(s.sample.tokens) for s in sequences])
     prefix_len = np.array([s.prefix_len for s in sequences])
     own_length = np.array([len(s.own) for s in sequences])

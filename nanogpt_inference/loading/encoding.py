@@ -39,32 +39,48 @@ def some_of(names: Sequence[str]) -> str:
 
 def are_ids(text: Any) -> bool:
     """Is it meant as one text's token ids? Whether they are valid is checked later."""
+    if isinstance(text, (list, tuple, array, range)):
+        first = text[0] if text else None
+        return isinstance(first, (int, numbers.Number)) or getattr(first, "ndim", None) == 0
     if isinstance(text, np.ndarray):
         return text.ndim == 1 and text.dtype.kind not in "OUS"
-    if isinstance(text, torch.Tensor):
-        return text.ndim == 1
-    if not isinstance(text, list | tuple | array | range) or len(text) == 0:
-        return False
-    return isinstance(text[0], numbers.Number) or getattr(text[0], "ndim", None) == 0
+    return isinstance(text, torch.Tensor) and text.ndim == 1
 
 
-def as_given(texts: Mapping[str, Any]) -> dict[str, str | array]:
-    """Each text as a string, or as an array of ids."""
-    return {
-        name: text if isinstance(text, str) else _as_ids(name, text) for name, text in texts.items()
-    }
+def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | array]:
+    """Each text as a valid string, or as an array of the tokenizer's ids."""
+    given = dict(texts)
+    ids = {}
+    for name, text in texts.items():
+        if not isinstance(text, str):
+            given[name] = ids[name] = as_ids(name, text)
+        elif not text.isascii():
+            check_text(name, text)
+    _check_range(ids, list(ids.values()), len(tokenizer.pieces))
+    return given
 
 
-def _as_ids(name: str, text: Any) -> array:
+def as_ids(name: str, text: Any) -> array:
     if not are_ids(text) and not (isinstance(text, list | tuple | array) and len(text) == 0):
         raise ValueError(f"{name} must be a string or token ids, not {type(text).__name__}")
-    ids = text.tolist() if isinstance(text, np.ndarray | torch.Tensor) else text
+    if isinstance(text, torch.Tensor):
+        text = text.tolist() if text.is_floating_point() else text.numpy(force=True)
+    if isinstance(text, np.ndarray):
+        if text.dtype.kind in "iu" and np.array_equal(text, narrow := text.astype(np.int32)):
+            return array("i", narrow.tobytes())
+        text = text.tolist()
     try:
-        if bool in set(map(type, ids)):
+        if bool in map(type, text):
             raise TypeError("True and False are not")
-        return array("i", ids)
+        return array("i", text)
     except (TypeError, OverflowError) as error:
         raise ValueError(f"{name} must have whole numbers as its token ids ({error})") from None
+
+
+def check_lengths(prompts: Mapping[str, str | array]) -> None:
+    for name, prompt in prompts.items():
+        if len(prompt) > MAX_PROMPT_CHARACTERS and isinstance(prompt, str):
+            raise ValueError(f"{name} is over {MAX_PROMPT_CHARACTERS:,} characters: shorten it")
 
 
 def check_ids(
@@ -73,30 +89,24 @@ def check_ids(
     """The ids are the tokenizer's. The model may know fewer."""
     known = model.config.unpadded_vocab_size
     if len(tokenizer.pieces) > known:
-        for name, ids in zip(names, texts, strict=True):
-            _check_range(name, ids, known)
+        _check_range(names, texts, known)
 
 
-def _check_range(name: str, ids: array, known: int) -> None:
-    for token in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= token < known:
-            raise ValueError(f"{name} has the token id {token}, and the model only {known} ids")
+def _check_range(names: Iterable[str], texts: Sequence[array], known: int) -> None:
+    if np.frombuffer(b"".join(texts), np.uint32).max(initial=0) < known:  # -1 is 2**32 - 1 here
+        return
+    for name, ids in zip(names, texts, strict=True):
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < known:
+                raise ValueError(f"{name} has the token id {token}, and the model only {known} ids")
 
 
-def encode_all(
-    tokenizer: Tokenizer, texts: Mapping[str, Any], any_length: bool = False
-) -> list[array]:
-    """The ids of each text. Equal texts are encoded once, and share one array."""
-    given = as_given(texts)
+def encode_all(tokenizer: Tokenizer, given: Mapping[str, str | array]) -> list[array]:
+    """The ids of each text from `as_given`. Equal texts are encoded once, and share one array."""
     first_names: dict[str, str] = {}
     for name, text in given.items():
-        if not isinstance(text, str):
-            _check_range(name, text, len(tokenizer.pieces))
-        elif text not in first_names:
-            check_text(name, text)
-            if len(text) > MAX_PROMPT_CHARACTERS and not any_length:
-                raise ValueError(f"{name} is over {MAX_PROMPT_CHARACTERS:,} characters: shorten it")
-            first_names[text] = name
+        if isinstance(text, str):
+            first_names.setdefault(text, name)
 
     def one_by_one(texts: list[str]) -> list[array]:
         encoded = []
@@ -151,11 +161,9 @@ def _in_threads(
         return [ids for encoded in pool.map(encode, shares) for ids in encoded]
 
 
-def encode_prompts(
-    tokenizer: Tokenizer, prompts: Mapping[str, Any], any_length: bool = False
-) -> list[array]:
+def encode_prompts(tokenizer: Tokenizer, prompts: Mapping[str, str | array]) -> list[array]:
     """As `encode_all`, with end-of-text for an empty prompt."""
-    encoded = encode_all(tokenizer, prompts, any_length)
+    encoded = encode_all(tokenizer, prompts)
     for i, name in enumerate(prompts):
         if not encoded[i]:
             if tokenizer.eot is None:

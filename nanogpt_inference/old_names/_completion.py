@@ -12,7 +12,11 @@ from nanogpt_inference.checks import MAX_TOP_LOGPROBS, check_text
 from nanogpt_inference.json_rows import as_pairs, as_row, shortened
 from nanogpt_inference.loading.encoding import MAX_PROMPT_CHARACTERS
 from nanogpt_inference.model import GPT, Engine, GPTConfig, Sampling, dtype_of
-from nanogpt_inference.old_names._dropped import rows_that_fit
+from nanogpt_inference.old_names._dropped import (  # type: ignore[assignment]
+    as_given,
+    encode_prompts,
+    rows_that_fit,
+)
 
 SLOTS = defaultdict(lambda: 64, cuda=1024)
 SURROGATES = "[\ud800-\udfff]"

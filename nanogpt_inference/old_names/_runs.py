@@ -8,6 +8,7 @@ from typing import Any
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.model import GPT
 from nanogpt_inference.scoring.scoring import Scoring
+from nanogpt_inference.scoring.token_file import FileRequests
 from nanogpt_inference.terminal.resume import random_numbers_of, weight_sums
 
 NEW_FIELDS = ("stop", "stop_logprob")  # that its rows do not have
@@ -25,7 +26,7 @@ def goes_on(
         has_new_settings = job.request.logit_bias or job.request.top_logprobs
     else:
         has_new_settings = job.top_logprobs or job.overlap != job.window - job.window // 2
-        has_new_settings = has_new_settings or not isinstance(job.requests, list)
+        has_new_settings = has_new_settings or isinstance(job.requests, FileRequests)
     facts = _facts(job, random_numbers_of(engine, job.decoder.model), dict(ids))
     return not has_new_settings and stored == run_name(seed, job.decoder.model, facts)
 
@@ -42,9 +43,10 @@ def _facts(job: Job | Scoring, engine: str, ids: dict[int, Any]) -> Iterator[Any
     yield engine
     yield ids
     if isinstance(job, Scoring):
-        yield from (request.prompt for request in job.requests)
-        yield from (request.ids.tolist() for request in job.requests)
-        yield [request.continuation for request in job.requests]
+        groups = list(job.groups(range(job.total)))
+        yield from (prompt for group in groups for prompt in group.requests.prompt)
+        yield from (ids.tolist() for group in groups for ids in group.texts())
+        yield [ending for group in groups for ending in group.requests.continuation]
         return
     yield from job.prompts
     yield from job.ids

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.backends.kv_cache import for_copying
@@ -126,11 +125,9 @@ class PrefixCache:
             after = Prefixes(self.cache, parents, inherited)
             for pack in packs(added, budget):
                 self._store_tokens(prefixes[pack], rows[pack])
-                tokens = packed(self._ids, rows[pack], added[pack], self.device, after.of(pack))
+                ids = np.concatenate([p.text[p.inherited : p.length] for p in prefixes[pack]])
+                tokens = packed(ids, rows[pack], added[pack], self.device, after.of(pack))
                 yield prefixes[pack], tokens._replace(slot=tokens.pos)  # after the parent's copy
-
-    def _ids(self, row: Tensor, pos: Tensor) -> Tensor:
-        return self.tokens[row, pos]
 
     def _copy_parents(self, prefixes: list[Prefix]) -> None:
         children = defaultdict(list)

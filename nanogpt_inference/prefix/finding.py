@@ -50,6 +50,7 @@ class Worth(NamedTuple):
 
     least_length: int  # of what it adds
     parent_cost: float  # the saving must exceed this share of the parent, which it holds again
+    own_cost: int = 0  # and these tokens more, for the host's time
 
 
 def shared_prefixes(
@@ -73,7 +74,8 @@ def find_prefixes(texts: Sequence[array], copies: int, worth: Worth) -> list[Pre
 
     found: list[Prefix | None] = [None] * len(texts)
     for indices in by_beginning.values():
-        if len(indices) * copies > 1:
+        longest = max(len(texts[i]) for i in indices)
+        if longest * (len(indices) * copies - 1) > worth.own_cost:
             indices.sort(key=lambda i: texts[i].tobytes())
             for prefix in _prefixes_of_sorted(texts, indices, copies, worth):
                 for i in prefix.users:  # a child comes after its parent, and replaces it
@@ -92,7 +94,8 @@ def _prefixes_of_sorted(
         length = min(common[first : end - 1], default=len(text)) - 1
         inherited = parent.length if parent else 0
         saving = (length - inherited) * ((end - first) * copies - 1)
-        if length - inherited >= worth.least_length and saving > worth.parent_cost * inherited:
+        cost = worth.own_cost + worth.parent_cost * inherited
+        if length - inherited >= worth.least_length and saving > cost:
             depth = 1 + (parent.depth if parent else 0)
             parent = Prefix(text, length, parent, sorted(indices[first:end]), depth)
             inherited = length

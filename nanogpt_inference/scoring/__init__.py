@@ -1,5 +1,5 @@
 """Scoring: the log-probabilities of given tokens, with nothing generated.
 
-requests.py says which tokens are scored, scoring.py cuts them into windows, and scorer.py runs
-those on a back end. Start reading at scoring.py.
+requests.py and token_file.py say which tokens are scored, and windows.py cuts them into windows.
+scorer.py runs those on a back end, and scores.py makes the results. Start reading at scoring.py.
 """

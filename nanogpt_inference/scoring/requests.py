@@ -1,10 +1,10 @@
-"""What exactly gets scored: from prompts and continuations, or from a file of ids, to requests."""
+"""What exactly gets scored: from prompts and their continuations to requests, one a score."""
 
+import operator
 import warnings
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,65 +19,157 @@ from nanogpt_inference.loading.encoding import (
     some_of,
 )
 from nanogpt_inference.loading.tokenizer import Gpt2Encoder, Tokenizer
-from nanogpt_inference.model import GPT, GPTConfig
-
-LLMC_DATA = 20240520  # the first int32 of llm.c's token files
+from nanogpt_inference.model import GPT
 
 
-class ScoringRequest(NamedTuple):
-    """The tokens behind one score."""
+class Requests(NamedTuple):
+    """A list for each field, since an object for each of many short texts would cost too much."""
 
-    name: str  # for messages
-    prompt_index: int
-    choice_index: int | None
-    prompt: str | array  # as it was given
-    continuation: str | array | None
-    given: array  # the ids that are not scored; equal prompts share one array
-    scored: array
+    name: list[str]  # of the prompt, for messages
+    prompt_index: list[int]
+    prompt: list[Any]  # a string, or an array of ids
+    continuation: list[Any]  # the same, or None if the prompt itself is scored
+    choice_index: list[int | None]
+
+    def of(self, numbers: list[int]) -> "Requests":
+        fields: list[Any] = [[field[number] for number in numbers] for field in self]
+        return Requests(*fields)
+
+
+class Group(NamedTuple):
+    """Some requests that are tokenised together. A text is a prompt with its continuation."""
+
+    requests: Requests
+    ids: np.ndarray  # the texts, end to end
+    lengths: np.ndarray
+    given: np.ndarray  # how many of each text's first tokens are not scored
 
     @property
-    def ids(self) -> array:
-        return self.given + self.scored
+    def firsts(self) -> np.ndarray:
+        """Where each text begins in `ids`."""
+        return self.lengths.cumsum() - self.lengths
+
+    def texts(self, lengths: np.ndarray | None = None) -> list[Any]:
+        """The ids of each, or as many of its first ones as `lengths` says."""
+        ends = self.firsts + (self.lengths if lengths is None else lengths)
+        spans = zip(self.firsts.tolist(), ends.tolist(), strict=True)
+        return [self.ids[first:end] for first, end in spans]
 
 
-def requests_of(
-    model: GPT, tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any
-) -> list[ScoringRequest]:
+class TextRequests:
+    """Checked in full when they are made."""
+
+    def __init__(
+        self, model: GPT, tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.requests = requests = _requests(tokenizer, prompts, continuations)
+        self.characters = _characters(requests)
+        _mention_spaces(tokenizer, requests)
+
+        # GPT-2's tokenizer takes any text, so it can wait until the device is busy. Others may
+        # refuse one, which must come before any long work.
+        self.encoded: tuple[list[array], list[array]] | None = None
+        knows_every_id = len(tokenizer.pieces) <= model.config.unpadded_vocab_size
+        if not (isinstance(tokenizer.encode, Gpt2Encoder) and knows_every_id):
+            self.encoded = self._encode(requests)
+            _mention_changes(tokenizer, requests, self.encoded[0])
+
+    def __len__(self) -> int:
+        return len(self.characters)
+
+    def place_of(self, number: int) -> tuple[int, int]:
+        return self.requests.prompt_index[number], self.requests.choice_index[number] or 0
+
+    def sizes(self, numbers: list[int]) -> np.ndarray:
+        return self.characters[numbers]
+
+    def group(self, numbers: list[int]) -> Group:
+        requests = self.requests.of(numbers)
+        if self.encoded:
+            prompts, endings = ([texts[number] for number in numbers] for texts in self.encoded)
+        else:
+            prompts, endings = self._encode(requests)
+        ids = np.frombuffer(b"".join(chain(*zip(prompts, endings, strict=True))), np.int32)
+        is_whole = [continuation is None for continuation in requests.continuation]
+        given = np.where(is_whole, 1, _lengths(prompts))
+        return Group(requests, ids, _lengths(prompts) + _lengths(endings), given)
+
+    def _encode(self, requests: Requests) -> tuple[list[array], list[array]]:
+        """For each request: the ids of its prompt, and of its continuation."""
+        tokenizer = self.tokenizer
+        prompts = dict(zip(requests.name, requests.prompt, strict=True))
+        prompt_ids = encode_prompts(tokenizer, prompts)
+        check_ids(self.model, tokenizer, prompts, prompt_ids)
+        ids_of = dict(zip(prompts, prompt_ids, strict=True))
+
+        continued, endings = _endings(requests)
+        ending_ids = encode_all(tokenizer, endings)
+        check_ids(self.model, tokenizer, endings, ending_ids)
+        spelled = [array("i")] * len(requests.name)
+        for i, (name, ending), ids in zip(continued, endings.items(), ending_ids, strict=True):
+            spelled[i] = _spelling(tokenizer, name, ending, ids, requests.prompt[i])
+        return [ids_of[name] for name in requests.name], spelled
+
+
+def _requests(tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any) -> Requests:
     if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
         kind = type(continuations).__name__
         raise ValueError(f"continuations must be a list of strings, not {kind}")
-    continuations = [None] * len(prompts) if continuations is None else list(continuations)
-    if len(continuations) != len(prompts):
-        raise ValueError(f"{len(prompts)} prompts need as many continuations")
+    n = len(prompts)
+    given = list(as_given(tokenizer, prompts).values())
+    alone = Requests(list(prompts), list(range(n)), given, [None] * n, [None] * n)
+    if continuations is None:
+        return alone
+    continuations = list(continuations)
+    if len(continuations) != n:
+        raise ValueError(f"{n} prompts need as many continuations")
 
-    given = as_given(prompts)
-    prompt_ids = encode_prompts(tokenizer, given, any_length=True)
-    choices = chain.from_iterable(map(_choices, prompts, continuations))
-    endings = as_given({name: ending for _, name, ending in choices})
-    ending_ids = dict(zip(endings, encode_all(tokenizer, endings, any_length=True), strict=True))
-    check_ids(model, tokenizer, prompts, prompt_ids)
-    check_ids(model, tokenizer, endings, list(ending_ids.values()))
-
-    requests = []
-    for index, ((name, prompt), ids) in enumerate(zip(given.items(), prompt_ids, strict=True)):
-        if continuations[index] is None:
-            requests.append(ScoringRequest(name, index, None, prompt, None, ids[:1], ids[1:]))
-        for choice_index, ending_name, _ in _choices(name, continuations[index]):
-            ending = endings[ending_name]
-            scored = _spelling(tokenizer, ending_name, ending, ending_ids[ending_name], prompt)
-            requests.append(ScoringRequest(name, index, choice_index, prompt, ending, ids, scored))
-    _mention_slips(tokenizer, requests)
+    prompt_indices: list[int] = []
+    choice_indices: list[int | None] = []
+    texts: list[Any] = []
+    for index, continuation in enumerate(continuations):
+        has_choices = _has_choices(continuation)
+        choices = continuation if has_choices else [continuation]
+        prompt_indices += [index] * len(choices)
+        choice_indices += range(len(choices)) if has_choices else [None]
+        texts.extend(choices)
+    requests = alone.of(prompt_indices)._replace(continuation=texts, choice_index=choice_indices)
+    continued, endings = _endings(requests)
+    for i, ending in zip(continued, as_given(tokenizer, endings).values(), strict=True):
+        requests.continuation[i] = ending
     return requests
 
 
-def _choices(name: str, continuation: Any) -> list[tuple[int | None, str, Text]]:
-    """For each of a prompt's continuations: its choice_index, its name and itself."""
-    if continuation is None:
-        return []
+def _has_choices(continuation: Any) -> bool:
     is_list = isinstance(continuation, list | tuple) or getattr(continuation, "ndim", 0) == 2
-    if is_list and len(continuation) and not are_ids(continuation):
-        return [(i, f"choice {i} of {name}", choice) for i, choice in enumerate(continuation)]
-    return [(None, f"the continuation of {name}", continuation)]
+    return is_list and len(continuation) > 0 and not are_ids(continuation)
+
+
+def _endings(requests: Requests) -> tuple[list[int], dict[str, Any]]:
+    """Which requests have a continuation, and each of those under its name."""
+    continued = []
+    endings = {}
+    pairs = zip(requests.continuation, requests.choice_index, strict=True)
+    for i, (continuation, choice) in enumerate(pairs):
+        if continuation is not None or choice is not None:
+            which = "the continuation" if choice is None else f"choice {choice}"
+            continued.append(i)
+            endings[f"{which} of {requests.name[i]}"] = continuation
+    return continued, endings
+
+
+def _lengths(texts: Iterable[Any]) -> np.ndarray:
+    return np.fromiter(map(len, texts), np.int64)
+
+
+def _characters(requests: Requests) -> np.ndarray:
+    """Or ids, for each request. A prompt that repeats the one before it is no more work."""
+    prompts = requests.prompt
+    is_new = [True, *map(operator.ne, prompts[1:], prompts)]
+    endings = [continuation or "" for continuation in requests.continuation]
+    return _lengths(prompts) * is_new + _lengths(endings)
 
 
 def _spelling(
@@ -102,85 +194,29 @@ def _spelling(
     raise ValueError(f"{name}: this tokenizer turns it into {spelled!r}; give it as token ids")
 
 
-def _mention_slips(tokenizer: Tokenizer, requests: list[ScoringRequest]) -> None:
-    empty = [request for request in requests if not request.scored]
-    _mention(empty, "nothing to score in a text of one token or an empty continuation")
-
-    spaced = [request for request in requests if _space_is_on_the_wrong_side(request)]
+def _mention_spaces(tokenizer: Tokenizer, requests: Requests) -> None:
+    spaced = [
+        name
+        for name, prompt, ending in zip(
+            requests.name, requests.prompt, requests.continuation, strict=True
+        )
+        if isinstance(ending, str) and prompt[-1:] == " " and ending[:1].strip()
+    ]
     if spaced and any(len(piece) > 1 and piece.startswith(b" ") for piece in tokenizer.pieces):
         reason = "this model's words begin with their space"
-        _mention(spaced, f"the prompt ends in a space, but {reason}: move it to the continuation")
-
-    if not isinstance(tokenizer.encode, Gpt2Encoder):
-        changed = [request for request in requests if _is_changed(tokenizer, request)]
-        _mention(changed, "the tokenizer changes this text, so the scores are of another")
+        mention(spaced, f"the prompt ends in a space, but {reason}: move it to the continuation")
 
 
-def _space_is_on_the_wrong_side(request: ScoringRequest) -> bool:
-    prompt, continuation = request.prompt, request.continuation
-    if not isinstance(prompt, str) or not isinstance(continuation, str):
-        return False
-    return prompt.endswith(" ") and bool(continuation[:1].strip())
-
-
-def _is_changed(tokenizer: Tokenizer, request: ScoringRequest) -> bool:
+def _mention_changes(tokenizer: Tokenizer, requests: Requests, prompt_ids: list[array]) -> None:
     """A prompt that is scored itself may gain a first token or a space, but nothing else."""
-    if request.continuation is not None or not isinstance(request.prompt, str):
-        return False
-    return not f" {request.prompt}".encode().endswith(tokenizer.to_bytes(request.scored))
+    changed = []
+    for i, prompt in enumerate(requests.prompt):
+        if requests.continuation[i] is None and isinstance(prompt, str):
+            if not f" {prompt}".encode().endswith(tokenizer.to_bytes(prompt_ids[i][1:])):
+                changed.append(requests.name[i])
+    mention(changed, "the tokenizer changes this text, so the scores are of another")
 
 
-def _mention(requests: list[ScoringRequest], what: str) -> None:
-    if requests:
-        names = list(dict.fromkeys(request.name for request in requests))
-        warnings.warn(f"{some_of(names)}: {what}", stacklevel=5)
-
-
-class TokenFile:
-    """nanoGPT's val.bin: uint16 ids, end to end. It is mapped, so its size does not matter."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        try:
-            size = Path(path).stat().st_size
-            if size % 2 or size < 4:
-                raise ValueError(f"{path} has {size} bytes, which are not two or more uint16 ids")
-            self.ids = np.memmap(path, "<u2", mode="r")
-        except OSError as error:
-            raise ValueError(f"cannot read {path!r}: {error.strerror}") from error
-        if self.ids[:2].view("<i4")[0] == LLMC_DATA:
-            raise ValueError(f"{path} is llm.c's: cut off its header, the first 1,024 bytes")
-        if len(self.ids) > 64 and not self.ids[1:4096:2].any():
-            raise ValueError(f"every other id in {path} is 0: save its ids as uint16")
-
-    def in_windows(self, config: GPTConfig, window: int, overlap: int) -> Sequence[ScoringRequest]:
-        return _Windows(self, config.unpadded_vocab_size, window, overlap)
-
-
-class _Windows(Sequence):
-    """A request for each window, read when it is asked for."""
-
-    def __init__(self, file: TokenFile, vocab_size: int, window: int, overlap: int) -> None:
-        self.file = file
-        self.vocab_size = vocab_size
-        self.window = window
-        self.overlap = overlap
-        self.firsts = range(0, max(1, len(file.ids) - 1 - overlap), window - overlap)
-        for number in range(0, len(self), max(1, len(self) // 256)):  # to refuse a wrong file early
-            self[number]
-
-    def __len__(self) -> int:
-        return len(self.firsts)
-
-    def __getitem__(self, number: Any) -> Any:
-        first = self.firsts[number]
-        ids = self.file.ids[first : first + self.window + 1].astype(np.int32)
-        name = f"{self.file.path} from token {first:,}"
-        if ids.max() >= self.vocab_size:
-            problem = (
-                f"{name} has the token id {ids.max()}, and the model only {self.vocab_size} ids"
-            )
-            raise ValueError(f"{problem}: give the file of its own data set")
-        whole = array("i", ids.tobytes())
-        given = self.overlap + 1 if number else 1
-        return ScoringRequest(name, number, None, "", None, whole[:given], whole[given:])
+def mention(names: list[str], what: str) -> None:
+    if names:
+        warnings.warn(f"{some_of(list(dict.fromkeys(names)))}: {what}", stacklevel=2)

@@ -1,167 +1,153 @@
-"""Run windows of given tokens through a back end, and find each token's log-probability."""
+"""Run a group's windows through a back end, in passes of many at once."""
 
-from array import array
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nanogpt_inference.backends import memory, policy
 from nanogpt_inference.backends.choice import backend_of
-from nanogpt_inference.backends.packed import Packed, Prefixes, packed, ranges
-from nanogpt_inference.backends.transfers import put
+from nanogpt_inference.backends.logprobs import Logprobs, joined
+from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs, ranges
+from nanogpt_inference.backends.transfers import fetch_later, put_together
 from nanogpt_inference.model import Decoder, dtype_of, generating
 from nanogpt_inference.prefix.cache import NO_PREFIX, Demand, PrefixCache
-from nanogpt_inference.prefix.finding import Prefix
+from nanogpt_inference.prefix.finding import Prefix, Worth, shared_prefixes
+from nanogpt_inference.scoring.requests import Group
+from nanogpt_inference.scoring.windows import Windows, windows_of
 
-SOFTMAX_ROWS = 1024  # of logits, whose log-probabilities are held at once
+# A longer prefix saves running its tokens again, and costs only a copy of its parent.
+WORTH = Worth(least_length=8, parent_cost=0.1)
 
-
-class Window(NamedTuple):
-    ids: array  # after its prefix. All but the last run, and each predicts the next.
-    scored: int  # how many of the last tokens are scored, which may reach back into the prefix
-    prefix: Prefix | None = None
-    text_index: int = 0  # as in `Prefix.users`
-
-
-class Logprobs(NamedTuple):
-    """For some tokens."""
-
-    logprobs: np.ndarray
-    greedy: np.ndarray  # was it the likeliest?
-    top_ids: np.ndarray  # (tokens, k): the likeliest there
-    top_logprobs: np.ndarray
-
-    def part(self, first: int, end: int | None = None) -> "Logprobs":
-        return Logprobs(*[field[first:end] for field in self])
-
-    def after(self, earlier: "Logprobs | None") -> "Logprobs":
-        if earlier is None:
-            return self
-        return Logprobs(*map(np.concatenate, zip(earlier, self, strict=True)))
-
-
-Queued = list[list[Tensor]]  # the fields of `Logprobs`, in pieces, on the device
+Wait = Callable[[], Logprobs]
 
 
 class Scorer:
-    @torch.inference_mode(False)
-    def __init__(
-        self, decoder: Decoder, prefixes: list[Prefix], scores_prefixes: bool, top: int
-    ) -> None:
-        """`scores_prefixes` says that some windows score tokens within their prefixes."""
+    def __init__(self, decoder: Decoder, window: int, overlap: int, top: int) -> None:
         self.decoder = decoder
         self.backend = backend_of(decoder)
         self.device = self.backend.device
-        self.scores_prefixes = scores_prefixes
+        self.window = window
+        self.overlap = overlap
         self.top = top
-        self.prefix_logprobs: dict[int, Logprobs] = {}  # by row: each token that it predicts
 
-        config = decoder.model.config
-        free = memory.free_memory(self.device)
-        demand = Demand(self.backend, prefixes, config.block_size)
-        rows = demand.with_spare(demand.depth, self.backend.policy.batch_size, free / 2)
-        self.prefixes = PrefixCache(self.backend, rows, demand.slots)
-        logit_bytes = min(self.backend.policy.logit_bytes, free / 4)
-        fit = int(logit_bytes // (config.vocab_size * dtype_of(decoder.model).itemsize))
-        self.pass_tokens = min(fit, policy.PREFILL_TOKENS)
+        self.free_bytes = memory.free_memory(self.device)
+        logit_bytes = min(self.backend.policy.logit_bytes, self.free_bytes / 4)
+        row_bytes = decoder.model.config.vocab_size * dtype_of(decoder.model).itemsize
+        self.pass_tokens = min(int(logit_bytes // row_bytes), policy.PREFILL_TOKENS)
+        self.prefix_cache = PrefixCache(self.backend, 0, 0)
 
-    def run(self, windows: list[Window]) -> list[Logprobs]:
-        """For each window, its scored tokens."""
-        queued: Queued = []
-        spans = {}  # by a window's number: where its results are in `queued`
-        from_prefix = {}  # by a window's number: its results within its prefix
-        end = 0
-        with self.decoder.lock, generating(self.device):
-            for numbers, prefix_rows in self._passes(windows):
-                self._fill_prefixes()
-                queued += self._run_pass([windows[number] for number in numbers], prefix_rows)
-                for number, row in zip(numbers, prefix_rows, strict=True):
-                    window = windows[number]
-                    own = min(window.scored, len(window.ids) - 1)
-                    spans[number] = end, end + own
-                    end += own
-                    if own < window.scored:
-                        from_prefix[number] = self.prefix_logprobs[row].part(own - window.scored)
-            results = _fetched(queued)
-        return [results.part(*spans[i]).after(from_prefix.get(i)) for i in range(len(windows))]
+    def passes(self, group: Group) -> Iterator[Wait]:
+        """Queue one pass at a time. Their results, end to end, are the group's scored tokens."""
+        prefixes = self._shared_prefixes(group)
+        prefix_len = np.array([prefix.length if prefix else 0 for prefix in prefixes])
+        windows = windows_of(group, prefix_len, self.window, self.overlap)
+        scores_prefixes = bool((windows.scored > windows.length).any())
+        in_prefix: dict[Prefix, Wait] = {}  # the results for what each adds to its parent
+        self._make_room_for(prefixes)
 
-    def _passes(self, windows: list[Window]) -> Iterator[tuple[list[int], list[int]]]:
-        """For each pass: its windows' numbers, and the rows in which their prefixes are locked."""
-        number = 0
-        while number < len(windows):
-            self.prefixes.unlock()
-            row_of: dict[int, int] = {}
-            tokens = 0
-            while number < len(windows):
-                window = windows[number]
-                tokens += len(window.ids) - 1
-                if row_of and tokens > self.pass_tokens:
-                    break
-                row = (
-                    self.prefixes.lock(window.prefix, window.text_index)
-                    if window.prefix
-                    else NO_PREFIX
-                )
-                if row is None:
-                    break
-                row_of[number] = row
-                number += 1
-            numbers = sorted(row_of, key=row_of.__getitem__)  # so that tiles share a prefix
-            yield numbers, [row_of[number] for number in numbers]
+        for pack in packs(windows.length, self.pass_tokens):
+            rest = windows.of(pack)
+            while len(rest.text):
+                with self.decoder.lock, generating(self.device):
+                    rows = self._lock_prefixes(rest.text, prefixes, prefix_len)
+                    some, rest = rest.of(slice(len(rows))), rest.of(slice(len(rows), None))
+                    in_prefix |= self._fill_prefixes(scores_prefixes)
+                    after = Prefixes(self.prefix_cache.cache, rows, prefix_len[some.text])
+                    wait = self._run_windows(group.ids, some, after)
+                yield functools.partial(_with_prefixes, wait, some, prefixes, in_prefix)
 
-    def _fill_prefixes(self) -> None:
-        cache = self.prefixes.cache
-        for prefixes, tokens in self.prefixes.passes(self.pass_tokens):
-            if not self.scores_prefixes:
+    # ---- Prefixes ----
+
+    def _shared_prefixes(self, group: Group) -> list[Prefix | None]:
+        """For each text. Only one that fits in a window can have one."""
+        is_whole = group.given == 1  # so that its prefix is scored too
+        shareable = np.where(is_whole, group.lengths - 1, group.given)
+        shareable[group.lengths > self.window + 1] = 0
+        texts = group.texts(shareable)
+        worth = WORTH._replace(own_cost=self.backend.policy.prefix_cost)
+        return shared_prefixes(texts, 1, worth, len(group.ids), self.backend.policy.least_saving)
+
+    def _make_room_for(self, prefixes: list[Prefix | None]) -> None:
+        demand = Demand(self.backend, prefixes, self.decoder.model.config.block_size)
+        rows = demand.with_spare(demand.depth, self.backend.policy.batch_size, self.free_bytes / 2)
+        if rows > self.prefix_cache.size or demand.slots > self.prefix_cache.tokens.size(1):
+            del self.prefix_cache  # first, or both would need memory
+            with self.decoder.lock, generating(self.device):
+                self.prefix_cache = PrefixCache(self.backend, rows, demand.slots)
+        self.prefix_cache.clear()
+
+    def _lock_prefixes(
+        self, texts: np.ndarray, prefixes: list, prefix_len: np.ndarray
+    ) -> np.ndarray:
+        """The rows of these texts' prefixes, up to the first for which there is no room."""
+        self.prefix_cache.unlock()
+        rows = np.full(len(texts), NO_PREFIX)
+        for i in np.flatnonzero(prefix_len[texts]).tolist():
+            text = int(texts[i])
+            row = self.prefix_cache.lock(prefixes[text], text)
+            if row is None:
+                return rows[:i]
+            rows[i] = row
+        return rows
+
+    def _fill_prefixes(self, scored: bool) -> dict[Prefix, Wait]:
+        """Run those that are new in the cache. If they are `scored`, return their results."""
+        cache = self.prefix_cache.cache
+        results: dict[Prefix, Wait] = {}
+        for prefixes, tokens in self.prefix_cache.passes(self.pass_tokens):
+            if not scored:
                 self.backend.extend(tokens, cache, wanted=None)
                 continue
-            predicted = [p.text[p.inherited + 1 : p.length + 1] for p in prefixes]
-            targets = np.frombuffer(b"".join(predicted), np.int32)
-            results = _fetched(self._score(tokens, cache, np.arange(len(targets)), targets))
-            row_of = self.prefixes.row_of
-            for prefix, ids in zip(prefixes, predicted, strict=True):
-                inherited = self.prefix_logprobs[row_of[prefix.parent]] if prefix.parent else None
-                self.prefix_logprobs[row_of[prefix]] = results.part(0, len(ids)).after(inherited)
-                results = results.part(len(ids))
+            targets = np.concatenate([p.text[p.inherited + 1 : p.length + 1] for p in prefixes])
+            wait = self._score(tokens, cache, np.arange(len(targets)), targets)
+            bounds = pairwise([0, *tokens.lengths.cumsum()])
+            for prefix, (first, end) in zip(prefixes, bounds, strict=True):
+                results[prefix] = functools.partial(_part, wait, slice(first, end))
+        return results
 
-    def _run_pass(self, windows: list[Window], prefix_rows: list[int]) -> Queued:
-        """The windows [a b c d] and [e f g], which score their last two tokens and their last one:
+    # ---- Windows ----
 
-        inputs    a b c e f
-        wanted      1 2   4     numbers among the inputs
-        targets     c d   g
-        """
-        ids = np.frombuffer(b"".join(window.ids for window in windows), np.int32)
-        lengths = np.array([len(window.ids) - 1 for window in windows])  # of the inputs
-        scored = np.minimum([window.scored for window in windows], lengths)
-        ends = (lengths + 1).cumsum()  # in `ids`
-        inputs = put(ids[ranges(ends - 1 - lengths, lengths)].astype(np.int64), self.device)
-        wanted = ranges(lengths.cumsum() - scored, scored)
-        targets = ids[ranges(ends - scored, scored)]
-
-        prefix_len = np.array([window.prefix.length if window.prefix else 0 for window in windows])
-        prefixes = Prefixes(self.prefixes.cache, np.array(prefix_rows), prefix_len)
-        rows = np.arange(len(windows))
-        tokens = packed(lambda row, pos: inputs, rows, lengths, self.device, prefixes)
-        return self._score(tokens, None, wanted, targets)
+    def _run_windows(self, ids: np.ndarray, windows: Windows, prefixes: Prefixes) -> Wait:
+        """The results for the tokens that they score after their prefixes."""
+        scored = np.minimum(windows.scored, windows.length)
+        order = prefixes.row.argsort(kind="stable")  # so that tiles share a prefix
+        lengths = windows.length[order]
+        inputs = ranges(windows.first[order], lengths)  # places in `ids`
+        wanted = ranges(lengths.cumsum() - scored[order], scored[order])  # places in `inputs`
+        rows = np.arange(len(order))
+        tokens = packed(ids[inputs], rows, lengths, self.device, prefixes.of(order))
+        wait = self._score(tokens, None, wanted, targets=ids[inputs[wanted] + 1])
+        window_of_result = order.repeat(scored[order])
+        return functools.partial(_part, wait, window_of_result.argsort(kind="stable"))
 
     def _score(
         self, tokens: Packed, cache: Tensor | None, wanted: np.ndarray, targets: np.ndarray
-    ) -> Queued:
-        numbers, ids = put(np.stack([wanted, targets]), self.device)
+    ) -> Wait:
+        numbers, target_ids = put_together([wanted, targets], self.device)
         logits = self.backend.extend(tokens, cache, numbers)
         assert logits is not None
-        pieces = []
-        for some, target in zip(logits.split(SOFTMAX_ROWS), ids.split(SOFTMAX_ROWS), strict=True):
-            logprobs = some.log_softmax(1, torch.float32)
-            of_target = logprobs.gather(1, target[:, None])[:, 0]
-            top = logprobs.topk(self.top)
-            pieces.append([of_target, some.argmax(1) == target, top.indices, top.values])
-        return pieces
+        wait = fetch_later(self.backend.logprobs(logits, target_ids, self.top))
+        return lambda: Logprobs(*wait())
 
 
-def _fetched(pieces: Queued) -> Logprobs:
-    return Logprobs(*[torch.cat(field).cpu().numpy() for field in zip(*pieces, strict=True)])
+def _part(wait: Wait, some: slice | np.ndarray) -> Logprobs:
+    return wait().of(some)
+
+
+def _with_prefixes(
+    wait: Wait, windows: Windows, prefixes: list, in_prefix: dict[Prefix, Wait]
+) -> Logprobs:
+    """Before each window's own results, put those that lie in its prefix."""
+    own = wait()
+    own_counts = np.minimum(windows.scored, windows.length)
+    firsts = own_counts.cumsum() - own_counts
+    parts = []
+    done = 0
+    for i in np.flatnonzero(windows.scored > windows.length).tolist():
+        parts.append(own.of(slice(done, firsts[i])))
+        parts += [in_prefix[prefix]() for prefix in prefixes[windows.text[i]].lineage()][::-1]
+        done = firsts[i]
+    return joined([*parts, own.of(slice(done, None))])

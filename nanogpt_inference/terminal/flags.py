@@ -64,9 +64,9 @@ def _settle_the_output(s: Settings, given: dict[str, Any], ranks: Ranks) -> None
         raise ValueError(f"{problem}: leave out torchrun and --output")
     for name in FOR_JSON_LINES:
         if getattr(s, name):
-            if given.get("format", "jsonl") != "jsonl":
+            s.format = given.get("format", "jsonl")
+            if s.format == "text" or (name == "output" and s.format == "none"):
                 raise ValueError(f"--{name} writes JSON Lines: leave out --format")
-            s.format = "jsonl"
     if s.format not in FORMATS:
         raise ValueError(f"--format must be one of {', '.join(FORMATS)}")
     taken = {"run", *(field.name for field in dataclasses.fields(Score if s.score else Sample))}

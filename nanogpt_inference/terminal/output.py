@@ -11,11 +11,11 @@ from tqdm import tqdm
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.outputs import FIELDS as FIELDS
 from nanogpt_inference.batching.outputs import Sample, TextStream
-from nanogpt_inference.scoring.scoring import SCORE_FIELDS as SCORE_FIELDS
+from nanogpt_inference.scoring.scores import SCORE_FIELDS as SCORE_FIELDS
 from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal.summary import Summary
 
-FORMATS = ("text", "jsonl")
+FORMATS = ("text", "jsonl", "none")
 SEPARATOR = "\n---------------\n"
 
 
@@ -36,6 +36,7 @@ class Output:
         self.job = job
         self.engine = engine
         self.streaming = format == "text"
+        self.writes_rows = format == "jsonl"
         self.file = file
         self.run = run  # marks the rows of `file`
         self.remarks = remarks  # join the last line
@@ -81,9 +82,11 @@ class Output:
                 self._stream(sample)
                 self._end_text()
                 self.rows += 1
-            else:
+            elif self.writes_rows:
                 file.write(json.dumps(row := self._row(sample)) + "\n")
                 self.count(row)
+            else:
+                self.count(vars(sample))
             self.tokens += len(sample.tokens)
         file.flush()
 

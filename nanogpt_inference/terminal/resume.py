@@ -144,9 +144,11 @@ def _prompts(job: Job | Scoring, copied: Mapping[int, Any]) -> Iterator[str]:
             own = (_settings(job.own[i]), job.own[i].seed) if i in job.own else None
             yield _digest(prompt, zlib.crc32(ids), own, copied.get(i))
     else:
-        for request in job.requests:
-            texts = (request.prompt, request.continuation, request.choice_index)
-            yield _digest(texts, zlib.crc32(request.ids), copied.get(request.prompt_index))
+        for group in job.groups(range(job.total)):
+            requests = group.requests
+            for i, ids in enumerate(group.texts()):
+                texts = (requests.prompt[i], requests.continuation[i], requests.choice_index[i])
+                yield _digest(texts, zlib.crc32(ids), copied.get(requests.prompt_index[i]))
 
 
 def _checksum(path: str) -> str:

@@ -16,8 +16,8 @@ from nanogpt_inference.loading import half
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 from nanogpt_inference.old_names import _runs
-from nanogpt_inference.scoring.requests import TokenFile
 from nanogpt_inference.scoring.scoring import Scoring
+from nanogpt_inference.scoring.token_file import TokenFile
 from nanogpt_inference.terminal import fields, resume
 from nanogpt_inference.terminal.command import Terminated, deferred_interrupts, notice
 from nanogpt_inference.terminal.fields import Line

@@ -26,10 +26,10 @@ def reference(texts):
 
 
 def extend(backend, texts, cache, rows, cached, lengths, prefixes=None, wants=True):
-    arrays = np.array(rows), np.array(lengths)
-    tokens = packed(
-        lambda row, pos: texts[row, pos], *arrays, backend.device, prefixes, np.array(cached)
-    )
+    rows, cached, lengths = np.array(rows), np.array(cached), np.array(lengths)
+    firsts = cached + (prefixes.length if prefixes else 0)
+    ids = texts.cpu().numpy()[rows.repeat(lengths), ranges(firsts, lengths)]
+    tokens = packed(ids, rows, lengths, backend.device, prefixes, cached)
     wanted = torch.arange(len(tokens.ids), device=DEVICE) if wants else None
     return backend.extend(tokens, cache, wanted), tokens
 
@@ -97,6 +97,35 @@ def test_draw_gives_the_token_that_sample_appends_and_changes_nothing(name):
     torch.testing.assert_close((logits, rows.ints), before, atol=0, rtol=0)
     backend.sample(logits, rows)
     assert drawn.tolist() == rows.made[:, 0].tolist() != logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(("V", "top"), [(7, 7), (1000, 0), (50304, 6)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_logprobs_against_float64(name, dtype, V, top):
+    backend = backend_of(decoder(name, tiny_model()))
+    torch.manual_seed(V)
+    logits = (4 * torch.randn(6, V)).to(dtype)
+    logits[1] -= 100  # as before centring
+    logits[2, max(top, V // 2) :] = -torch.inf
+    logits[3, [1, V // 2, V - 1]] = 30  # a tie
+    logits[4, 2] = torch.nan
+    logits[5, V - 2] = torch.inf
+    tokens = torch.tensor([logits[0].argmax(), V - 1, 0, V // 2, 0, 0])
+    found = backend.logprobs(logits.to(DEVICE), tokens.to(DEVICE), top, entropy=True)
+    assert not found.logprobs[4:].isfinite().any()
+
+    found = found._make(field[:4].cpu() for field in found)
+    exact = logits[:4].double().log_softmax(1)
+    close = {"atol": 2e-5, "rtol": 0, "check_dtype": False}
+    torch.testing.assert_close(found.logprobs, exact[range(4), tokens[:4]], **close)
+    assert found.greedy.tolist() == (exact.argmax(1) == tokens[:4]).tolist()
+    entropy = torch.distributions.Categorical(logits=exact).entropy()
+    torch.testing.assert_close(found.entropy, entropy, **close | {"atol": 1e-4})
+    torch.testing.assert_close(found.top_logprobs, exact.topk(top).values, **close)
+    torch.testing.assert_close(found.top_logprobs, exact.gather(1, found.top_ids), **close)
+    assert all(len(set(ids)) == top for ids in found.top_ids.tolist())
 
 
 @needs_triton

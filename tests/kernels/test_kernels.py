@@ -287,6 +287,7 @@ def test_the_kernels_compile(architecture):
         "_attend",
         "_attend_packed",
         "_attend_prefixes",
+        "_logprobs",
         "_maxima",
         "_sample",
         "_sample_rows",

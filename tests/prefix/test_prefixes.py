@@ -27,7 +27,7 @@ from helpers import (
 
 import sample
 from model import Sampling
-from nanogpt_inference.backends import memory, policy
+from nanogpt_inference.backends import memory, policy, pytorch
 from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.batching import plan, scheduler
 from nanogpt_inference.batching.job import Job
@@ -36,7 +36,7 @@ from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, encoding, tokenizer
 from nanogpt_inference.prefix import finding
 from nanogpt_inference.prefix.finding import Worth, distinct, find_prefixes
-from nanogpt_inference.scoring import scoring
+from nanogpt_inference.scoring import scorer
 from nanogpt_inference.scoring.scoring import Scoring
 
 FUSED = ENGINES[4:]
@@ -47,7 +47,8 @@ FAST = "fused" if CUDA else "fused_cpu"
 def share_everything(monkeypatch):
     """Even two tokens make a prefix, so that small texts can have trees of them."""
     monkeypatch.setattr(plan, "WORTH", Worth(2, 0))
-    monkeypatch.setattr(scoring, "WORTH", Worth(2, 0))
+    monkeypatch.setattr(scorer, "WORTH", Worth(2, 0))
+    monkeypatch.setattr(pytorch, "GPU_POLICY", policy.GPU_POLICY._replace(prefix_cost=0))
     monkeypatch.setattr(finding, "LEAST_SHARE", 0)
     if find_spec("triton"):
         monkeypatch.setattr("nanogpt_inference.backends.gpu.LEAST_SAVING", 0)
@@ -247,7 +248,8 @@ def test_random_trees_of_scores_against_transformers(name, seed, share_everythin
         assert score.greedy == (table.argmax(1).tolist() == ids[given:])
 
 
-def test_scoring_runs_the_examples_once_and_each_question_once(extended):
+def test_scoring_runs_the_examples_once_and_each_question_once(extended, monkeypatch):
+    monkeypatch.setattr(pytorch, "GPU_POLICY", policy.GPU_POLICY._replace(prefix_cost=0))
     (examples,) = random_prompts([300])
     questions = [[i, *question] for i, question in enumerate(random_prompts([29] * 15, seed=1))]
     prompts = [examples + question for _ in range(4) for question in questions]

@@ -1,5 +1,10 @@
 """Scores against transformers."""
 
+import math
+import random
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -17,10 +22,13 @@ from helpers import (
     tiny_model,
 )
 
+from nanogpt_inference.backends import policy
+from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint
-from nanogpt_inference.scoring import scorer
-from nanogpt_inference.scoring.scoring import Scoring
+from nanogpt_inference.scoring import requests
+from nanogpt_inference.scoring.scores import Scores
+from nanogpt_inference.scoring.scoring import PASSES_AHEAD, Scoring
 
 
 @torch.no_grad()
@@ -30,8 +38,7 @@ def expected(theirs, ids, given):
 
 
 @pytest.mark.parametrize("name", ENGINES)
-def test_continuations_prompts_and_greedy(name, monkeypatch):
-    monkeypatch.setattr(scorer, "SOFTMAX_ROWS", 4)
+def test_continuations_prompts_and_greedy(name):
     model, theirs = tiny_model(), as_transformers(tiny_model(device="cpu"))
     prompts = random_prompts([3, 9, 1, 5, 2])
     best = plain_greedy(model, prompts[0], 4)
@@ -84,3 +91,62 @@ def test_overflow_names_its_text_and_spares_those_before(name):
     with pytest.raises(FloatingPointError, match="prompt 2"):
         written.extend(Scoring(decoder(name, model), NUMBERS, texts))
     assert [s.logprobs for s in written] == [pytest.approx(s.logprobs, abs=0.02) for s in clean[:2]]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
+    pick = random.Random(seed)
+    heads = random_prompts([12, 15], seed=seed)
+    prompts, endings = [], []
+    for _ in range(40):
+        head = pick.choice([[], *heads])
+        prompts.append(head + pick.choices(range(64), k=pick.choice([1, 1, 3, 70])))
+        endings.append(pick.choice([None, None, [], [3], [[4, 5], [], [6] * 40]]))
+    model = tiny_model()
+
+    def scores(**changes):
+        d = decoder(CACHED[-1], model)
+        backend_of(d).policy = backend_of(d).policy._replace(**changes)
+        with pytest.warns(UserWarning, match="nothing to score") as notices:
+            found = list(Scoring(d, NUMBERS, prompts, endings, top_logprobs=2))
+        assert len(notices) == 1
+        return found
+
+    plain = scores(least_saving=math.inf, reads_late=False)
+    monkeypatch.setattr(policy, "PREFILL_TOKENS", pick.choice([1, 30, 200]))
+    size = pick.choice([1, 100, 1000])
+    cut = scores(group_characters=size, least_saving=0, prefix_cost=0, reads_late=True)
+    for a, b in zip(plain, cut, strict=True):
+        assert b.logprobs == pytest.approx(a.logprobs, abs=1e-4)
+        np.testing.assert_allclose(b.top_logprobs, a.top_logprobs, atol=1e-4)
+        assert replace(b, logprobs=a.logprobs, top_logprobs=a.top_logprobs) == a
+
+
+def test_the_host_tokenises_and_makes_scores_while_passes_are_queued(monkeypatch):
+    _, gpt2 = checkpoint.load(GPT2, device="cpu")
+    d = decoder(CACHED[-1], tiny_model(vocab_size=50257, n_embd=16))
+    backend = backend_of(d)
+    backend.policy = backend.policy._replace(group_characters=100, reads_late=True)
+    events = []
+
+    def note(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a: events.append(name) or original(*a))
+
+    note(backend, "extend")
+    note(requests, "encode_prompts")
+    note(Scores, "add")
+    list(Scoring(d, gpt2, [f"{i} is a number, and so is {i + 1}" for i in range(60)]))
+    assert events[:4] == ["encode_prompts", "extend"] * 2
+    assert events[: events.index("add")].count("extend") == PASSES_AHEAD + 1
+
+
+@pytest.mark.parametrize(("cost", "tokens"), [(0, 19 + 2 * 2), (20, 2 * 21)])
+def test_a_prefix_is_shared_only_if_it_saves_more_than_the_hosts_time(cost, tokens, monkeypatch):
+    d = decoder(CACHED[-1], tiny_model())
+    backend, run = backend_of(d), []
+    backend.policy = backend.policy._replace(least_saving=0, prefix_cost=cost)
+    extend = backend.extend
+    monkeypatch.setattr(backend, "extend", lambda t, *a, **k: run.append(t) or extend(t, *a, **k))
+    list(Scoring(d, NUMBERS, [[*range(20), 30, 31], [*range(20), 40, 41]]))
+    assert sum(len(packed.ids) for packed in run) == tokens

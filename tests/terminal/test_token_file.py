@@ -10,7 +10,7 @@ from helpers import assert_refused, records
 
 import sample
 from model import GPT, GPTConfig
-from nanogpt_inference.scoring.requests import TokenFile
+from nanogpt_inference.scoring.token_file import FileRequests, TokenFile
 
 IDS = np.random.default_rng(0).integers(40, size=16 * 5 + 1).astype(np.uint16)
 
@@ -52,6 +52,13 @@ def test_every_token_but_the_first_is_scored_once(score, flags, length):
     assert [token for row in rows for token in row["tokens"]] == IDS[1:length].tolist()
 
 
+def test_with_no_rows_the_last_line_is_the_same(score, tmp_path):
+    status, out, err = score(IDS, "--format=none")
+    assert (status, out) == (0, "")
+    assert err[-1].partition("tokens/s")[2] == score(IDS)[2][-1].partition("tokens/s")[2] != ""
+    assert_refused(score(IDS, "--format=none", f"--output={tmp_path / 'rows'}"), "--format")
+
+
 def test_it_resumes_unless_the_file_changed(score, tmp_path):
     file = tmp_path / "rows.jsonl"
     loss = loss_in(score(IDS, f"--output={file}")[2][-1])
@@ -67,7 +74,7 @@ def test_a_file_of_gigabytes_is_not_read(tmp_path):
         file.write(bytes(IDS))
         file.truncate(2**32)
     tracemalloc.start()
-    windows = TokenFile(str(tmp_path / "train.bin")).in_windows(GPTConfig(), 1024, 0)
+    windows = FileRequests(GPTConfig(), TokenFile(str(tmp_path / "train.bin")), 1024, 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(windows) == 2**21 and peak < 1e6

@@ -207,6 +207,7 @@ PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
 PREFIX_ATTENTION = {128: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
+LOGPROBS = (64, 64, 4)  # groups of ids, the ids that each adds in a round, and warps
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
 
 

@@ -1,0 +1,103 @@
+"""A score, and how a group's scores are made from the arrays that its passes give."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from nanogpt_inference.backends.logprobs import Logprobs, joined
+from nanogpt_inference.backends.packed import ranges
+from nanogpt_inference.json_rows import as_pairs, as_row, shortened
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.scoring.requests import Group
+
+SCORE_FIELDS = ("prompt_index", "prompt", "continuation", "tokens", "logprobs", "greedy")
+
+
+@dataclass(repr=False)
+class Score:
+    prompt_index: int
+    prompt: str
+    continuation: str | None
+    tokens: list[int]  # of the continuation, or without one, of the prompt after its first token
+    logprobs: list[float]  # one for each of them
+    greedy: bool = True  # each was the likeliest
+    choice_index: int | None = None  # if the continuation is one of several
+    prompt_ids: list[int] | None = None  # if the prompt was given as ids
+    top_logprobs: list[list[list]] | None = None  # for each of `tokens`: [id, logprob] pairs
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """In the job's order."""
+        return self.prompt_index, self.choice_index or 0
+
+    def as_dict(self) -> dict[str, Any]:
+        """Its row of JSON Lines."""
+        return as_row(self, always=SCORE_FIELDS)
+
+    def __repr__(self) -> str:
+        text = shortened(self.prompt if self.continuation is None else self.continuation)
+        total = f"{len(self.tokens)} tokens, logprobs sum to {sum(self.logprobs):.3f}"
+        return f"Score({text}, {total}, greedy={self.greedy})"
+
+
+class Scores:
+    """Takes the results of a group's passes in order, and hands out each score once it is whole."""
+
+    def __init__(self, group: Group, tokenizer: Tokenizer, top: int) -> None:
+        self.group = group
+        self.tokenizer = tokenizer
+        self.top = top
+        self.first_scored = group.firsts + group.given  # in the group's `ids`
+        self.counts = group.lengths - group.given  # of each text's scored tokens
+        self.ends = self.counts.cumsum()  # in the results
+        self.done = 0  # texts that were handed out
+        self.arrived = 0  # results so far
+        self.unused: list[Logprobs] = []  # the last of those, which belong to later texts
+        self.overflowed: str | None = None  # the name of a text whose logits were not finite
+
+    def add(self, results: Logprobs) -> list[Score]:
+        """The scores that these results complete, but none from one that overflowed on."""
+        sound = self.arrived + int(np.append(np.isfinite(results.logprobs), False).argmin())
+        self.arrived += len(results.logprobs)
+        self.unused.append(results)
+        whole = int(self.ends.searchsorted(sound, "right"))
+        if sound < self.arrived:
+            self.overflowed = self.group.requests.name[whole]
+        if whole == self.done:
+            return []
+
+        texts = slice(self.done, whole)
+        bounds = [0, *self.counts[texts].cumsum().tolist()]
+        results = joined(self.unused)
+        self.unused = [results.of(slice(bounds[-1], None))]
+        self.done = whole
+        return self._scores(texts, bounds, results.of(slice(bounds[-1])))
+
+    def _scores(self, texts: slice, bounds: list[int], results: Logprobs) -> list[Score]:
+        """Text number i has the results from `bounds[i]` to `bounds[i + 1]`."""
+        requests = self.group.requests
+        as_text = self.tokenizer.as_text
+        tokens = self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]
+        misses = np.append(0, (~results.greedy).cumsum())[bounds]  # before each bound
+        greedy = (np.diff(misses) == 0).tolist()
+        pairs = as_pairs(results.top_ids, results.top_logprobs) if self.top else None
+
+        scores = []
+        for i, (first, end) in enumerate(pairwise(bounds), start=texts.start):
+            prompt, continuation = requests.prompt[i], requests.continuation[i]
+            prompt_ids = None if isinstance(prompt, str) else prompt.tolist()
+            score = Score(
+                requests.prompt_index[i],
+                as_text(prompt if prompt_ids is None else prompt_ids),
+                None if continuation is None else as_text(continuation),
+                tokens[first:end].tolist(),
+                results.logprobs[first:end].tolist(),
+                greedy[i - texts.start],
+                requests.choice_index[i],
+                prompt_ids,
+                None if pairs is None else pairs[first:end],
+            )
+            scores.append(score)
+        return scores
