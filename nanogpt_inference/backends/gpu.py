@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.kv_cache import cache_spec
-from nanogpt_inference.backends.logprobs import Logprobs
+from nanogpt_inference.backends.logprobs import Logprobs, Targets
 from nanogpt_inference.backends.packed import Packed, Prefixes
 from nanogpt_inference.backends.policy import GRAPH_SIZES, PREFILL_TOKENS, SMALL_BATCH
 from nanogpt_inference.backends.pytorch import ROW_SAMPLERS, TorchBackend
@@ -21,6 +21,7 @@ from nanogpt_inference.kernels.gpu import forward, logprobs, sampler, tiles
 from nanogpt_inference.kernels.gpu.arithmetic import INTERPRETED
 from nanogpt_inference.kernels.gpu.compiling import compile_ahead, compile_together
 from nanogpt_inference.kernels.gpu.forward import obstacle as obstacle
+from nanogpt_inference.kernels.gpu.head import head_logprobs
 from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, generating
 
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
@@ -73,16 +74,35 @@ class GpuBackend(TorchBackend):
         self.compiled_passes: set[tuple] = set()
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
+        if wanted is not None:
+            return self._pass(tokens, cache, wanted, partial(forward.head, self.model))
+        if cache is None or tokens.cached.any() or not self._may_capture(cache):
+            return self._pass(tokens, cache, None, lambda hidden: None)
+        self._replay_prefill(tokens, cache)
+        return None
+
+    def score(self, tokens: Packed, cache: Tensor | None, targets: Targets) -> Logprobs:
+        weight = self.model.lm_head.weight
+        if targets.top or weight.itemsize != 2:
+            return super().score(tokens, cache, targets)
+        V = self.model.config.unpadded_vocab_size
+        ending = partial(head_logprobs, weight=weight, tokens=targets.ids, V=V)
+        return Logprobs(*self._pass(tokens, cache, targets.wanted, ending))
+
+    def _pass(
+        self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None, ending: Callable
+    ) -> Any:
+        """Run the blocks, with no graph, and give their hidden states to `ending`."""
         prefixes = [tokens.prefixes] if tokens.prefixes else []
         if cache is not None and tokens.cached.any():  # what a row has is one more prefix
             cached = put(tokens.cached.repeat(tokens.lengths), self.device)
             prefixes.append(Prefixes(cache, tokens.row, cached))
-        elif cache is not None and wanted is None and self._may_capture(cache):
-            self._replay_prefill(tokens, cache)
-            return None
         layers = None if cache is None else list(cache)
         ids, pos, row, slot = tokens[:4]
-        run = partial(forward.extend, self.model, ids, pos, row, layers, wanted, prefixes, slot)
+
+        def run() -> Any:
+            return ending(forward.extend(self.model, ids, pos, row, layers, wanted, prefixes, slot))
+
         kind = cache is None, wanted is None, len(prefixes)  # each has kernels of its own
         if kind not in self.compiled_passes:
             self.compile(run)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.kv_cache import KVCacheSpec
-from nanogpt_inference.backends.logprobs import Logprobs
+from nanogpt_inference.backends.logprobs import Logprobs, Targets
 from nanogpt_inference.backends.packed import Packed
 from nanogpt_inference.backends.policy import Policy
 from nanogpt_inference.backends.rows import Rows
@@ -52,6 +52,9 @@ class Backend(Protocol):
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
         """Of a token (B,) for each row of logits. Without `entropy`, that field means nothing."""
+
+    def score(self, tokens: Packed, cache: Tensor | None, targets: Targets) -> Logprobs:
+        """`extend`, and then `logprobs`. A kernel may fuse them, and write no logits."""
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         """Take a step that is made of the calls above. It may be captured, and replayed."""

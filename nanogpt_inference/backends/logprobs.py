@@ -8,11 +8,20 @@ import torch
 from torch import Tensor
 
 
+class Targets(NamedTuple):
+    """What a pass is to score."""
+
+    wanted: Tensor  # the rising numbers of some of its tokens
+    ids: Tensor  # the token that follows each of those
+    top: int
+    entropy: bool = False
+
+
 class Logprobs(NamedTuple):
     """Each field has an entry for each token, in a tensor on the device or an array on the host."""
 
     logprobs: Any
-    greedy: Any  # was it the likeliest? Among equals, that is the lowest id.
+    greedy: Any  # was it the likeliest?
     entropy: Any  # of the distribution there, in nats
     top_ids: Any  # (tokens, top): the likeliest there
     top_logprobs: Any

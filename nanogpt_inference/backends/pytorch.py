@@ -15,7 +15,7 @@ from nanogpt_inference import lesson
 from nanogpt_inference.backends import padding
 from nanogpt_inference.backends.interface import Settings
 from nanogpt_inference.backends.kv_cache import cache_spec
-from nanogpt_inference.backends.logprobs import Logprobs, by_log_softmax
+from nanogpt_inference.backends.logprobs import Logprobs, Targets, by_log_softmax
 from nanogpt_inference.backends.packed import Packed
 from nanogpt_inference.backends.policy import CPU_POLICY, GPU_POLICY, PREFILL_TOKENS
 from nanogpt_inference.backends.rows import Rows, values_of
@@ -183,8 +183,15 @@ class TorchBackend:
             token[group] = some.made[:, 0]
         rows.append(token, logits)
 
+    # ---- Log-probabilities ----
+
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
         return by_log_softmax(logits, tokens, top, entropy)
+
+    def score(self, tokens: Packed, cache: Tensor | None, targets: Targets) -> Logprobs:
+        logits = self.extend(tokens, cache, targets.wanted)
+        assert logits is not None
+        return self.logprobs(logits, targets.ids, targets.top, targets.entropy)
 
     # ---- Steps ----
 

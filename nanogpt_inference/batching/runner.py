@@ -208,16 +208,16 @@ class ModelRunner:
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
         if self.logits_from is not self.backend:
             logits = shift.uncentred(logits, self.model.config)
+        column = rows.cursor[:, None].clone() if mode.logprobs else None  # sampling moves it on
         processed = logits
         for process in mode.processors:
             processed = process(processed, rows)
         self.backend.sample(processed, rows)
-        if mode.logprobs:
-            self._note_logprobs(logits, rows, mode.top_logprobs)
+        if column is not None:
+            self._note_logprobs(logits, rows, column, mode.top_logprobs)
 
-    def _note_logprobs(self, logits: Tensor, rows: Rows, top: int) -> None:
-        """Beside each row's newest token in `made`."""
-        column = rows.cursor[:, None] - 1
+    def _note_logprobs(self, logits: Tensor, rows: Rows, column: Tensor, top: int) -> None:
+        """Of the tokens in this column of `made`."""
         found = self.backend.logprobs(logits, rows.made.gather(1, column)[:, 0], top)
         rows.logprobs.scatter_(1, column, found.logprobs[:, None])
         if top:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nanogpt_inference.backends import memory, policy
 from nanogpt_inference.backends.choice import backend_of
-from nanogpt_inference.backends.logprobs import Logprobs, joined
+from nanogpt_inference.backends.logprobs import Logprobs, Targets, joined
 from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs, ranges
 from nanogpt_inference.backends.transfers import fetch_later, put_together
 from nanogpt_inference.model import Decoder, dtype_of, generating
@@ -126,10 +126,8 @@ class Scorer:
     def _score(
         self, tokens: Packed, cache: Tensor | None, wanted: np.ndarray, targets: np.ndarray
     ) -> Wait:
-        numbers, target_ids = put_together([wanted, targets], self.device)
-        logits = self.backend.extend(tokens, cache, numbers)
-        assert logits is not None
-        wait = fetch_later(self.backend.logprobs(logits, target_ids, self.top))
+        numbers, ids = put_together([wanted, targets], self.device)
+        wait = fetch_later(self.backend.score(tokens, cache, Targets(numbers, ids, self.top)))
         return lambda: Logprobs(*wait())
 
 

@@ -1,5 +1,6 @@
 """A score, and how a group's scores are made from the arrays that its passes give."""
 
+import functools
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -79,7 +80,8 @@ class Scores:
         """Text number i has the results from `bounds[i]` to `bounds[i + 1]`."""
         requests = self.group.requests
         as_text = self.tokenizer.as_text
-        tokens = self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]
+        ints = _ints(len(self.tokenizer.pieces))
+        tokens = ints[self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]]
         misses = np.append(0, (~results.greedy).cumsum())[bounds]  # before each bound
         greedy = (np.diff(misses) == 0).tolist()
         pairs = as_pairs(results.top_ids, results.top_logprobs) if self.top else None
@@ -87,7 +89,7 @@ class Scores:
         scores = []
         for i, (first, end) in enumerate(pairwise(bounds), start=texts.start):
             prompt, continuation = requests.prompt[i], requests.continuation[i]
-            prompt_ids = None if isinstance(prompt, str) else prompt.tolist()
+            prompt_ids = None if isinstance(prompt, str) else ints[prompt].tolist()
             score = Score(
                 requests.prompt_index[i],
                 as_text(prompt if prompt_ids is None else prompt_ids),
@@ -101,3 +103,9 @@ class Scores:
             )
             scores.append(score)
         return scores
+
+
+@functools.cache
+def _ints(vocab_size: int) -> np.ndarray:
+    """Python's int for each id. Lists that share these take a fifth of the memory."""
+    return np.arange(vocab_size).astype(object)

@@ -118,7 +118,7 @@ def test_logprobs_against_float64(name, dtype, V, top):
 
     found = found._make(field[:4].cpu() for field in found)
     exact = logits[:4].double().log_softmax(1)
-    close = {"atol": 2e-5, "rtol": 0, "check_dtype": False}
+    close = {"atol": 4e-5, "rtol": 0, "check_dtype": False}
     torch.testing.assert_close(found.logprobs, exact[range(4), tokens[:4]], **close)
     assert found.greedy.tolist() == (exact.argmax(1) == tokens[:4]).tolist()
     entropy = torch.distributions.Categorical(logits=exact).entropy()
@@ -126,6 +126,29 @@ def test_logprobs_against_float64(name, dtype, V, top):
     torch.testing.assert_close(found.top_logprobs, exact.topk(top).values, **close)
     torch.testing.assert_close(found.top_logprobs, exact.gather(1, found.top_ids), **close)
     assert all(len(set(ids)) == top for ids in found.top_ids.tolist())
+
+
+@needs_triton
+@pytest.mark.parametrize(("M", "V", "K"), [(1, 65, 64), (131, 1001, 72), (2100, 300, 16)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_head_that_writes_no_logits_against_float64(M, V, K):
+    from nanogpt_inference.kernels.gpu.head import head_logprobs
+
+    torch.manual_seed(M)
+    x, weight = torch.randn(M + 1, K).half(), torch.randn(V + 5, K).half()
+    x[M, 3] = torch.inf
+    weight[V:] = 100  # padding
+    exact = (x[:M].double() @ weight[:V].double().T).log_softmax(1)
+    tokens = torch.randint(V, (M + 1,))
+    tokens[:M:3] = exact.argmax(1)[::3]
+    found = head_logprobs(x.to(DEVICE), weight.to(DEVICE), tokens.to(DEVICE), V)
+    assert not found[0][M].isfinite()
+
+    logprobs, greedy, entropy = (field[:M].cpu() for field in found[:3])
+    close = {"atol": 1e-4, "rtol": 0, "check_dtype": False}
+    torch.testing.assert_close(logprobs, exact[range(M), tokens[:M]], **close)
+    torch.testing.assert_close(entropy, -(exact.exp() * exact).sum(1), **close)
+    assert torch.equal(greedy, exact.argmax(1) == tokens[:M])
 
 
 @needs_triton

@@ -12,7 +12,7 @@ from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.packed import Prefixes
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.kernels.gpu import decode_attention as attention
-from nanogpt_inference.kernels.gpu import forward, logprobs, sampler, tiles
+from nanogpt_inference.kernels.gpu import forward, head, logprobs, sampler, tiles
 from nanogpt_inference.kernels.gpu import matmul as products
 from nanogpt_inference.kernels.gpu.packed_attention import attend_packed
 from nanogpt_inference.loading.int8 import use_int8
@@ -66,6 +66,8 @@ for rows, dtype, gelu in cases:
         sampler.sample(logits, 1.0, 200, 0.9, batch)
     if rows == 8:
         logprobs.logprobs(logits, batch.pos, 3)
+        weight = model.lm_head.weight
+        head.head_logprobs(weight[:rows], weight, batch.pos, 4090)
         sampler.sample_rows(logits, Rows(rows, 8, torch.device("cpu")))
         qkv, pos = logits.new_empty(rows, 3 * 768), batch.pos
         prefixes = Prefixes(torch.stack(cache), pos, pos)

@@ -14,7 +14,11 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import NUMBERS, ROOT, decoder, tiny_model
+
+from model import generating
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
 
 pytest.importorskip("triton")
 compiling = importlib.import_module("nanogpt_inference.kernels.gpu.compiling")
@@ -137,3 +141,20 @@ def test_ctrl_c_does_not_reach_the_assembler(ahead, kernel, monkeypatch):
     compiling.compile_together(step) if ahead else step()
     assemble()  # and afterwards the signal is no longer blocked
     assert statuses == [0, -signal.SIGINT]
+
+
+def test_rehearsing_a_step_with_every_option_changes_no_sample(monkeypatch):
+    """No kernel runs in a rehearsal, so torch's part of a step must not count on their results."""
+    request = Request(1, 3, seed=0, top_logprobs=2, repetition_penalty=1.2, logit_bias={1: 2})
+
+    def samples():
+        d = decoder("fused", tiny_model(n_layer=1))
+        return list(Job(d, NUMBERS, [[1, 2], [3]], request))
+
+    def rehearse(backend, step, rows, cache):
+        with generating(backend.device):
+            assert compiling._rehearse(partial(step, len(rows.pos)))
+
+    plain = samples()
+    monkeypatch.setattr("nanogpt_inference.backends.gpu.GpuBackend.prepare", rehearse)
+    assert samples() == plain

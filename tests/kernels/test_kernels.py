@@ -288,6 +288,8 @@ def test_the_kernels_compile(architecture):
         "_attend_packed",
         "_attend_prefixes",
         "_logprobs",
+        "_head",
+        "_join",
         "_maxima",
         "_sample",
         "_sample_rows",

@@ -25,7 +25,7 @@ from helpers import (
 from nanogpt_inference.backends import policy
 from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.benchmark.runners import as_transformers
-from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.loading import checkpoint, tokenizer
 from nanogpt_inference.scoring import requests
 from nanogpt_inference.scoring.scores import Scores
 from nanogpt_inference.scoring.scoring import PASSES_AHEAD, Scoring
@@ -71,15 +71,13 @@ def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
 
 @pytest.mark.parametrize("name", ["kv_cache", CACHED[-1]])
 def test_real_gpt2(name, reference):
-    model, tokenizer = checkpoint.load(GPT2, device=DEVICE, dtype="float32")
+    model, gpt2 = checkpoint.load(GPT2, device=DEVICE, dtype="float32")
     texts = [
         "The capital of France is Paris",
         (ROOT / "LICENSE").read_text()[: 2000 if CUDA else 200],
     ]
-    for text, score in zip(texts, Scoring(decoder(name, model), tokenizer, texts), strict=True):
-        assert score.logprobs == pytest.approx(
-            expected(reference, tokenizer.encode(text), 1), abs=1e-3
-        )
+    for text, score in zip(texts, Scoring(decoder(name, model), gpt2, texts), strict=True):
+        assert score.logprobs == pytest.approx(expected(reference, gpt2.encode(text), 1), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ENGINES[1:2] + ENGINES[4:])
@@ -123,7 +121,7 @@ def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
 
 
 def test_the_host_tokenises_and_makes_scores_while_passes_are_queued(monkeypatch):
-    _, gpt2 = checkpoint.load(GPT2, device="cpu")
+    gpt2 = tokenizer.from_pretrained(GPT2)
     d = decoder(CACHED[-1], tiny_model(vocab_size=50257, n_embd=16))
     backend = backend_of(d)
     backend.policy = backend.policy._replace(group_characters=100, reads_late=True)

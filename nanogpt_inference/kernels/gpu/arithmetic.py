@@ -102,7 +102,8 @@ def fold(
 ) -> Value:  # fmt: skip
     """Add a tile of keys to each query's running softmax: top score, total weight, values."""
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (D**-0.5 * LOG2_E)
-    scores = tl.where(visible, scores, float("-inf"))
+    if visible is not None:
+        scores = tl.where(visible, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
     fade, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])
     values = tl.dot(weights.to(v.dtype), v, values * fade[:, None], input_precision="ieee")

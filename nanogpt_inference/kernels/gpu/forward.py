@@ -97,7 +97,7 @@ def extend(
     prefixes: Sequence["Prefixes"] = (),
     slot: Tensor | None = None,
 ) -> Tensor | None:
-    """Run texts that lie end to end, as in `Packed`. Return the logits of the `wanted` tokens."""
+    """Run texts that lie end to end, as in `Packed`. Return the `wanted` tokens' hidden states."""
     config = model.config
     x, _ = embed(model, idx, pos)
     few = cache and len(x) <= 128  # more tiles would be more to compile
@@ -110,19 +110,23 @@ def extend(
         if layer == config.n_layer - 1:  # the cache is full, so only the wanted tokens go on
             if wanted is None:
                 return None
-            x, y = x[wanted], y[wanted]
+            if len(wanted) < len(x):
+                x, y = x[wanted], y[wanted]
         pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
-    y = add_norm(x, *pending, model.transformer.ln_f)
-    return matmul(y, model.lm_head, tiles.CUBLAS, valid=config.n_tokens)
+    return add_norm(x, *pending, model.transformer.ln_f)
+
+
+def head(model: GPT, hidden: Tensor) -> Tensor:
+    return matmul(hidden, model.lm_head, tiles.CUBLAS, valid=model.config.n_tokens)
 
 
 def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
     """As `GPT.prefill`."""
     T = idx.size(1)
     numbers = torch.arange(idx.numel(), device=idx.device)
-    logits = extend(model, idx, numbers % T, numbers // T, cache, wanted=numbers[::T] + pos)
-    assert logits is not None
-    return logits
+    hidden = extend(model, idx, numbers % T, numbers // T, cache, wanted=numbers[::T] + pos)
+    assert hidden is not None
+    return head(model, hidden)
 
 
 def _blocks(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:

@@ -21,28 +21,46 @@ from nanogpt_inference.kernels.gpu.arithmetic import LOG2_E
 from nanogpt_inference.kernels.gpu.launch import launch, wait
 
 INF = constexpr(float("inf"))
-LOWEST = constexpr(-1e30)  # in place of -inf, where that would give NaN
+LOWEST = constexpr(-(2.0**100))  # stands for -inf, since 0 * -inf is NaN; its products are exact
 
 
 @triton.jit
-def _sums(LOGITS: Value, V: constexpr, GROUPS: constexpr, SIZE: constexpr, BV: constexpr) -> Value:
-    """Each group's maximum, the row's log-sum-exp, and the logit that the model expects."""
+def sums_of(x: Value, maxima: Value) -> Value:
+    """For each row of logits: the sum of exp(logit - maximum), and of that times the logit."""
+    weights = tl.exp2(x * LOG2_E - maxima[:, None] * LOG2_E)  # one multiply-add for each
+    return tl.sum(weights, 1), tl.sum(weights * x, 1)
+
+
+@triton.jit
+def join_groups(maxima: Value, totals: Value, weighted: Value) -> Value:
+    """From the sums of groups, along axis 0, to the log-sum-exp and the entropy."""
+    highest = tl.max(maxima, 0)
+    fade = tl.exp2((maxima - highest) * LOG2_E)
+    total = tl.sum(totals * fade, 0)
+    log_sum_exp = highest + tl.log(total)
+    expected_logit = tl.sum(weighted * fade, 0) / total
+    return log_sum_exp, tl.maximum(log_sum_exp - expected_logit, 0.0)
+
+
+@triton.jit
+def _read_groups(
+    LOGITS: Value, V: constexpr, GROUPS: constexpr, SIZE: constexpr, BV: constexpr
+) -> Value:
+    """The one pass. It gives each group's maximum and its two sums."""
     maxima = tl.full((GROUPS,), LOWEST, tl.float32)
-    total = tl.zeros((GROUPS,), tl.float32)  # of exp(logit - maximum)
-    weighted = tl.zeros((GROUPS,), tl.float32)  # the same, each times its logit
+    totals = tl.zeros((GROUPS,), tl.float32)
+    weighted = tl.zeros((GROUPS,), tl.float32)
     for first in range(0, SIZE, BV):
         ids = tl.arange(0, GROUPS)[:, None] * SIZE + first + tl.arange(0, BV)[None, :]
         x = tl.load(LOGITS + ids, ids < V, -INF).to(tl.float32)
+        x = tl.maximum(x, LOWEST, tl.PropagateNan.ALL)
         new_maxima = tl.maximum(maxima, tl.max(x, 1))
         fade = tl.exp2((maxima - new_maxima) * LOG2_E)
-        weights = tl.exp2((x - new_maxima[:, None]) * LOG2_E)
-        total = total * fade + tl.sum(weights, 1)
-        weighted = weighted * fade + tl.sum(weights * tl.maximum(x, LOWEST), 1)
+        more_totals, more_weighted = sums_of(x, new_maxima)
+        totals = totals * fade + more_totals
+        weighted = weighted * fade + more_weighted
         maxima = new_maxima
-    highest = tl.max(maxima)
-    fade = tl.exp2((maxima - highest) * LOG2_E)
-    row_total = tl.sum(total * fade)
-    return maxima, highest + tl.log(row_total), tl.sum(weighted * fade) / row_total
+    return maxima, totals, weighted
 
 
 @triton.jit(do_not_specialize=["top"])
@@ -57,9 +75,10 @@ def _logprobs(
     wait(False, PDL)
     token = tl.load(TOKENS + row)
     logit = tl.load(LOGITS + token, token >= 0, 0.0).to(tl.float32)
-    maxima, log_sum_exp, expected = _sums(LOGITS, V, GROUPS, SIZE, BV)
+    maxima, totals, weighted = _read_groups(LOGITS, V, GROUPS, SIZE, BV)
+    log_sum_exp, entropy = join_groups(maxima, totals, weighted)
     tl.store(LOGPROBS + row, logit - log_sum_exp)
-    tl.store(ENTROPY + row, tl.maximum(log_sum_exp - expected, 0.0))
+    tl.store(ENTROPY + row, entropy)
 
     # Take the likeliest tokens one by one, and among equals the lowest id first.
     groups = tl.arange(0, GROUPS)
@@ -81,16 +100,21 @@ def _logprobs(
         maxima = tl.where(groups == group, runner_up, maxima)
 
 
-def logprobs(logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
-    """The fields of `Logprobs`."""
-    n, V = logits.shape
-    results = [
-        logits.new_empty(n, dtype=torch.float32),
-        logits.new_empty(n, dtype=torch.bool),
-        logits.new_empty(n, dtype=torch.float32),
-        logits.new_empty(n, top, dtype=torch.long),
-        logits.new_empty(n, top, dtype=torch.float32),
+def new_results(rows: Tensor, top: int) -> list[Tensor]:
+    """The fields of `Logprobs`, with an entry for each of the rows."""
+    n = len(rows)
+    return [
+        rows.new_empty(n, dtype=torch.float32),
+        rows.new_empty(n, dtype=torch.bool),
+        rows.new_empty(n, dtype=torch.float32),
+        rows.new_empty(n, top, dtype=torch.long),
+        rows.new_empty(n, top, dtype=torch.float32),
     ]
+
+
+def logprobs(logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
+    n, V = logits.shape
+    results = new_results(logits, top)
     groups, BV, warps = tiles.LOGPROBS
     size = cdiv(V, groups * BV) * BV
     launch(

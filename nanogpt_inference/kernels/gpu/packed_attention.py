@@ -35,8 +35,9 @@ def _attend_packed(
     Token i sees the pos[i] tokens before it and itself, so prompts need no padding between them.
     After a shared prefix, that many of them are in what prefix_attention.py found.
     """
-    head = tl.program_id(0) % H
-    first = tl.program_id(0) // H * BT
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # a text's last tiles take longest
+    head = program % H
+    first = program // H * BT
     t = tl.arange(0, BT)
     d = tl.arange(0, BD)[None, :]
     wait(False, PDL)
@@ -80,11 +81,16 @@ def _attend_packed(
     continued = (earlier > t)[:, None]  # the tokens of a prompt that began before this tile
     tl.store(Y, values / total[:, None], here & ~continued)
     if before > 0:
-        for back in range(-before, 0, BT):
-            live = back + t < 0
-            old_k = tl.load(QKV + back * (3 * H * D) + H * D, live[:, None] & (d < D), 0.0)
-            old_v = tl.load(QKV + back * (3 * H * D) + 2 * H * D, live[:, None] & (d < D), 0.0)
-            top, total, values = fold(q, old_k, old_v, live[None, :], top, total, values, D)
+        rest = before % BT  # the tokens before those fill whole tiles, which need no mask
+        for back in range(-before, -rest, BT):
+            old_k = tl.load(QKV + back * (3 * H * D) + H * D, d < D, 0.0)
+            old_v = tl.load(QKV + back * (3 * H * D) + 2 * H * D, d < D, 0.0)
+            top, total, values = fold(q, old_k, old_v, None, top, total, values, D)
+        if rest > 0:
+            live = (t < rest)[:, None] & (d < D)
+            old_k = tl.load(QKV - rest * (3 * H * D) + H * D, live, 0.0)
+            old_v = tl.load(QKV - rest * (3 * H * D) + 2 * H * D, live, 0.0)
+            top, total, values = fold(q, old_k, old_v, (t < rest)[None, :], top, total, values, D)
         tl.store(Y, values / total[:, None], here & continued)
 
 
@@ -101,7 +107,7 @@ def attend_packed(
     """(n, 3C) -> (n, C). `prefixes` hold what comes before each text's tokens, if anything does."""
     n, D = len(qkv), qkv.size(1) // 3 // H
     BD = max(16, next_power_of_2(D))
-    BT, warps, stages = tiles.PACKED_ATTENTION[qkv.element_size() == 2 and BD <= 128]
+    BT, warps, stages, registers = tiles.packed_attention(BD, half=qkv.element_size() == 2)
     y = qkv.new_empty(n, H * D)
     keys, values = (None, None) if cache is None else (cache[0], cache[-1])
     strides = (0, 0) if cache is None else cache.stride()[1:3]
@@ -113,6 +119,6 @@ def attend_packed(
         row, pos, *after_prefixes,
         y, *strides, n,
         H=H, D=D, BD=BD, SLOT=0 if cache is None else cache.size(-1),
-        BT=BT, num_warps=warps, num_stages=stages,
+        BT=BT, num_warps=warps, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
     return y

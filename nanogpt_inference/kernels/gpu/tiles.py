@@ -202,12 +202,14 @@ INT8_ATTENTION = {
     (True, 48): (4, 4), (True, 1e9): (4, 1),
 }
 # fmt: on
-# Whether heads are 16-bit and up to 128 wide: (tokens, warps, stages)
-PACKED_ATTENTION = {True: (64, 4, 3), False: (16, 8, 1)}
+# By the most width of a 16-bit head, and lastly for any other: (tokens, warps, stages, registers)
+PACKED_ATTENTION = {64: (64, 4, 2, 128), 128: (64, 4, 3, None), 1e9: (16, 8, 1, None)}
 PREFIX_ATTENTION = {128: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
-LOGPROBS = (64, 64, 4)  # groups of ids, the ids that each adds in a round, and warps
+LOGPROBS = (64, 64, 8)  # groups of ids, the ids that each adds in a round, and warps
+HEAD = Tile("matmul", BM=128, BN=256, BK=64, warps=8, stages=3)  # in head.py
+JOIN = 16  # tokens for one program of its second kernel
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
 
 
@@ -264,6 +266,10 @@ def decode_attention(
             R, warps = tile
             break
     return R, warps, splits(heads, 8 if slots > SHORT else 1, gpu)
+
+
+def packed_attention(width: int, half: bool) -> tuple[int, int, int, int | None]:
+    return next(tile for most, tile in PACKED_ATTENTION.items() if (width if half else 1e9) <= most)
 
 
 def prefix_attention(tokens: int, fast: bool) -> tuple[int, int, int, int]:
