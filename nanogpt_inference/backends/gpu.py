@@ -22,7 +22,7 @@ from nanogpt_inference.kernels.gpu.arithmetic import INTERPRETED
 from nanogpt_inference.kernels.gpu.compiling import compile_ahead, compile_together
 from nanogpt_inference.kernels.gpu.forward import obstacle as obstacle
 from nanogpt_inference.kernels.gpu.head import head_logprobs
-from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, generating
+from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, dtype_of, generating
 
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
@@ -68,6 +68,7 @@ class GpuBackend(TorchBackend):
             # Attention picks its tiles by the width, so that must not depend on an earlier job.
             cache_widths=(tiles.SHORT, model.config.block_size),
             sorts_rows=True,
+            fuses_head=dtype_of(model).itemsize == 2,
         )
         # To compile ahead, a step is rehearsed. A user's own sampler would not expect that.
         self.compiles_ahead = self.device.type == "cuda" and self.engine.sampler is sample
@@ -82,9 +83,9 @@ class GpuBackend(TorchBackend):
         return None
 
     def score(self, tokens: Packed, cache: Tensor | None, targets: Targets) -> Logprobs:
-        weight = self.model.lm_head.weight
-        if targets.top or weight.itemsize != 2:
+        if targets.top or not self.policy.fuses_head:
             return super().score(tokens, cache, targets)
+        weight = self.model.lm_head.weight
         V = self.model.config.unpadded_vocab_size
         ending = partial(head_logprobs, weight=weight, tokens=targets.ids, V=V)
         return Logprobs(*self._pass(tokens, cache, targets.wanted, ending))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nanogpt_inference.model import round_up
 
 PREFILL_TOKENS = 16384  # in one call of `extend`, which bounds the memory for activations
+SCORING_TOKENS = 65536  # in one call of `score`, whose kernels take the host milliseconds to launch
 GRAPH_SIZES = (1, 8, 32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)
 SMALL_BATCH = 16  # rows: shrinking so few would not win back the time for another graph
 
@@ -14,12 +15,14 @@ SMALL_BATCH = 16  # rows: shrinking so few would not win back the time for anoth
 class Policy(NamedTuple):
     batch_size: int  # by default; more rows add memory, but little throughput
     slot_multiple: int  # a cache's length is rounded up to this, so that the next job can keep it
-    group_characters: int  # of the texts that scoring tokenises, and finds prefixes in, at once
-    logit_bytes: int  # the most for the logits of one pass
+    first_group: int  # characters that scoring tokenises before its first pass
+    pass_bytes: int  # the most for the activations or logits of one call of `score`
     prefix_bytes: int  # the most for prefixes that no row needs at the moment
     flops: float  # a second, roughly
     least_saving: float = math.inf  # tokens that a job must save for its prefixes to be cached
     prefix_cost: int = 0  # tokens that the device scores while the host looks after one prefix
+    least_prefix: int = 8  # tokens that a prefix must save each text, in scoring
+    fuses_head: bool = False  # `score` writes no logits, unless top tokens are wanted
     batch_sizes: Sequence[int] | None = None  # to which a batch may shrink; None for any
     cache_widths: Sequence[int] = ()  # that `decode` wants to see; none to follow the longest row
     steps_between_reads: Callable[[int], int] = lambda live_rows: 1
@@ -48,17 +51,18 @@ class Policy(NamedTuple):
 GPU_POLICY = Policy(
     batch_size=1024,
     slot_multiple=64,
-    group_characters=2**20,
-    logit_bytes=2**31,
+    first_group=2**18,
+    pass_bytes=2**31,
     prefix_bytes=2**33,
     flops=1e14,
     prefix_cost=128,
+    least_prefix=24,
 )
 CPU_POLICY = Policy(
     batch_size=64,
     slot_multiple=8,
-    group_characters=2**23,
-    logit_bytes=2**28,
+    first_group=2**23,
+    pass_bytes=2**28,
     prefix_bytes=2**30,
     flops=1e11,
 )

@@ -57,6 +57,7 @@ class Job:
         self._check_request()
         self.names = list(given)
         self.prompts = list(given.values())
+        self._prompt_texts = tokenizer.as_texts(self.prompts)
         self.total = len(given) * request.num_samples  # samples
         self.tokens = encode_prompts(tokenizer, given)  # of each prompt
         self._crop()
@@ -219,13 +220,12 @@ class Job:
     def _sequence(self, number: int) -> Sequence:
         prompt_index, sample_index = self.place_of(number)
         prompt = self.prompts[prompt_index]
-        prompt_ids = None if isinstance(prompt, str) else prompt.tolist()
         sample = Sample(
             prompt_index,
             sample_index,
-            self.tokenizer.as_text(prompt if prompt_ids is None else prompt_ids),
+            self._prompt_texts[prompt_index],
             logprobs=[] if self.request.wants_logprobs else None,
-            prompt_ids=prompt_ids,
+            prompt_ids=None if isinstance(prompt, str) else prompt.tolist(),
             top_logprobs=[] if self.request.top_logprobs else None,
         )
         ids, prefix = self.tokens[prompt_index], self._prefixes[prompt_index]

@@ -124,11 +124,11 @@ def _may_end(tokenizer: Tokenizer, requests: Iterable[Request]) -> np.ndarray:
     may_end[[*tokenizer.ends, -1]] = True
     endings = {stop[-2:] for request in requests for stop in request.stops}
     if endings:
-        may_end[_may_complete(tokenizer.pieces, endings)] = True
+        may_end[_may_complete(tokenizer, endings)] = True
     return may_end
 
 
-def _may_complete(pieces: list[bytes], endings: set[bytes]) -> np.ndarray:
+def _may_complete(tokenizer: Tokenizer, endings: set[bytes]) -> np.ndarray:
     """The ids that hold the last two bytes of a stop string, or begin with its last byte."""
     nothing = 256  # stands before a token's first byte
     ends_a_stop = np.zeros((257, 256), bool)  # by the byte before, and the byte itself
@@ -138,9 +138,8 @@ def _may_complete(pieces: list[bytes], endings: set[bytes]) -> np.ndarray:
         else:
             ends_a_stop[[ending[0], nothing], ending[1]] = True
 
-    data = np.frombuffer(b"".join(pieces), np.uint8)
-    lengths = np.fromiter(map(len, pieces), np.int64)
-    token_of_byte = np.arange(len(pieces)).repeat(lengths)
+    data, _ = tokenizer.joined_pieces
+    token_of_byte = np.arange(len(tokenizer.pieces)).repeat(tokenizer.piece_lengths)
     is_first = np.diff(token_of_byte, prepend=-1) > 0
     before = np.where(is_first, nothing, np.roll(data, 1).astype(np.int64))
     return token_of_byte[ends_a_stop[before, data]]

@@ -130,7 +130,7 @@ class ModelRunner:
     ) -> None:
         """Cache the first `lengths` tokens that these rows have after their prefixes.
 
-        The tokens are those of `texts`, or else those that the rows have on the device.
+        The tokens are all but the last of `texts`, or else those that the rows have on the device.
         """
         self._forget(rows)
         order = np.flatnonzero(lengths)
@@ -140,7 +140,8 @@ class ModelRunner:
             some = order[pack]
             ids = np.zeros(lengths[some].sum(), np.int32)
             if texts:
-                ids = np.frombuffer(b"".join([texts[i][: lengths[i]] for i in some]), np.int32)
+                whole = np.frombuffer(b"".join([texts[i] for i in some.tolist()]), np.int32)
+                ids = np.delete(whole, (lengths[some] + 1).cumsum() - 1)
             after = prefixes.of(some) if prefixes else None
             tokens = packed(ids, rows[some], lengths[some], self.device, after)
             if not texts:

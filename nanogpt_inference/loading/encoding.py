@@ -51,11 +51,13 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
     """Each text as a valid string, or as an array of the tokenizer's ids."""
     given = dict(texts)
     ids = {}
+    checked = None  # neighbours are often one prompt, with several continuations
     for name, text in texts.items():
         if not isinstance(text, str):
             given[name] = ids[name] = as_ids(name, text)
-        elif not text.isascii():
+        elif not text.isascii() and text is not checked:
             check_text(name, text)
+            checked = text
     _check_range(ids, list(ids.values()), len(tokenizer.pieces))
     return given
 

@@ -53,7 +53,8 @@ class Group(NamedTuple):
         """The ids of each, or as many of its first ones as `lengths` says."""
         ends = self.firsts + (self.lengths if lengths is None else lengths)
         spans = zip(self.firsts.tolist(), ends.tolist(), strict=True)
-        return [self.ids[first:end] for first, end in spans]
+        nothing = self.ids[:0]
+        return [self.ids[first:end] if end > first else nothing for first, end in spans]
 
 
 class TextRequests:

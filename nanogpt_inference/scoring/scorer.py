@@ -19,7 +19,7 @@ from nanogpt_inference.scoring.requests import Group
 from nanogpt_inference.scoring.windows import Windows, windows_of
 
 # A longer prefix saves running its tokens again, and costs only a copy of its parent.
-WORTH = Worth(least_length=8, parent_cost=0.1)
+PARENT_COST = 0.1
 
 Wait = Callable[[], Logprobs]
 
@@ -34,10 +34,18 @@ class Scorer:
         self.top = top
 
         self.free_bytes = memory.free_memory(self.device)
-        logit_bytes = min(self.backend.policy.logit_bytes, self.free_bytes / 4)
-        row_bytes = decoder.model.config.vocab_size * dtype_of(decoder.model).itemsize
-        self.pass_tokens = min(int(logit_bytes // row_bytes), policy.PREFILL_TOKENS)
+        self.pass_tokens = self._pass_tokens()
         self.prefix_cache = PrefixCache(self.backend, 0, 0)
+
+    def _pass_tokens(self) -> int:
+        """As many as have room for their activations, and for any logits."""
+        config = self.decoder.model.config
+        itemsize = dtype_of(self.decoder.model).itemsize
+        room = min(self.backend.policy.pass_bytes, self.free_bytes / 4)
+        numbers = 16 * config.n_embd
+        if self.top or not self.backend.policy.fuses_head:
+            numbers = max(numbers, config.vocab_size)
+        return min(int(room // (numbers * itemsize)), policy.SCORING_TOKENS)
 
     def passes(self, group: Group) -> Iterator[Wait]:
         """Queue one pass at a time. Their results, end to end, are the group's scored tokens."""
@@ -65,10 +73,10 @@ class Scorer:
         """For each text. Only one that fits in a window can have one."""
         is_whole = group.given == 1  # so that its prefix is scored too
         shareable = np.where(is_whole, group.lengths - 1, group.given)
-        shareable[group.lengths > self.window + 1] = 0
-        texts = group.texts(shareable)
-        worth = WORTH._replace(own_cost=self.backend.policy.prefix_cost)
-        return shared_prefixes(texts, 1, worth, len(group.ids), self.backend.policy.least_saving)
+        rules = self.backend.policy
+        shareable[(shareable <= rules.least_prefix) | (group.lengths > self.window + 1)] = 0
+        worth = Worth(rules.least_prefix, PARENT_COST, rules.prefix_cost)
+        return shared_prefixes(group.texts(shareable), 1, worth, len(group.ids), rules.least_saving)
 
     def _make_room_for(self, prefixes: list[Prefix | None]) -> None:
         demand = Demand(self.backend, prefixes, self.decoder.model.config.block_size)

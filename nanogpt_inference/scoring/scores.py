@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -79,30 +79,28 @@ class Scores:
     def _scores(self, texts: slice, bounds: list[int], results: Logprobs) -> list[Score]:
         """Text number i has the results from `bounds[i]` to `bounds[i + 1]`."""
         requests = self.group.requests
-        as_text = self.tokenizer.as_text
+        prompts = requests.prompt[texts]
         ints = _ints(len(self.tokenizer.pieces))
         tokens = ints[self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]]
         misses = np.append(0, (~results.greedy).cumsum())[bounds]  # before each bound
-        greedy = (np.diff(misses) == 0).tolist()
-        pairs = as_pairs(results.top_ids, results.top_logprobs) if self.top else None
+        top = as_pairs(results.top_ids, results.top_logprobs) if self.top else None
+        fields = (
+            requests.prompt_index[texts],
+            self.tokenizer.as_texts(prompts),
+            self.tokenizer.as_texts(requests.continuation[texts]),
+            _cut(tokens.tolist(), bounds),
+            _cut(results.logprobs.tolist(), bounds),
+            (np.diff(misses) == 0).tolist(),
+            requests.choice_index[texts],
+            [None if isinstance(prompt, str) else ints[prompt].tolist() for prompt in prompts],
+            repeat(None) if top is None else _cut(top, bounds),
+        )
+        return list(map(Score, *fields))
 
-        scores = []
-        for i, (first, end) in enumerate(pairwise(bounds), start=texts.start):
-            prompt, continuation = requests.prompt[i], requests.continuation[i]
-            prompt_ids = None if isinstance(prompt, str) else ints[prompt].tolist()
-            score = Score(
-                requests.prompt_index[i],
-                as_text(prompt if prompt_ids is None else prompt_ids),
-                None if continuation is None else as_text(continuation),
-                tokens[first:end].tolist(),
-                results.logprobs[first:end].tolist(),
-                greedy[i - texts.start],
-                requests.choice_index[i],
-                prompt_ids,
-                None if pairs is None else pairs[first:end],
-            )
-            scores.append(score)
-        return scores
+
+def _cut(values: list, bounds: list[int]) -> list[list]:
+    """In one call into C, for the reason that `as_pairs` gives."""
+    return list(map(values.__getitem__, map(slice, bounds, bounds[1:])))
 
 
 @functools.cache

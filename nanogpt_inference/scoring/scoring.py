@@ -8,6 +8,7 @@ makes scores from the passes that have ended.
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice, tee
 from typing import Any
 
@@ -25,7 +26,9 @@ from nanogpt_inference.scoring.scores import Scores
 from nanogpt_inference.scoring.token_file import FileRequests, TokenFile
 
 PASSES_AHEAD = 8  # about as many as a GPU's queue of launches holds
-MOST_IN_A_GROUP = 2**16  # requests
+# In one group:
+MOST_REQUESTS = 2**15
+MOST_CHARACTERS = 2**23
 
 
 class Scoring:
@@ -96,12 +99,22 @@ class Scoring:
                 return
 
     def groups(self, numbers: Iterable[int]) -> Iterator[Group]:
-        """Each is tokenised only when it is asked for."""
-        size = backend_of(self.decoder).policy.group_characters
+        """While the caller has one group, a thread tokenises the next."""
+        with ThreadPoolExecutor(1) as thread:
+            begun = (thread.submit(self.requests.group, some) for some in self._grouped(numbers))
+            for future in _late(begun, 1):
+                yield future.result()
+
+    def _grouped(self, numbers: Iterable[int]) -> Iterator[list[int]]:
+        """A small group gets the device going. Later ones grow, to find more shared prefixes."""
+        size = backend_of(self.decoder).policy.first_group
         numbers = iter(numbers)
-        while some := list(islice(numbers, MOST_IN_A_GROUP)):
-            for pack in packs(self.requests.sizes(some), size):
-                yield self.requests.group(some[pack])
+        waiting: list[int] = []
+        while waiting := waiting + list(islice(numbers, MOST_REQUESTS - len(waiting))):
+            pack = next(packs(self.requests.sizes(waiting), size))
+            yield waiting[pack]
+            del waiting[pack]
+            size = min(2 * size, MOST_CHARACTERS)
 
     def _passes(self, scorer: Scorer, numbers: Iterable[int]) -> Iterator[tuple[Scores, Wait]]:
         """Queue one pass at a time. Yield where its results go, and how to wait for them."""

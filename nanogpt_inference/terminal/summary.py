@@ -11,7 +11,7 @@ FAR_APART = 0.1  # between two losses; train.py's estimate is usually within a t
 
 class Summary:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.piece_bytes = [len(piece) for piece in tokenizer.pieces]
+        self.piece_bytes = tokenizer.piece_lengths.tolist()
         self.labels: Mapping[int, int] = {}  # by prompt index: the right choice
         self.val_loss: float | None = None  # what training recorded for the same data
         self.rows = 0

@@ -229,7 +229,7 @@ def test_a_stream_and_a_long_scoring_follow_a_hook_that_comes_midway(out_dir):
     assert list(pieces) and len(calls) > 50
     hook.remove()
 
-    texts = random_prompts([100] * (3000 if CUDA else 400), vocab_size=40)
+    texts = random_prompts([100] * (8000 if CUDA else 800), vocab_size=40)
     scores = iter(Scoring(gpt.decoder, gpt.tokenizer, texts))
     next(scores)
     first(gpt.model).register_forward_hook(steer)

@@ -47,8 +47,9 @@ FAST = "fused" if CUDA else "fused_cpu"
 def share_everything(monkeypatch):
     """Even two tokens make a prefix, so that small texts can have trees of them."""
     monkeypatch.setattr(plan, "WORTH", Worth(2, 0))
-    monkeypatch.setattr(scorer, "WORTH", Worth(2, 0))
-    monkeypatch.setattr(pytorch, "GPU_POLICY", policy.GPU_POLICY._replace(prefix_cost=0))
+    monkeypatch.setattr(scorer, "Worth", lambda *_: Worth(2, 0))
+    for name in ("GPU_POLICY", "CPU_POLICY"):
+        monkeypatch.setattr(pytorch, name, getattr(policy, name)._replace(least_prefix=2))
     monkeypatch.setattr(finding, "LEAST_SHARE", 0)
     if find_spec("triton"):
         monkeypatch.setattr("nanogpt_inference.backends.gpu.LEAST_SAVING", 0)
@@ -225,7 +226,7 @@ def test_random_trees_of_scores_against_transformers(name, seed, share_everythin
     if small and seed > 1:
         pytest.skip("too slow in the interpreter")
     pick = random.Random(seed)
-    monkeypatch.setattr(policy, "PREFILL_TOKENS", pick.choice([50, 16384]))
+    monkeypatch.setattr(policy, "SCORING_TOKENS", pick.choice([50, 16384]))
     if seed % 4 == 3:
         monkeypatch.setattr(
             memory, "free_memory", lambda device: 0

@@ -1,11 +1,14 @@
 """The scored tokens are the ones that were given, and a likely slip gets a notice."""
 
+import random
 import warnings
+from array import array
 
 import pytest
 from helpers import GPT2, copy_gpt2_vocabulary, tiny_model
 
 from nanogpt_inference import load
+from nanogpt_inference.loading import tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 
@@ -37,3 +40,12 @@ def test_a_tokenizer_adds_nothing_to_a_continuation(tmp_path, addition):
     assert gpt.tokenizer.decode(gpt.tokenizer.encode("ld")) != "ld"
     for ending in ("ld", " peace", "\nld", "é"):
         assert gpt.tokenizer.decode(gpt.score("Hello wor", ending)[0].tokens) == ending
+
+
+def test_many_texts_of_ids_are_decoded_as_each_alone(monkeypatch):
+    monkeypatch.setattr(tokenizer, "IDS_AT_ONCE", 9)
+    gpt2, pick = tokenizer.from_pretrained(GPT2), random.Random(0)
+    ids = [*range(120, 260), 50256, 15496]  # many are parts of characters
+    given = [array("i", pick.choices(ids, k=pick.choice([0, 1, 4, 20]))) for _ in range(60)]
+    expected = [gpt2.decode(text) for text in given]
+    assert gpt2.as_texts(["text", None, *given]) == ["text", None, *expected]

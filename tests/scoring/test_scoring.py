@@ -111,9 +111,9 @@ def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
         return found
 
     plain = scores(least_saving=math.inf, reads_late=False)
-    monkeypatch.setattr(policy, "PREFILL_TOKENS", pick.choice([1, 30, 200]))
+    monkeypatch.setattr(policy, "SCORING_TOKENS", pick.choice([1, 30, 200]))
     size = pick.choice([1, 100, 1000])
-    cut = scores(group_characters=size, least_saving=0, prefix_cost=0, reads_late=True)
+    cut = scores(first_group=size, least_saving=0, prefix_cost=0, least_prefix=8, reads_late=True)
     for a, b in zip(plain, cut, strict=True):
         assert b.logprobs == pytest.approx(a.logprobs, abs=1e-4)
         np.testing.assert_allclose(b.top_logprobs, a.top_logprobs, atol=1e-4)
@@ -121,29 +121,30 @@ def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
 
 
 def test_the_host_tokenises_and_makes_scores_while_passes_are_queued(monkeypatch):
-    gpt2 = tokenizer.from_pretrained(GPT2)
     d = decoder(CACHED[-1], tiny_model(vocab_size=50257, n_embd=16))
     backend = backend_of(d)
-    backend.policy = backend.policy._replace(group_characters=100, reads_late=True)
+    backend.policy = backend.policy._replace(first_group=30, reads_late=True)
+    monkeypatch.setattr(policy, "SCORING_TOKENS", 20)
     events = []
 
     def note(owner, name):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a: events.append(name) or original(*a))
 
-    note(backend, "extend")
+    note(backend, "score")
     note(requests, "encode_prompts")
     note(Scores, "add")
-    list(Scoring(d, gpt2, [f"{i} is a number, and so is {i + 1}" for i in range(60)]))
-    assert events[:4] == ["encode_prompts", "extend"] * 2
-    assert events[: events.index("add")].count("extend") == PASSES_AHEAD + 1
+    texts = [f"{i} is a number, and so is {i + 1}" for i in range(60)]
+    list(Scoring(d, tokenizer.from_pretrained(GPT2), texts))
+    assert "encode_prompts" in events[events.index("score") :]
+    assert events[: events.index("add")].count("score") == PASSES_AHEAD + 1
 
 
 @pytest.mark.parametrize(("cost", "tokens"), [(0, 19 + 2 * 2), (20, 2 * 21)])
 def test_a_prefix_is_shared_only_if_it_saves_more_than_the_hosts_time(cost, tokens, monkeypatch):
     d = decoder(CACHED[-1], tiny_model())
     backend, run = backend_of(d), []
-    backend.policy = backend.policy._replace(least_saving=0, prefix_cost=cost)
+    backend.policy = backend.policy._replace(least_saving=0, least_prefix=8, prefix_cost=cost)
     extend = backend.extend
     monkeypatch.setattr(backend, "extend", lambda t, *a, **k: run.append(t) or extend(t, *a, **k))
     list(Scoring(d, NUMBERS, [[*range(20), 30, 31], [*range(20), 40, 41]]))
