@@ -92,13 +92,18 @@ class Settings:
     output: str = setting("", "write JSON Lines to this file, or go on where it stops", path=True)
     window: int | None = setting(None, "use at most this many positions; None: block_size")
     overlap: int | None = setting(None, "of scoring's windows; None: half, or 0 for val.bin")
-    continuation_field: str = setting("continuation", "the field to score: a text, or choices")
+    continuation_field: str | list[str] = setting("continuation", "the field to score; repeatable")
     keep: str = setting("", "fields to copy from each line to its rows, like label,topic")
     top_logprobs: int = setting(0, "also give this many likeliest tokens at each position")
     logit_bias: str | list[str] = setting("", "ID:BIAS, added to that logit; may be repeated")
     tokenizer: str = setting(
         "", "a folder, meta.pkl or hub name; by default the model's", path=True
     )
+    label_field: str = setting("label", "the field that tells the right choice")
+    delimiter: str = setting("", "put this before each continuation, like a space")
+    bos: bool = setting(False, "put end-of-text before a prompt, so its first token is scored")
+    words: bool = setting(False, "add each word's log-probability to a score")
+    entropy: bool = setting(False, "add the model's entropy at each position to a score")
 
     def request(self) -> Request:
         return Request(

@@ -17,7 +17,7 @@ from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import drop_cached_tokens
 from nanogpt_inference.checks import check_text
 from nanogpt_inference.loading import checkpoint, half, live
-from nanogpt_inference.loading.encoding import Text, are_ids
+from nanogpt_inference.loading.encoding import Text, is_tokenised, one_text, without_padding
 from nanogpt_inference.model import Decoder, Sampling
 from nanogpt_inference.scoring.scoring import Score, Scoring
 
@@ -110,11 +110,11 @@ class LanguageModel:
 
     def generate(self, prompts: Text | Sequence[Text], **options: Unpack[Options]) -> list[Sample]:
         """`num_samples` samples for each prompt, in order."""
-        return list(self._job([prompts] if _is_one(prompts) else prompts, {**options}))
+        return list(self._job(_as_list(prompts), {**options}))
 
     def stream(self, prompt: Text, **options: Unpack[Options]) -> Iterator[str]:
         """One sample's text, in pieces as it is made."""
-        if not _is_one(prompt):
+        if one_text(prompt) is None:
             check_text("prompt", prompt)
         self.tokenizer.encode("")  # which fails if there is no tokenizer
         job = self._job([prompt], {**options})
@@ -131,24 +131,27 @@ class LanguageModel:
         window: int | None = None,
         overlap: int | None = None,
         top_logprobs: int = 0,
+        words: bool = False,
+        bos: bool = False,
+        entropy: bool = False,
+        delimiter: str = "",
     ) -> list[Score]:
         """Log-probabilities of each continuation after its prompt, or else of the prompt itself.
 
         A list in the place of one continuation holds choices, and each of those gets a score.
         """
-        texts: Any = [prompts] if _is_one(prompts) else prompts
-        endings: Any = continuations
-        has_choices = _is_one(prompts) and isinstance(endings, list | tuple) and len(endings) > 1
-        if _is_one(continuations) or has_choices:
-            endings = [continuations]
         scoring = Scoring(
             self.decoder,
             self.tokenizer,
-            texts,
-            endings,
+            _as_list(prompts),
+            _for_each_prompt(continuations, one_prompt=one_text(prompts) is not None),
             window=window,
             overlap=overlap,
             top_logprobs=top_logprobs,
+            words=words,
+            bos=bos,
+            entropy=entropy,
+            delimiter=delimiter,
         )
         return list(scoring)
 
@@ -163,9 +166,18 @@ class LanguageModel:
         return Job(self.decoder, self.tokenizer, prompts, request, plan=False)
 
 
-def _is_one(texts: Any) -> bool:
-    """Is it one text, and not a list of them?"""
-    return isinstance(texts, str) or are_ids(texts)
+def _as_list(texts: Any) -> Any:
+    text = one_text(texts)
+    return texts if text is None else [text]
+
+
+def _for_each_prompt(continuations: Any, one_prompt: bool) -> Any:
+    """After one prompt, several continuations are its choices, and an empty list has no tokens."""
+    endings = _as_list(continuations)
+    if is_tokenised(endings):
+        endings = without_padding(endings)
+    is_list = isinstance(endings, list | tuple) or getattr(endings, "ndim", 0) == 2
+    return [endings] if one_prompt and is_list and len(endings) != 1 else endings
 
 
 def _pieces(job: Job) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Refusals that generating and scoring have in common."""
 
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -16,6 +17,14 @@ def window_for(config: GPTConfig, window: int | None) -> int:
 def check_top(config: GPTConfig, top_logprobs: int) -> int:
     most = min(MAX_TOP_LOGPROBS, config.unpadded_vocab_size)
     return check("`top_logprobs`", top_logprobs, 0, most)
+
+
+def check_switches(settings: Any) -> None:
+    """Of a dataclass: each field whose default is True or False."""
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        if isinstance(field.default, bool) and value not in (True, False):
+            raise ValueError(f"`{field.name}` must be True or False, not {value!r}")
 
 
 def check_text(name: str, text: Any) -> None:

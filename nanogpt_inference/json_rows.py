@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-ROUNDED = {"logprobs", "stop_logprob"}
-
 
 def as_pairs(ids: ArrayLike, logprobs: ArrayLike) -> list[list[list]]:
     """For each position: its [id, logprob] pairs.
@@ -25,8 +23,15 @@ def as_row(result: Any, always: Sequence[str]) -> dict[str, Any]:
     for name in (entry.name for entry in fields(result)):
         if name != "data" and getattr(result, name) is not None:
             row[name] = getattr(result, name)
-    for name in row.keys() & ROUNDED:
+    for name in row.keys() & {"logprobs", "entropy"}:
         row[name] = np.round(row[name], 6).tolist()
+    if "stop_logprob" in row:
+        row["stop_logprob"] = round(row["stop_logprob"], 6)
+    if "words" in row:
+        row["words"] = [
+            word | {"logprob": word["logprob"] and round(word["logprob"], 6)}
+            for word in row["words"]
+        ]
     if "top_logprobs" in row:
         row["top_logprobs"] = [
             [[token, round(logprob, 6)] for token, logprob in pairs]

@@ -128,14 +128,19 @@ def test_a_half_finished_file_of_the_second_format_goes_on(kind, device, cli, tm
 @pytest.mark.parametrize("dtype", ["auto", "int8"])
 def test_a_pickled_gpt_gives_its_pickled_samples_and_scores(dtype, device):
     saved = pickle.loads((SAVED / f"0.3.0/objects-{device}.pkl").read_bytes())[dtype]
-    assert [result.as_dict() for result in saved["samples"] + saved["scores"]] == saved["rows"]
+
+    def released_fields(results):
+        return [{k: v for k, v in r.as_dict().items() if k != "logprob"} for r in results]
+
+    assert released_fields(saved["samples"] + saved["scores"]) == saved["rows"]
+    assert saved["scores"][0].logprob == sum(saved["scores"][0].logprobs)
 
     gpt = saved["gpt"]
     options = {"max_new_tokens": 20, "temperature": 4, "seed": 1, "repetition_penalty": 1.2}
     for _ in range(2):
         samples = gpt.generate(["ab", [2]], **options, top_logprobs=2, stop="dd")
         scores = gpt.score("ab", ["cd", [1, 1]], top_logprobs=1)
-        assert_same_rows([result.as_dict() for result in samples + scores], saved["rows"])
+        assert_same_rows(released_fields(samples + scores), saved["rows"])
         assert gpt.engine == "fused"
         gpt.update(torch.load(SAVED / "ckpt.pt")["model"])
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from nanogpt_inference.checks import MAX_TOP_LOGPROBS, check_text
+from nanogpt_inference.checks import MAX_TOP_LOGPROBS, check_switches, check_text
 from nanogpt_inference.model import Sampling, check
 from nanogpt_inference.old_names import moved_out_of
 
@@ -46,9 +46,7 @@ class Request:
         check("repetition_penalty", self.repetition_penalty, 1e-6, 1e6, whole=False)
         if not hasattr(self.sampling, "limits"):
             raise ValueError(f"sampling must be a Sampling, not {self.sampling!r}")
-        for name in ("stop_at_eot", "logprobs"):
-            if getattr(self, name) not in (True, False):
-                raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
+        check_switches(self)
         if isinstance(self.stop, list):  # so that a request can be hashed
             object.__setattr__(self, "stop", tuple(self.stop))
         for stop in self._stop_strings():

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,11 +22,15 @@ LEAST_HEAD = 200  # characters
 CHARACTERS_IN_A_SHARE = 2**16  # that one thread encodes at a time
 
 
-Text = str | Sequence[int] | np.ndarray | torch.Tensor  # or its token ids
+# A string, its token ids, or what a tokenizer of transformers makes of it.
+Text = str | Sequence[int] | np.ndarray | torch.Tensor | Mapping[str, Any]
 
 
 def named(prompts: Any, what: str = "prompt") -> Mapping[str, Text]:
     """Each text under the name that messages give it."""
+    if is_tokenised(prompts):
+        prompts = without_padding(prompts)
+        prompts = [prompts] if are_ids(prompts) else prompts
     if isinstance(prompts, Iterable) and not isinstance(prompts, Mapping | str):
         prompts = {f"{what} {i}": prompt for i, prompt in enumerate(prompts)}
     if not isinstance(prompts, Mapping) or not prompts:
@@ -35,6 +40,46 @@ def named(prompts: Any, what: str = "prompt") -> Mapping[str, Text]:
 
 def some_of(names: Sequence[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def mention(names: list[str], what: str) -> None:
+    if names:
+        warnings.warn(f"{some_of(list(dict.fromkeys(names)))}: {what}", stacklevel=2)
+
+
+def is_tokenised(texts: Any) -> bool:
+    """Is it what a tokenizer of transformers returns?"""
+    return isinstance(texts, Mapping) and not isinstance(texts.get("input_ids", ""), str)
+
+
+def without_padding(tokenised: Mapping[str, Any]) -> Any:
+    """The ids that its mask keeps: one text's, or a list with each text's."""
+    ids, mask = tokenised["input_ids"], tokenised.get("attention_mask")
+    if mask is None:
+        return ids
+    ids, mask = (part.tolist() if hasattr(part, "tolist") else part for part in (ids, mask))
+    try:
+        if are_ids(ids):
+            return _kept(ids, mask)
+        return [_kept(*row) for row in zip(ids, mask, strict=True)]
+    except (TypeError, ValueError):
+        raise ValueError("attention_mask must have the shape of input_ids") from None
+
+
+def _kept(ids: Iterable[int], mask: Iterable[int]) -> list[int]:
+    return [token for token, is_real in zip(ids, mask, strict=True) if is_real]
+
+
+def one_text(texts: Any) -> Any:
+    """The text, if this is one and not a list of them, and else None.
+
+    A tensor or a tokenizer's batch with a single row counts as that row.
+    """
+    is_batch = is_tokenised(texts) or getattr(texts, "ndim", 0) == 2
+    texts = without_padding(texts) if is_tokenised(texts) else texts
+    if isinstance(texts, str) or are_ids(texts):
+        return texts
+    return texts[0] if is_batch and len(texts) == 1 else None
 
 
 def are_ids(text: Any) -> bool:
@@ -59,10 +104,23 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
             check_text(name, text)
             checked = text
     _check_range(ids, list(ids.values()), len(tokenizer.pieces))
+    _mention_padding(ids, tokenizer.eot)
     return given
 
 
+def _mention_padding(texts: Mapping[str, array], eot: int | None) -> None:
+    """GPT-2 is padded with end-of-text. One of those may be meant, unless it evens out lengths."""
+    for edge, next_to_it in ((0, 1), (-1, -2)):
+        found = [name for name, ids in texts.items() if len(ids) > 1 and ids[edge] == eot]
+        evens_out = 0 < len(found) < len(texts) and len(set(map(len, texts.values()))) == 1
+        padded = [name for name in found if evens_out or texts[name][next_to_it] == eot]
+        remedy = "if that is padding, pass all that the tokenizer returned, with its mask"
+        mention(padded, f"end-of-text at an end of the ids counts as text: {remedy}")
+
+
 def as_ids(name: str, text: Any) -> array:
+    if not isinstance(text, list) and (row := one_text(text)) is not None:
+        text = row
     if not are_ids(text) and not (isinstance(text, list | tuple | array) and len(text) == 0):
         raise ValueError(f"{name} must be a string or token ids, not {type(text).__name__}")
     if isinstance(text, torch.Tensor):

@@ -6,12 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
 from nanogpt_inference.model import GPT
+from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.scoring.token_file import FileRequests
 from nanogpt_inference.terminal.resume import random_numbers_of, weight_sums
 
 NEW_FIELDS = ("stop", "stop_logprob")  # that its rows do not have
+REQUEST_FIELDS = (
+    "num_samples max_new_tokens sampling stop stop_at_eot stride batch_size seed "
+    "repetition_penalty logprobs"
+).split()
 
 
 def goes_on(
@@ -23,10 +29,11 @@ def goes_on(
     if job.window < job.decoder.model.config.block_size:
         return False
     if isinstance(job, Job):
-        has_new_settings = job.request.logit_bias or job.request.top_logprobs
+        known = {name: getattr(job.request, name) for name in REQUEST_FIELDS}
+        has_new_settings = job.request != Request(**known, window=job.request.window)
     else:
-        has_new_settings = job.top_logprobs or job.overlap != job.window - job.window // 2
-        has_new_settings = has_new_settings or isinstance(job.requests, FileRequests)
+        plain = ScoringOptions(job.window, overlap=job.window - job.window // 2)
+        has_new_settings = job.options != plain or isinstance(job.requests, FileRequests)
     facts = _facts(job, random_numbers_of(engine, job.decoder.model), dict(ids))
     return not has_new_settings and stored == run_name(seed, job.decoder.model, facts)
 

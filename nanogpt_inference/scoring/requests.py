@@ -1,7 +1,6 @@
 """What exactly gets scored: from prompts and their continuations to requests, one a score."""
 
 import operator
-import warnings
 from array import array
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -16,10 +15,14 @@ from nanogpt_inference.loading.encoding import (
     check_ids,
     encode_all,
     encode_prompts,
-    some_of,
+    is_tokenised,
+    mention,
+    without_padding,
 )
 from nanogpt_inference.loading.tokenizer import Gpt2Encoder, Tokenizer
 from nanogpt_inference.model import GPT
+from nanogpt_inference.scoring import slips
+from nanogpt_inference.scoring.options import ScoringOptions
 
 
 class Requests(NamedTuple):
@@ -61,13 +64,28 @@ class TextRequests:
     """Checked in full when they are made."""
 
     def __init__(
-        self, model: GPT, tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any
+        self,
+        model: GPT,
+        tokenizer: Tokenizer,
+        prompts: Mapping[str, Text],
+        continuations: Any,
+        options: ScoringOptions,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self.requests = requests = _requests(tokenizer, prompts, continuations)
+        self.bos = options.bos
+        if options.bos and tokenizer.eot is None:
+            raise ValueError("this model has no end-of-text: leave out `bos`")
+        if options.words and not any(tokenizer.pieces):
+            raise ValueError("`words` needs a tokenizer: load the model with `tokenizer`")
+        self.requests = requests = _requests(tokenizer, prompts, continuations, options.delimiter)
         self.characters = _characters(requests)
-        _mention_spaces(tokenizer, requests)
+        if options.bos and None not in requests.continuation:
+            mention(requests.name, "`bos` is only for a text with no continuation")
+        if options.delimiter and not any(requests.continuation):
+            mention(requests.name, "there is no continuation for `delimiter` to go before")
+        if continuations is not None:
+            slips.mention_spaces(tokenizer, requests.name, requests.prompt, requests.continuation)
 
         # GPT-2's tokenizer takes any text, so it can wait until the device is busy. Others may
         # refuse one, which must come before any long work.
@@ -75,7 +93,12 @@ class TextRequests:
         knows_every_id = len(tokenizer.pieces) <= model.config.unpadded_vocab_size
         if not (isinstance(tokenizer.encode, Gpt2Encoder) and knows_every_id):
             self.encoded = self._encode(requests)
-            _mention_changes(tokenizer, requests, self.encoded[0])
+            whole = {
+                requests.name[i]: (prompt, self.encoded[0][i])
+                for i, prompt in enumerate(requests.prompt)
+                if requests.continuation[i] is None and isinstance(prompt, str)
+            }
+            slips.mention_changes(tokenizer, whole, refuse=options.words)
 
     def __len__(self) -> int:
         return len(self.characters)
@@ -102,8 +125,10 @@ class TextRequests:
         tokenizer = self.tokenizer
         prompts = dict(zip(requests.name, requests.prompt, strict=True))
         prompt_ids = encode_prompts(tokenizer, prompts)
-        check_ids(self.model, tokenizer, prompts, prompt_ids)
         ids_of = dict(zip(prompts, prompt_ids, strict=True))
+        if self.bos:
+            self._put_eot_first(requests, ids_of)
+        check_ids(self.model, tokenizer, ids_of, list(ids_of.values()))
 
         continued, endings = _endings(requests)
         ending_ids = encode_all(tokenizer, endings)
@@ -113,8 +138,19 @@ class TextRequests:
             spelled[i] = _spelling(tokenizer, name, ending, ids, requests.prompt[i])
         return [ids_of[name] for name in requests.name], spelled
 
+    def _put_eot_first(self, requests: Requests, ids_of: dict[str, array]) -> None:
+        """In each text that is scored whole. Some tokenizers put a token there themselves."""
+        eot = array("i", [self.tokenizer.eot or 0])
+        tokenizer_does = bool(self.tokenizer.encode(""))
+        for i, prompt in enumerate(requests.prompt):
+            has_one = not prompt or (isinstance(prompt, str) and tokenizer_does)
+            if requests.continuation[i] is None and not has_one:
+                ids_of[requests.name[i]] = eot + ids_of[requests.name[i]]
 
-def _requests(tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any) -> Requests:
+
+def _requests(
+    tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any, delimiter: str
+) -> Requests:
     if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
         kind = type(continuations).__name__
         raise ValueError(f"continuations must be a list of strings, not {kind}")
@@ -131,6 +167,8 @@ def _requests(tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: 
     choice_indices: list[int | None] = []
     texts: list[Any] = []
     for index, continuation in enumerate(continuations):
+        if is_tokenised(continuation):
+            continuation = without_padding(continuation)
         has_choices = _has_choices(continuation)
         choices = continuation if has_choices else [continuation]
         prompt_indices += [index] * len(choices)
@@ -139,8 +177,15 @@ def _requests(tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: 
     requests = alone.of(prompt_indices)._replace(continuation=texts, choice_index=choice_indices)
     continued, endings = _endings(requests)
     for i, ending in zip(continued, as_given(tokenizer, endings).values(), strict=True):
-        requests.continuation[i] = ending
+        requests.continuation[i] = _after(tokenizer, delimiter, ending) if delimiter else ending
     return requests
+
+
+def _after(tokenizer: Tokenizer, delimiter: str, ending: str | array) -> str | array:
+    if isinstance(ending, str):
+        return delimiter + ending
+    (ids,) = encode_all(tokenizer, {"`delimiter`": delimiter})
+    return _spelling(tokenizer, "`delimiter`", delimiter, ids, "\n") + ending
 
 
 def _has_choices(continuation: Any) -> bool:
@@ -193,31 +238,3 @@ def _spelling(
             return array("i", tail)
     spelled = tokenizer.decode(ids)[:60]
     raise ValueError(f"{name}: this tokenizer turns it into {spelled!r}; give it as token ids")
-
-
-def _mention_spaces(tokenizer: Tokenizer, requests: Requests) -> None:
-    spaced = [
-        name
-        for name, prompt, ending in zip(
-            requests.name, requests.prompt, requests.continuation, strict=True
-        )
-        if isinstance(ending, str) and prompt[-1:] == " " and ending[:1].strip()
-    ]
-    if spaced and any(len(piece) > 1 and piece.startswith(b" ") for piece in tokenizer.pieces):
-        reason = "this model's words begin with their space"
-        mention(spaced, f"the prompt ends in a space, but {reason}: move it to the continuation")
-
-
-def _mention_changes(tokenizer: Tokenizer, requests: Requests, prompt_ids: list[array]) -> None:
-    """A prompt that is scored itself may gain a first token or a space, but nothing else."""
-    changed = []
-    for i, prompt in enumerate(requests.prompt):
-        if requests.continuation[i] is None and isinstance(prompt, str):
-            if not f" {prompt}".encode().endswith(tokenizer.to_bytes(prompt_ids[i][1:])):
-                changed.append(requests.name[i])
-    mention(changed, "the tokenizer changes this text, so the scores are of another")
-
-
-def mention(names: list[str], what: str) -> None:
-    if names:
-        warnings.warn(f"{some_of(list(dict.fromkeys(names)))}: {what}", stacklevel=2)

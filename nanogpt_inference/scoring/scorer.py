@@ -15,6 +15,7 @@ from nanogpt_inference.backends.transfers import fetch_later, put_together
 from nanogpt_inference.model import Decoder, dtype_of, generating
 from nanogpt_inference.prefix.cache import NO_PREFIX, Demand, PrefixCache
 from nanogpt_inference.prefix.finding import Prefix, Worth, shared_prefixes
+from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.requests import Group
 from nanogpt_inference.scoring.windows import Windows, windows_of
 
@@ -25,13 +26,11 @@ Wait = Callable[[], Logprobs]
 
 
 class Scorer:
-    def __init__(self, decoder: Decoder, window: int, overlap: int, top: int) -> None:
+    def __init__(self, decoder: Decoder, options: ScoringOptions) -> None:
         self.decoder = decoder
         self.backend = backend_of(decoder)
         self.device = self.backend.device
-        self.window = window
-        self.overlap = overlap
-        self.top = top
+        self.options = options
 
         self.free_bytes = memory.free_memory(self.device)
         self.pass_tokens = self._pass_tokens()
@@ -43,7 +42,7 @@ class Scorer:
         itemsize = dtype_of(self.decoder.model).itemsize
         room = min(self.backend.policy.pass_bytes, self.free_bytes / 4)
         numbers = 16 * config.n_embd
-        if self.top or not self.backend.policy.fuses_head:
+        if self.options.top_logprobs or not self.backend.policy.fuses_head:
             numbers = max(numbers, config.vocab_size)
         return min(int(room // (numbers * itemsize)), policy.SCORING_TOKENS)
 
@@ -51,7 +50,7 @@ class Scorer:
         """Queue one pass at a time. Their results, end to end, are the group's scored tokens."""
         prefixes = self._shared_prefixes(group)
         prefix_len = np.array([prefix.length if prefix else 0 for prefix in prefixes])
-        windows = windows_of(group, prefix_len, self.window, self.overlap)
+        windows = windows_of(group, prefix_len, self.options.window, self.options.overlap)
         scores_prefixes = bool((windows.scored > windows.length).any())
         in_prefix: dict[Prefix, Wait] = {}  # the results for what each adds to its parent
         self._make_room_for(prefixes)
@@ -74,7 +73,7 @@ class Scorer:
         is_whole = group.given == 1  # so that its prefix is scored too
         shareable = np.where(is_whole, group.lengths - 1, group.given)
         rules = self.backend.policy
-        shareable[(shareable <= rules.least_prefix) | (group.lengths > self.window + 1)] = 0
+        shareable[(shareable <= rules.least_prefix) | (group.lengths > self.options.window + 1)] = 0
         worth = Worth(rules.least_prefix, PARENT_COST, rules.prefix_cost)
         return shared_prefixes(group.texts(shareable), 1, worth, len(group.ids), rules.least_saving)
 
@@ -135,7 +134,8 @@ class Scorer:
         self, tokens: Packed, cache: Tensor | None, wanted: np.ndarray, targets: np.ndarray
     ) -> Wait:
         numbers, ids = put_together([wanted, targets], self.device)
-        wait = fetch_later(self.backend.score(tokens, cache, Targets(numbers, ids, self.top)))
+        scored = Targets(numbers, ids, self.options.top_logprobs, self.options.entropy)
+        wait = fetch_later(self.backend.score(tokens, cache, scored))
         return lambda: Logprobs(*wait())
 
 

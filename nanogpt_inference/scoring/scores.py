@@ -11,7 +11,9 @@ from nanogpt_inference.backends.logprobs import Logprobs, joined
 from nanogpt_inference.backends.packed import ranges
 from nanogpt_inference.json_rows import as_pairs, as_row, shortened
 from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.requests import Group
+from nanogpt_inference.scoring.words import words_of
 
 SCORE_FIELDS = ("prompt_index", "prompt", "continuation", "tokens", "logprobs", "greedy")
 
@@ -27,6 +29,12 @@ class Score:
     choice_index: int | None = None  # if the continuation is one of several
     prompt_ids: list[int] | None = None  # if the prompt was given as ids
     top_logprobs: list[list[list]] | None = None  # for each of `tokens`: [id, logprob] pairs
+    entropy: list[float] | None = None  # for each of `tokens`: the model's there, in nats
+    words: list[dict[str, Any]] | None = None  # each has its text, start, end and logprob
+
+    @property
+    def logprob(self) -> float:
+        return sum(self.logprobs, 0.0)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -35,21 +43,21 @@ class Score:
 
     def as_dict(self) -> dict[str, Any]:
         """Its row of JSON Lines."""
-        return as_row(self, always=SCORE_FIELDS)
+        return as_row(self, always=SCORE_FIELDS) | {"logprob": round(self.logprob, 6)}
 
     def __repr__(self) -> str:
         text = shortened(self.prompt if self.continuation is None else self.continuation)
-        total = f"{len(self.tokens)} tokens, logprobs sum to {sum(self.logprobs):.3f}"
+        total = f"{len(self.tokens)} tokens, logprobs sum to {self.logprob:.3f}"
         return f"Score({text}, {total}, greedy={self.greedy})"
 
 
 class Scores:
     """Takes the results of a group's passes in order, and hands out each score once it is whole."""
 
-    def __init__(self, group: Group, tokenizer: Tokenizer, top: int) -> None:
+    def __init__(self, group: Group, tokenizer: Tokenizer, options: ScoringOptions) -> None:
         self.group = group
         self.tokenizer = tokenizer
-        self.top = top
+        self.options = options
         self.first_scored = group.firsts + group.given  # in the group's `ids`
         self.counts = group.lengths - group.given  # of each text's scored tokens
         self.ends = self.counts.cumsum()  # in the results
@@ -83,7 +91,11 @@ class Scores:
         ints = _ints(len(self.tokenizer.pieces))
         tokens = ints[self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]]
         misses = np.append(0, (~results.greedy).cumsum())[bounds]  # before each bound
-        top = as_pairs(results.top_ids, results.top_logprobs) if self.top else None
+        top = entropy = None
+        if self.options.top_logprobs:
+            top = _cut(as_pairs(results.top_ids, results.top_logprobs), bounds)
+        if self.options.entropy:
+            entropy = _cut(results.entropy.tolist(), bounds)
         fields = (
             requests.prompt_index[texts],
             self.tokenizer.as_texts(prompts),
@@ -93,9 +105,23 @@ class Scores:
             (np.diff(misses) == 0).tolist(),
             requests.choice_index[texts],
             [None if isinstance(prompt, str) else ints[prompt].tolist() for prompt in prompts],
-            repeat(None) if top is None else _cut(top, bounds),
+            top or repeat(None),
+            entropy or repeat(None),
         )
-        return list(map(Score, *fields))
+        scores = list(map(Score, *fields))
+        if self.options.words:
+            for score in scores:
+                score.words = self._words(score)
+        return scores
+
+    def _words(self, score: Score) -> list[dict[str, Any]]:
+        if score.continuation is not None:
+            data = self.tokenizer.to_bytes(score.tokens)
+        elif score.prompt_ids is not None:
+            data = self.tokenizer.to_bytes(score.prompt_ids)
+        else:
+            data = score.prompt.encode()
+        return words_of(data, self.tokenizer.piece_lengths[score.tokens].tolist(), score.logprobs)
 
 
 def _cut(values: list, bounds: list[int]) -> list[list]:

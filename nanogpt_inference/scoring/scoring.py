@@ -16,10 +16,11 @@ from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.backends.logprobs import NO_LOGPROBS
 from nanogpt_inference.backends.packed import packs
 from nanogpt_inference.checks import check_top, overflow, window_for
-from nanogpt_inference.loading.encoding import Text, named
+from nanogpt_inference.loading.encoding import Text, mention, named
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, check
-from nanogpt_inference.scoring.requests import Group, TextRequests, mention
+from nanogpt_inference.scoring.options import ScoringOptions
+from nanogpt_inference.scoring.requests import Group, TextRequests
 from nanogpt_inference.scoring.scorer import Scorer, Wait
 from nanogpt_inference.scoring.scores import Score as Score
 from nanogpt_inference.scoring.scores import Scores
@@ -48,22 +49,26 @@ class Scoring:
         window: int | None = None,
         overlap: int | None = None,
         top_logprobs: int = 0,
+        **more: Any,
     ) -> None:
+        """`more` has any other fields of `ScoringOptions`."""
         config = decoder.model.config
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.window = window_for(config, window)
-        self.top_logprobs = check_top(config, top_logprobs)
         if overlap is None:  # a file of ids is scored as nanoGPT's train.py does it
             half = min(self.window - 1, math.ceil(self.window / 2))
             overlap = 0 if isinstance(prompts, TokenFile) else half
-        self.overlap = check("`overlap`", overlap, 0, self.window - 1)
+        check("`overlap`", overlap, 0, self.window - 1)
+        options = ScoringOptions(self.window, overlap, check_top(config, top_logprobs), **more)
+        self.options = options
 
         self.requests: TextRequests | FileRequests
         if isinstance(prompts, TokenFile):
-            self.requests = FileRequests(config, prompts, self.window, self.overlap)
+            self.requests = FileRequests(config, prompts, options)
         else:
-            self.requests = TextRequests(decoder.model, tokenizer, named(prompts), continuations)
+            texts = named(prompts)
+            self.requests = TextRequests(decoder.model, tokenizer, texts, continuations, options)
         self.total = len(self.requests)
         self.setup_seconds = 0.0
         self.batch_size = 4 * backend_of(decoder).policy.batch_size  # that a rank takes at once
@@ -80,7 +85,7 @@ class Scoring:
     ) -> Iterator[list[Score]]:
         """The scores with these rising numbers, as they become ready."""
         self.decoder.check_model()
-        scorer = Scorer(self.decoder, self.window, self.overlap, self.top_logprobs)
+        scorer = Scorer(self.decoder, self.options)
         numbers, not_handed_out = tee(numbers)
         ahead = PASSES_AHEAD if scorer.backend.policy.reads_late else 0
         for scores, wait in _late(self._passes(scorer, numbers), ahead):
@@ -120,7 +125,7 @@ class Scoring:
         """Queue one pass at a time. Yield where its results go, and how to wait for them."""
         empty = []
         for group in self.groups(numbers):
-            scores = Scores(group, self.tokenizer, self.top_logprobs)
+            scores = Scores(group, self.tokenizer, self.options)
             empty += [group.requests.name[i] for i in (scores.counts == 0).nonzero()[0]]
             if not scores.counts.any():
                 yield scores, lambda: NO_LOGPROBS

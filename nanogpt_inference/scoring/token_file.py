@@ -5,37 +5,63 @@ from pathlib import Path
 import numpy as np
 
 from nanogpt_inference.model import GPTConfig
+from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.requests import Group, Requests
 
 LLMC_DATA = 20240520  # the first int32 of llm.c's token files
+LLMC_HEADER = 512  # in uint16; the third int32 is the number of ids
 
 
 class TokenFile:
-    """nanoGPT's val.bin: uint16 ids, end to end. It is mapped, so its size does not matter."""
+    """Ids end to end, as in nanoGPT's val.bin. It is mapped, so its size does not matter."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            size = Path(path).stat().st_size
-            if size % 2 or size < 4:
-                raise ValueError(f"{path} has {size} bytes, which are not two or more uint16 ids")
-            self.ids = np.asarray(np.memmap(path, "<u2", mode="r"))
+            self.ids = np.asarray(_npy(path) if path.lower().endswith(".npy") else _bin(path))
         except OSError as error:
             raise ValueError(f"cannot read {path!r}: {error.strerror}") from error
-        if self.ids[:2].view("<i4")[0] == LLMC_DATA:
-            raise ValueError(f"{path} is llm.c's: cut off its header, the first 1,024 bytes")
-        if len(self.ids) > 64 and not self.ids[1:4096:2].any():
-            raise ValueError(f"every other id in {path} is 0: save its ids as uint16")
+        if len(self.ids) < 2:
+            raise ValueError(f"{path} has fewer than two ids, so there is nothing to score")
+
+
+def _npy(path: str) -> np.ndarray:
+    try:
+        ids = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        raise ValueError(f"{path} is no whole array of ids ({error}): save it again") from None
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        found = f"{ids.dtype} of the shape {ids.shape}"
+        raise ValueError(f"{path} holds {found}: save its ids as integers, in one dimension")
+    return ids
+
+
+def _bin(path: str) -> np.ndarray:
+    size = Path(path).stat().st_size
+    if size % 2 or size < 4:
+        raise ValueError(f"{path} has {size} bytes, which are not two or more uint16 ids")
+    ids = np.memmap(path, "<u2", mode="r")
+    if ids[:2].view("<i4")[0] == LLMC_DATA:
+        header, rest = ids[:LLMC_HEADER], ids[LLMC_HEADER:]
+        if len(header) < LLMC_HEADER or header.view("<i4")[2] != len(rest):
+            raise ValueError(f"{path} lacks the size that its llm.c header gives: fetch it again")
+        return rest
+    if len(ids) > 64 and not ids[1:4096:2].any():
+        raise ValueError(f"every other id in {path} is 0: save its ids as uint16")
+    return ids
 
 
 class FileRequests:
     """As `TextRequests`. A window is read when it is asked for."""
 
-    def __init__(self, config: GPTConfig, file: TokenFile, window: int, overlap: int) -> None:
+    def __init__(self, config: GPTConfig, file: TokenFile, options: ScoringOptions) -> None:
+        for name in ("words", "bos", "delimiter"):
+            if getattr(options, name):
+                raise ValueError(f"{file.path} is cut into windows, not texts: leave out `{name}`")
         self.file = file
         self.vocab_size = config.unpadded_vocab_size
-        self.window = window
-        self.overlap = overlap
+        self.window = window = options.window
+        self.overlap = overlap = options.overlap
         self.firsts = range(0, max(1, len(file.ids) - 1 - overlap), window - overlap)
         for number in range(0, len(self), max(1, len(self) // 256)):  # to refuse a wrong file early
             self.group([number])
@@ -54,9 +80,10 @@ class FileRequests:
         names = [f"{self.file.path} from token {first:,}" for first in firsts]
         texts = [self.file.ids[first : first + self.window + 1] for first in firsts]
         for name, text in zip(names, texts, strict=True):
-            if text.max() >= self.vocab_size:
-                problem = f"has the token id {text.max()}, and the model only {self.vocab_size} ids"
-                raise ValueError(f"{name} {problem}: give the file of its own data set")
+            for token in (text.min(), text.max()):
+                if not 0 <= token < self.vocab_size:
+                    problem = f"has the token id {token}, and the model only {self.vocab_size} ids"
+                    raise ValueError(f"{name} {problem}: give the file of its own data set")
         n = len(numbers)
         requests = Requests(names, numbers, [""] * n, [None] * n, [None] * n)
         lengths = np.array([len(text) for text in texts])

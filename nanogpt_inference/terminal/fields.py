@@ -2,12 +2,12 @@
 
 import difflib
 import functools
-import json
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nanogpt_inference.loading.encoding import are_ids
+from nanogpt_inference.loading.encoding import are_ids, without_padding
+from nanogpt_inference.terminal import choices
 from nanogpt_inference.terminal.records import MISSING, Record, Row
 
 # The settings that a line may have.
@@ -30,13 +30,18 @@ class Line(NamedTuple):
     kept: dict[str, Any] = {}  # the fields that --keep names
     unknown_settings: tuple[str, ...] = ()  # fields that look like settings, and are none of ours
     endings: tuple[str, ...] = ()  # fields that look like continuations
+    own_labels: Sequence[Any] = ()  # of its choices
 
 
 def line_of(
-    record: Record, prompt_field: str, continuation_field: str, keep: Sequence[str]
+    record: Record,
+    prompt_field: str,
+    continuation_fields: Sequence[str],
+    keep: Sequence[str],
+    label_field: str,
 ) -> Line:
     prompt = record.find(prompt_field)
-    if prompt is MISSING and isinstance(record, Row):
+    if prompt is None and isinstance(record, Row):
         raise ValueError(f"its {prompt_field} cell is empty: fill it, or delete the row")
     if not isinstance(prompt, str) and not are_ids(prompt):
         others = f"; --prompt_field can name another, of {', '.join(record)[:100]}"
@@ -44,16 +49,22 @@ def line_of(
         raise ValueError(
             holding + (others if prompt is MISSING or isinstance(prompt, dict) else "")
         )
+    if prompt_field == "input_ids" and are_ids(prompt):  # as transformers' tokenizers give them
+        prompt = without_padding(record | {"input_ids": prompt})
 
     given = {key.strip().lower(): value for key, value in record.pairs if value is not None}
-    fields = {name: value for name, value in given.items() if name in ("id", "label", *SETTINGS)}
+    fields = {name: value for name, value in given.items() if name in ("id", *SETTINGS)}
     overruled = []  # by our own name for the same setting
     for alias, name in SAME_AS.items():
         if alias in given and fields.setdefault(name, given[alias]) != given[alias]:
             overruled.append(alias)
-    continuation = record.find(continuation_field)
-    if continuation is not MISSING and continuation is not None:
-        fields["continuation"] = _choices(continuation) if isinstance(record, Row) else continuation
+    own_labels = []
+    if (continuation := choices.continuation_of(record, continuation_fields)) is not None:
+        fields["continuation"] = continuation
+    if choices.has_choices(continuation):
+        own_labels = choices.own_labels(record, continuation_fields)
+        if (label := record.find(label_field)) is not MISSING:
+            fields["label"] = "" if label is None else label
 
     kept = {name: value for name in keep if (value := record.find(name)) is not MISSING}
     inner = [
@@ -65,17 +76,7 @@ def line_of(
     pairs = [pair for pair in record.pairs + inner if pair[1] is not None]
     unknown = [key for key, _ in pairs if _is_an_unknown_setting(key)]
     endings = [key for key, value in pairs if value is not prompt and _is_ending(key, value)]
-    return Line(prompt, fields, kept, (*unknown, *overruled), tuple(endings))
-
-
-def _choices(cell: str) -> str | list[str]:
-    """A table can hold a list only as text."""
-    if not re.fullmatch(r"""(?s)\[\s*["'].*["']\s*\]""", cell):
-        return cell
-    try:
-        return json.loads(cell)
-    except ValueError:
-        raise ValueError('write its list of choices as JSON, like ["a", "b"]') from None
+    return Line(prompt, fields, kept, (*unknown, *overruled), tuple(endings), own_labels)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,13 +115,7 @@ def settings_of(line: Line) -> dict[str, Any]:
 
 def label_of(line: Line) -> int | None:
     """The index of the right choice, if the line has choices and a label."""
-    label = line.fields.get("label", "")
-    choices = line.fields.get("continuation")
-    if label == "" or not isinstance(choices, list) or are_ids(choices):
+    continuation: Any = line.fields.get("continuation")
+    if "label" not in line.fields or not choices.has_choices(continuation):
         return None
-    indices = {f"{i}{ending}": i for i in range(len(choices)) for ending in ("", ".0")}
-    if str(label).strip() not in indices:
-        raise ValueError(
-            f"label must be a choice's index, from 0 to {len(choices) - 1}, not {label!r}"
-        )
-    return indices[str(label).strip()]
+    return choices.index_of(line.fields["label"], len(continuation), line.own_labels)

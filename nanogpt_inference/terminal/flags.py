@@ -17,8 +17,16 @@ from nanogpt_inference.terminal.ranks import Ranks
 if TYPE_CHECKING:
     from sample import Settings
 
-FOR_RECORDS = ("per_prompt", "prompt_field", "continuation_field", "keep")
-FOR_SCORING = ("overlap", "continuation_field")
+FOR_RECORDS = ("per_prompt", "prompt_field", "continuation_field", "label_field", "keep")
+FOR_SCORING = (
+    "overlap",
+    "continuation_field",
+    "label_field",
+    "words",
+    "bos",
+    "entropy",
+    "delimiter",
+)
 FOR_JSON_LINES = ("logprobs", "top_logprobs", "score", "output", "keep")
 
 
@@ -50,7 +58,7 @@ def _check_the_input(s: Settings, given: dict[str, Any]) -> None:
         if given.get(name) and (not s.prompts or has_token_file(s)):
             raise ValueError(f"--{name} is for a file of records: give one with --prompts")
     for name in FOR_SCORING:
-        if given.get(name) is not None and not s.score:
+        if str(given.get(name)) not in ("None", "False", "") and not s.score:
             raise ValueError(f"--{name} is for scoring: add --score")
     if s.score and s.logit_bias:
         raise ValueError("scores are the model's own: leave out --logit_bias")
@@ -70,24 +78,31 @@ def _settle_the_output(s: Settings, given: dict[str, Any], ranks: Ranks) -> None
     if s.format not in FORMATS:
         raise ValueError(f"--format must be one of {', '.join(FORMATS)}")
     taken = {"run", *(field.name for field in dataclasses.fields(Score if s.score else Sample))}
-    if not s.score:
+    if s.score:
+        taken -= {name for name in ("words", "entropy") if not getattr(s, name)}
+    else:
         taken = taken - {"data"} | {"text"}  # a sample's row has its data as text
     if clashes := taken.intersection(kept_fields(s)):
         raise ValueError(f"rows have a field {min(clashes)} of their own: leave it out of --keep")
 
 
 def has_token_file(s: Settings) -> bool:
-    return s.prompts.lower().endswith(".bin")
+    return s.prompts.lower().endswith((".bin", ".npy"))
 
 
 def kept_fields(s: Settings) -> list[str]:
     return [name.strip() for name in s.keep.split(",") if name.strip()]
 
 
+def each_of(flags: str | list[str]) -> list[str]:
+    """The values of a flag that may be repeated."""
+    return [flags] if isinstance(flags, str) else flags
+
+
 def logit_bias_of(flags: str | list[str]) -> dict[int, float]:
     """From --logit_bias=ID:BIAS, which may be repeated."""
     biases = {}
-    for flag in filter(None, [flags] if isinstance(flags, str) else flags):
+    for flag in filter(None, each_of(flags)):
         try:
             token, bias = str(flag).split(":")
             biases[int(token)] = float(bias)

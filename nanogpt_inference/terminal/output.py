@@ -97,10 +97,10 @@ class Output:
     def _row(self, sample: Any) -> dict[str, Any]:
         # `run` comes first, so that even a torn line shows whose it is.
         row = {"run": self.run} if self.run else {}
-        row |= sample.as_dict() | self.copied.get(sample.prompt_index, {})
+        row |= sample.as_dict()
         for name in self.left_out:
             row.pop(name, None)
-        return row
+        return row | self.copied.get(sample.prompt_index, {})
 
     def count(self, row: dict[str, Any]) -> None:
         self.rows += 1

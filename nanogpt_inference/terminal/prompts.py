@@ -66,8 +66,9 @@ def read_prompts(path: str) -> dict[str, Any]:
 def read_lines(
     path: str,
     field: str = "prompt",
-    continuation_field: str = "continuation",
+    continuation_fields: Sequence[str] = ("continuation",),
     keep: Sequence[str] = (),
+    label_field: str = "label",
 ) -> dict[str, Line]:
     name = _name(path)
     suffix = Path(path.lower().removesuffix(".gz")).suffix
@@ -83,7 +84,7 @@ def read_lines(
             lines[f"{name} line {number}"] = Line(prompt, NO_FIELDS)
     for place, record in found or ():
         try:
-            lines[place] = line_of(record, field, continuation_field, keep)
+            lines[place] = line_of(record, field, continuation_fields, keep, label_field)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
     if not lines:

@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 DELIMITERS = ",;\t|"
@@ -24,21 +24,32 @@ class Record(dict):
     def find(self, name: str) -> Any:
         """A field by its name in any letter case, or a nested one by a path like a.b.0.c."""
         found = [value for key, value in self.pairs if key.strip().lower() == name.lower()]
-        if len(found) > 1:
+        filled = [value for value in found if value is not None]
+        if len(filled) > 1:
             raise ValueError(f'expected exactly one "{name}" field')
         if found:
-            return found[0]
+            return filled[0] if filled else None
         outer, _, inner = name.rpartition(".")
-        holder = self.find(outer) if outer else MISSING
-        if isinstance(holder, Record):
-            return holder.find(inner)
-        if isinstance(holder, list) and re.fullmatch(r"-?\d+", inner):
-            return holder[int(inner)] if -len(holder) <= int(inner) < len(holder) else MISSING
-        return MISSING
+        return _within(self.find(outer), inner) if outer else MISSING
 
 
 class Row(Record):
-    """A table's record. Its values are all text, and it has no field for an empty cell."""
+    """A table's record. Its values are all text, or None for an empty cell."""
+
+
+class Gathered(list):
+    """What a path gives that passes through a list: that field of each item."""
+
+
+def _within(holder: Any, name: str) -> Any:
+    if isinstance(holder, Record):
+        return holder.find(name)
+    if not isinstance(holder, list):
+        return MISSING
+    if re.fullmatch(r"-?\d+", name):
+        return holder[int(name)] if -len(holder) <= int(name) < len(holder) else MISSING
+    values = Gathered(_within(item, name) for item in holder)
+    return values if values and MISSING not in values else MISSING
 
 
 def has_a_header(text: str, field: str) -> bool:
@@ -113,10 +124,9 @@ def from_table(name: str, text: str, field: str, tabs: bool) -> list[tuple[str, 
             "name one with --prompt_field, or for one prompt a line, end the file's name in .txt"
         )
     limit = csv.field_size_limit(len(text) + 1)
-    reader = csv.reader(
-        io.StringIO(text), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
-    )
     try:
+        quoting = csv.QUOTE_NONE if _quotes_are_text(name, text, header) else csv.QUOTE_MINIMAL
+        reader = _reader(text, header, quoting)
         skipped = [cells for cells in islice(reader, header.above) if "".join(cells).strip()]
         if skipped:
             warnings.warn(f"{name}: skipping what stands above the header", stacklevel=1)
@@ -126,6 +136,43 @@ def from_table(name: str, text: str, field: str, tabs: bool) -> list[tuple[str, 
         raise ValueError(f"{problem}: quote a cell whole, and double the quotes inside") from None
     finally:
         csv.field_size_limit(limit)
+
+
+def _reader(text: str, header: Header, quoting: Any = csv.QUOTE_MINIMAL) -> Any:
+    dialect: Any = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
+    return csv.reader(io.StringIO(text), quoting=quoting, strict=True, **dialect)
+
+
+def _quotes_are_text(name: str, text: str, header: Header) -> bool:
+    """Files with tabs or bars often quote nothing, and then a cell may begin with a quote.
+
+    Read as CSV, such a cell fails, or swallows lines that each have all the cells of a row.
+    """
+    if header.delimiter not in "\t|" or '"' not in text:
+        return False
+    lines = text.split("\n")
+    if '"' in lines[header.above]:  # the header is quoted, so the file does quote
+        return False
+    reader = _reader(text, header)
+    delimiters = lines[header.above].count(header.delimiter)
+
+    def are_rows(some: list[str]) -> bool:
+        return all(line.count(header.delimiter) == delimiters for line in some if line.strip())
+
+    first = 0  # of the lines of the row that is read next
+    try:
+        for _ in reader:
+            if reader.line_num > first + 1 and are_rows(lines[first : reader.line_num]):
+                if delimiters:
+                    return True
+                raise ValueError(
+                    f"{name} lines {first + 1} to {reader.line_num} may be one quoted cell, or a "
+                    "prompt each: name the file .csv for the one, or .txt for the other"
+                )
+            first = reader.line_num
+    except csv.Error:
+        return first > header.above and are_rows(lines[first:])
+    return False
 
 
 def _rows(name: str, reader: Any) -> Iterator[tuple[str, Record]]:
@@ -142,4 +189,5 @@ def _rows(name: str, reader: Any) -> Iterator[tuple[str, Record]]:
         if cells[: len(columns)] == columns:
             raise ValueError(f"{place} repeats the header: delete that line")
         if "".join(cells).strip():
-            yield place, Row([pair for pair in zip(columns, cells, strict=False) if pair[1]])
+            pairs = zip_longest(columns, cells[: len(columns)])
+            yield place, Row([(column, cell or None) for column, cell in pairs])

@@ -6,12 +6,13 @@ differs can be told in what. It has the seed, and then `name=value` for each fac
     1337/num_samples=2 temperature=0.8 engine=fused model=… tokenizer=… prompts=40:…
 """
 
+import dataclasses
 import hashlib
 import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -72,7 +73,20 @@ def _settings(request: Request) -> dict[str, Any]:
         "logprobs": bool(request.logprobs) or None,
         "top_logprobs": request.top_logprobs or None,
     }
-    return {name: value for name, value in settings.items() if value is not None}
+    facts = {name: value for name, value in settings.items() if value is not None}
+    return facts | _other_facts(
+        request, but=[*settings, "sampling", "seed", "batch_size", "window"]
+    )
+
+
+def _other_facts(settings: Any, but: Collection[str]) -> dict[str, Any]:
+    """Each other field of this dataclass that is set. So a new setting needs no line here."""
+    facts = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if field.name not in but and value != field.default:
+            facts[field.name] = value if isinstance(value, int | float) else _digest(value)
+    return facts
 
 
 class Run:
@@ -92,7 +106,13 @@ class Run:
         if isinstance(job, Job):
             facts = _settings(job.request)
         else:
-            facts = {"score": True, "overlap": job.overlap, "top_logprobs": job.top_logprobs}
+            options = job.options
+            facts = {
+                "score": True,
+                "overlap": options.overlap,
+                "top_logprobs": options.top_logprobs,
+            }
+            facts |= _other_facts(options, but=[*facts, "window"])
         if job.window < config.block_size:
             facts["window"] = job.window
         stepped_aside = getattr(job.decoder.engine, "stands_in_for", None)
@@ -129,7 +149,7 @@ class Run:
                 continue
             if fact in NO_FLAG:
                 return NO_FLAG[fact]
-            readable = fact in theirs and fact not in ("stop", "logit_bias")
+            readable = fact in theirs and not re.fullmatch("[0-9a-f]{10}", theirs[fact])
             return f"another --{fact}" + (f", {theirs[fact]}" if readable else "")
         count = int(prompts.partition(":")[0])
         if prompts != self._first(count):

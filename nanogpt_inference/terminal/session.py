@@ -19,9 +19,10 @@ from nanogpt_inference.old_names import _runs
 from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.scoring.token_file import TokenFile
 from nanogpt_inference.terminal import fields, resume
+from nanogpt_inference.terminal.choices import has_choices
 from nanogpt_inference.terminal.command import Terminated, deferred_interrupts, notice
 from nanogpt_inference.terminal.fields import Line
-from nanogpt_inference.terminal.flags import has_token_file, kept_fields
+from nanogpt_inference.terminal.flags import each_of, has_token_file, kept_fields
 from nanogpt_inference.terminal.flags import resolve as resolve
 from nanogpt_inference.terminal.output import Output
 from nanogpt_inference.terminal.prompts import read_lines, read_text
@@ -39,16 +40,29 @@ def given_lines(s: Settings) -> dict[str, Line]:
     if not s.prompts:
         return {"--start": Line(s.start, {})}
 
-    lines = read_lines(s.prompts, s.prompt_field, s.continuation_field, kept_fields(s))
-    for name in kept_fields(s):
+    continuation_fields = each_of(s.continuation_field) if s.score else []
+    keep = kept_fields(s)
+    lines = read_lines(s.prompts, s.prompt_field, continuation_fields, keep, s.label_field)
+    for name in keep:
         if not any(name in line.kept for line in lines.values()):
             raise ValueError(f"no line of {s.prompts} has a field {name}: leave it out of --keep")
-    for place, line in lines.items():
-        if s.continuation_field != "continuation" and "continuation" not in line.fields:
-            raise ValueError(f"{place} has no {s.continuation_field}, the --continuation_field")
-        if s.score:
-            _at(place, fields.label_of, line)
+    if s.score:
+        _check_the_choices(s, lines)
     return lines
+
+
+def _check_the_choices(s: Settings, lines: dict[str, Line]) -> None:
+    field = each_of(s.continuation_field)[0]
+    for place, line in lines.items():
+        if field != "continuation" and "continuation" not in line.fields:
+            raise ValueError(f"{place} has no {field}, the --continuation_field")
+        _at(place, fields.label_of, line)
+    if not any("label" in line.fields for line in lines.values()):
+        problem = f"no line of {s.prompts} has both choices and a field {s.label_field}"
+        if s.label_field != "label":
+            raise ValueError(f"{problem}: name another with --label_field")
+        if any(has_choices(line.fields.get("continuation")) for line in lines.values()):
+            notice(f"{problem}: for an accuracy, name the right answer's with --label_field")
 
 
 def _at(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
@@ -81,6 +95,10 @@ def make_job(
             window=s.window,
             overlap=s.overlap,
             top_logprobs=s.top_logprobs,
+            words=s.words,
+            bos=s.bos,
+            entropy=s.entropy,
+            delimiter=s.delimiter,
         )
         alone = [line for line in lines.values() if "continuation" not in line.fields]
         if names := _all(line.endings for line in alone):
@@ -174,7 +192,12 @@ def _catch_up(s: Settings, output: Output, lines: list[Line], seed: int) -> int:
     def difference(name: str) -> str | None:
         return None if name == output.run else run.difference(name)
 
-    done = resume.catch_up(output.file, difference, job, output.count)
+    def count(row: dict[str, Any]) -> None:
+        if s.score and "logprob" not in row:  # an earlier release began the file
+            output.left_out = ("logprob",)
+        output.count(row)
+
+    done = resume.catch_up(output.file, difference, job, count)
     if done:
         notice(f"{s.output} already has {done:,} of its {job.total:,} rows")
     return done

@@ -7,7 +7,9 @@ import json
 import tracemalloc
 
 import pytest
+from helpers import assert_refused, records
 
+import sample
 from nanogpt_inference.terminal import prompts
 from nanogpt_inference.terminal.prompts import read_lines
 
@@ -111,3 +113,36 @@ def test_the_limit_applies_after_unpacking_and_stops_the_reading(tmp_path, monke
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10e6
+
+
+@pytest.mark.parametrize("name", ["p.tsv", "p.psv"])
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Well', "he said", 'no"', '"Yes"'],
+        ['"Well," he said', "no"],
+        ["a", '"never closed', "b"],
+    ],
+)
+@pytest.mark.parametrize("template", ["{i}\t{prompt}", "{prompt}\t{i}", "{i}\t{prompt}\t"])
+def test_a_table_that_quotes_nothing_has_a_row_a_line(tmp_path, name, prompts, template):
+    lines = [template.format(i=i, prompt=prompt) for i, prompt in enumerate(["prompt", *prompts])]
+    text = "\n".join(lines).replace("\t", "|" if name == "p.psv" else "\t")
+    assert [line.prompt for line in read(tmp_path, name, text)] == prompts
+
+
+def test_with_one_column_a_quoted_cell_over_several_lines_is_as_likely(tmp_path):
+    with pytest.raises(ValueError, match="lines 2 to 3 may be one quoted cell"):
+        read(tmp_path, "p.tsv", 'prompt\n"Well\nno"\n')
+
+
+def test_a_column_that_is_empty_in_every_row_can_be_kept(cli, out_dir, tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,topic\nab,\ncd\n")
+    flags = [f"--out_dir={out_dir}", f"--prompts={tmp_path / 'p.csv'}", "--score"]
+    assert [row["topic"] for row in records(cli(sample, *flags, "--keep=topic")[1])] == [None] * 2
+    assert_refused(cli(sample, *flags, "--keep=topik"), "topik")
+
+
+def test_a_record_of_a_tokenizers_ids_loses_its_padding(tmp_path):
+    line = json.dumps({"input_ids": [9, 9, 1, 2], "attention_mask": [0, 0, 1, 1]})
+    assert read(tmp_path, "p.jsonl", line, "input_ids")[0].prompt == [1, 2]

@@ -113,3 +113,13 @@ def test_another_runs_file_is_refused_and_left_untouched(run, out_dir, tmp_path,
     lines = {"fewer": LINES[:3], "reordered": LINES[::-1]}.get(change, LINES)
     assert_refused(run(lines, f"--output={file}"), "rows.jsonl line 1", words)
     assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("flag", ["--words", "--entropy", "--delimiter=a"])
+@pytest.mark.parametrize("first_with_it", [False, True])
+def test_another_setting_of_scores_is_refused_by_name(run, tmp_path, flag, first_with_it):
+    lines = [line | {"continuation": " a"} for line in LINES]
+    flags = [f"--output={tmp_path / 'rows.jsonl'}", "--score"]
+    begun, resumed = ([flag], []) if first_with_it else ([], [flag])
+    assert run(lines, *flags, *begun)[0] == run(lines, *flags, *begun)[0] == 0
+    assert_refused(run(lines, *flags, *resumed), "another " + flag.partition("=")[0])

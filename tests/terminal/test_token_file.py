@@ -1,5 +1,6 @@
 """Scoring nanoGPT's val.bin."""
 
+import io
 import re
 import tracemalloc
 
@@ -10,16 +11,26 @@ from helpers import assert_refused, records
 
 import sample
 from model import GPT, GPTConfig
+from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.token_file import FileRequests, TokenFile
 
 IDS = np.random.default_rng(0).integers(40, size=16 * 5 + 1).astype(np.uint16)
 
 
+def llmc(ids):
+    return bytes(np.array([20240520, 1, len(ids)] + [0] * 253, "<i4")) + bytes(ids)
+
+
+def npy(ids):
+    np.save(file := io.BytesIO(), ids)
+    return file.getvalue()
+
+
 @pytest.fixture
 def score(cli, out_dir, tmp_path):
-    def score(data, *arguments):
-        (tmp_path / "val.bin").write_bytes(bytes(data))
-        given = [f"--out_dir={out_dir}", f"--prompts={tmp_path / 'val.bin'}", "--dtype=float32"]
+    def score(data, *arguments, name="val.bin"):
+        (tmp_path / name).write_bytes(bytes(data))
+        given = [f"--out_dir={out_dir}", f"--prompts={tmp_path / name}", "--dtype=float32"]
         return cli(sample, *given, "--score", *arguments)
 
     return score
@@ -74,7 +85,9 @@ def test_a_file_of_gigabytes_is_not_read(tmp_path):
         file.write(bytes(IDS))
         file.truncate(2**32)
     tracemalloc.start()
-    windows = FileRequests(GPTConfig(), TokenFile(str(tmp_path / "train.bin")), 1024, 0)
+    windows = FileRequests(
+        GPTConfig(), TokenFile(str(tmp_path / "train.bin")), ScoringOptions(1024, 0)
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(windows) == 2**21 and peak < 1e6
@@ -88,8 +101,45 @@ def test_a_file_of_gigabytes_is_not_read(tmp_path):
         (IDS + 50, "its own data set"),
         (IDS.astype(np.int32), "as uint16"),
         (np.array([20240520, 1, 1], np.int32), "llm.c"),
+        (llmc(IDS)[:-2], "llm.c"),
     ],
-    ids=["odd", "empty", "other ids", "int32", "llm.c"],
+    ids=["odd", "empty", "other ids", "int32", "a header cut short", "ids cut short"],
 )
 def test_another_kind_of_file_is_refused(score, data, words):
     assert_refused(score(data), "val.bin", words)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("val.bin", llmc(IDS)),
+        ("shard.npy", npy(IDS)),
+        ("shard.NPY", npy(IDS.astype(np.int64))),
+        ("shard.npy", npy(IDS.astype(">u4"))),
+    ],
+    ids=["llm.c", "uint16", "int64", "big-endian"],
+)
+def test_other_trainers_files_are_scored_as_val_bin_is(score, name, data):
+    assert score(data, name=name)[1] == score(IDS)[1] != ""
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (npy(IDS.reshape(9, 9)), "one dimension"),
+        (npy(IDS.astype(np.float32)), "integers"),
+        (npy(IDS.astype(np.int64) - 1), "token id -1"),
+        (npy(IDS)[:-4], "no whole array"),
+        (npy(IDS[:1]), "fewer than two"),
+        (npy(np.array([{}, {}])), "no whole array"),
+        (bytes(IDS), "no whole array"),
+    ],
+    ids=["2-D", "floats", "negative", "cut short", "one id", "pickled", "no header"],
+)
+def test_another_kind_of_npy_is_refused(score, data, words):
+    assert_refused(score(data, name="shard.npy"), "shard.npy", words)
+
+
+@pytest.mark.parametrize("flag", ["--words", "--bos", "--delimiter=a"])
+def test_settings_for_texts_are_refused(score, flag):
+    assert_refused(score(IDS, flag), flag.partition("=")[0])

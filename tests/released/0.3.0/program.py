@@ -45,7 +45,8 @@ for dtype in ("auto", "int8"):
     show(f"{dtype} row", [list(made.as_dict()), made.prompt_ids, made.tokens, likeliest])
 
     for score in gpt.score("ab", ["cd", [1, 1]], top_logprobs=1):
-        show(f"{dtype} choice", [list(score.as_dict()), score.tokens, roughly(score.logprobs)])
+        fields = list(score.as_dict())[:8]  # later releases add theirs at the end
+        show(f"{dtype} choice", [fields, score.tokens, roughly(score.logprobs)])
     (score,) = gpt.score(START * 2, window=8, overlap=3)
     show(f"{dtype} windows", roughly(score.logprobs))
 
