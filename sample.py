@@ -104,6 +104,8 @@ class Settings:
     bos: bool = setting(False, "put end-of-text before a prompt, so its first token is scored")
     words: bool = setting(False, "add each word's log-probability to a score")
     entropy: bool = setting(False, "add the model's entropy at each position to a score")
+    stop_token_ids: str | list[str] = setting("", "end a sample at these ids, like 198,13")
+    include_stop: bool = setting(False, "keep the stop string or end token in the sample")
 
     def request(self) -> Request:
         return Request(
@@ -120,6 +122,8 @@ class Settings:
             window=self.window,
             top_logprobs=self.top_logprobs,
             logit_bias=flags.logit_bias_of(self.logit_bias),
+            stop_token_ids=flags.token_ids_of(self.stop_token_ids),
+            include_stop=self.include_stop,
         )
 
 

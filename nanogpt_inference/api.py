@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
@@ -27,10 +27,11 @@ if TYPE_CHECKING:
 __all__ = ["LanguageModel", "Sample", "Score", "load"]
 
 Path = str | os.PathLike[str]
+Processor = Callable[[Tensor, Tensor], Tensor]  # (input_ids, scores) -> scores
 
 
 class Options(TypedDict, total=False):
-    """sample.py's flags. Two defaults differ: one sample a prompt, and a new seed each time."""
+    """sample.py's flags, and two more. The defaults are one sample, and a new seed each time."""
 
     num_samples: int
     max_new_tokens: int
@@ -47,6 +48,10 @@ class Options(TypedDict, total=False):
     seed: int | None
     logprobs: bool
     top_logprobs: int
+    stop_token_ids: Sequence[int] | None
+    include_stop: bool
+    logits_processor: Processor | Sequence[Processor] | None
+    cache_prompt: bool
 
 
 def load(

@@ -1,5 +1,6 @@
 """The fused engine on a CPU, where a whole pass is one call into the C kernel."""
 
+import math
 import weakref
 from collections.abc import Callable
 from functools import cached_property
@@ -98,6 +99,7 @@ class CpuBackend(TorchBackend):
         weights = (12 * config.n_layer * config.n_embd + config.vocab_size) * config.n_embd
         self.policy = self.policy._replace(
             least_saving=0,
+            most_added=math.inf,
             batch_sizes=None,
             # A read costs about a millisecond, but a row that has ended wastes steps until then.
             steps_between_reads=lambda rows: max(1, WORK_BETWEEN_READS // (weights * max(rows, 4))),

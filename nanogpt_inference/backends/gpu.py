@@ -1,5 +1,6 @@
 """The back end for the fused engine's Triton kernels."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
@@ -68,6 +69,7 @@ class GpuBackend(TorchBackend):
             # Attention picks its tiles by the width, so that must not depend on an earlier job.
             cache_widths=(tiles.SHORT, model.config.block_size),
             sorts_rows=True,
+            most_added=math.inf,
             fuses_head=dtype_of(model).itemsize == 2,
         )
         # To compile ahead, a step is rehearsed. A user's own sampler would not expect that.
@@ -77,7 +79,8 @@ class GpuBackend(TorchBackend):
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         if wanted is not None:
             return self._pass(tokens, cache, wanted, partial(forward.head, self.model))
-        if cache is None or tokens.cached.any() or not self._may_capture(cache):
+        has_two_prefixes = tokens.prefixes is not None and tokens.cached.any()
+        if cache is None or has_two_prefixes or not self._may_capture(cache):
             return self._pass(tokens, cache, None, lambda hidden: None)
         self._replay_prefill(tokens, cache)
         return None
@@ -94,10 +97,7 @@ class GpuBackend(TorchBackend):
         self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None, ending: Callable
     ) -> Any:
         """Run the blocks, with no graph, and give their hidden states to `ending`."""
-        prefixes = [tokens.prefixes] if tokens.prefixes else []
-        if cache is not None and tokens.cached.any():  # what a row has is one more prefix
-            cached = put(tokens.cached.repeat(tokens.lengths), self.device)
-            prefixes.append(Prefixes(cache, tokens.row, cached))
+        prefixes = self._prefixes(tokens, cache)
         layers = None if cache is None else list(cache)
         ids, pos, row, slot = tokens[:4]
 
@@ -110,6 +110,13 @@ class GpuBackend(TorchBackend):
             self.compiled_passes.add(kind)
         with generating(self.device):
             return run()
+
+    def _prefixes(self, tokens: Packed, cache: Tensor | None) -> list[Prefixes]:
+        prefixes = [tokens.prefixes] if tokens.prefixes else []
+        if cache is not None and tokens.cached.any():  # what a row has is one more prefix
+            cached = put(tokens.cached.repeat(tokens.lengths), self.device)
+            prefixes.append(Prefixes(cache, tokens.row, cached))
+        return prefixes
 
     def _may_capture(self, cache: Tensor) -> bool:
         """A graph may point only at memory that the decoder keeps for as long."""
@@ -128,7 +135,7 @@ class GpuBackend(TorchBackend):
         return torch.tensor([0, 0, -1, 0, 0, 0], device=self.device)[:, None]
 
     def _replay_prefill(self, tokens: Packed, cache: Tensor) -> None:
-        prefixes = tokens.prefixes
+        prefixes = next(iter(self._prefixes(tokens, cache)), None)
         fields = [tokens.ids, tokens.pos, tokens.row]
         if prefixes:
             fields += [tokens.slot, prefixes.row, prefixes.length]
@@ -137,10 +144,11 @@ class GpuBackend(TorchBackend):
         self._inputs[: len(fields), :n] = torch.stack(fields)
         self._inputs[:, n:size] = self._padding
 
-        def prefill(size: int, cache_address: int, has_prefixes: bool) -> None:
+        def prefill(size: int, cache_address: int, prefix_address: int) -> None:
             self._prefill_inputs(size, cache, prefixes.cache if prefixes else None)
 
-        self.run(prefill, size, cache.data_ptr(), bool(prefixes))  # these tell the graphs apart
+        prefix_address = prefixes.cache.data_ptr() if prefixes else 0
+        self.run(prefill, size, cache.data_ptr(), prefix_address)  # these tell the graphs apart
 
     def _prefill_inputs(self, size: int, cache: Tensor, prefix_cache: Tensor | None) -> None:
         ids, pos, row, slot, prefix_row, prefix_len = self._inputs[:, :size]

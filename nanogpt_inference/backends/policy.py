@@ -27,6 +27,7 @@ class Policy(NamedTuple):
     cache_widths: Sequence[int] = ()  # that `decode` wants to see; none to follow the longest row
     steps_between_reads: Callable[[int], int] = lambda live_rows: 1
     reads_late: bool = False  # steps are only queued, so the host can work while they run
+    most_added: float = 32  # tokens; `extend` would add more to a row slower than it starts afresh
     sorts_rows: bool = False  # `decode` needs `Rows.order`
 
     def batch_size_for(self, live: int, most: int) -> int:

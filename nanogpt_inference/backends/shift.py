@@ -1,8 +1,9 @@
 """Get back the logits as they were before centring.
 
 Loading takes the embeddings' mean out of the head, which shifts all logits of a position alike.
-Softmax ignores that, but the repetition penalty multiplies logits. So the head gets a few more
-columns, which compute the shift. They reach us through any `decode`, a user's own too.
+Softmax ignores that, but the repetition penalty multiplies logits, and a user's function may do
+anything. So the head gets a few more columns, which compute the shift. They reach us through any
+`decode`, a user's own too.
 """
 
 import copy
@@ -67,7 +68,9 @@ def _view_of(model: GPT, config: GPTConfig) -> Any:
 def uncentred(logits: Tensor, config: GPTConfig) -> Tensor:
     """From such a view's logits to the model's own, in float32."""
     if logits.size(1) != config.vocab_size + SHIFT_COLUMNS:
-        raise ValueError("`repetition_penalty` needs logits from the given model's lm_head")
+        raise ValueError(
+            "`repetition_penalty` and `logits_processor` need logits from the model's lm_head"
+        )
     shift = logits[:, -2:].sum(1, keepdim=True, dtype=torch.float32)
     logits = (logits[:, : config.vocab_size] + shift).float()
     logits[:, config.unpadded_vocab_size :] = -torch.inf

@@ -108,10 +108,19 @@ class Job:
             check("a token id in `logit_bias`", token, 0, known - 1)
         if sum(bias == -math.inf for _, bias in request.logit_bias) == known:
             raise ValueError("`logit_bias` bans every token: leave one")
-        if any(own.logit_bias not in ((), request.logit_bias) for own in self.own.values()):
-            raise ValueError(
-                "`logit_bias` is the same for all prompts: set it in the job's request"
-            )
+        for own in (request, *self.own.values()):
+            for token in own.stop_token_ids:
+                check(
+                    "an id in `stop_token_ids`",
+                    token,
+                    0,
+                    min(known, len(self.tokenizer.pieces)) - 1,
+                )
+            for name in ("logit_bias", "logits_processor"):
+                if getattr(own, name) not in ((), getattr(request, name)):
+                    raise ValueError(
+                        f"`{name}` is the same for all prompts: set it in the job's request"
+                    )
         if request.stops and not any(self.tokenizer.pieces):
             raise ValueError("`stop` needs a tokenizer: load the model with `tokenizer`")
 
@@ -129,6 +138,9 @@ class Job:
         self._planned_for = self.decoder.engine
         self.batch_size = self._plan.batch_size
         self.length = int(lengths.max())
+        if self.request.cache_prompt and not self._plan.caches_prompt:
+            needs = "one prompt, one sample and an engine with a cache"
+            warnings.warn(f"`cache_prompt` does nothing here: it needs {needs}", stacklevel=5)
         if self.request.stride == 1 and self.length > self.window + 1:
             self._mention_stride_if_it_pays(lengths, new)
 
@@ -238,7 +250,11 @@ class Job:
 
     def _advance(self, scheduler: Scheduler, show_all: bool) -> None:
         if sample := scheduler.overflowed():
-            raise overflow(self.decoder.model, self.names[sample.prompt_index])
+            name = self.names[sample.prompt_index]
+            if id(sample) in scheduler.left_no_token:
+                problem = "`logits_processor` left no token, or gave NaN or +inf"
+                raise ValueError(f"{name}: {problem}: leave at least one finite score")
+            raise overflow(self.decoder.model, name)
         row_steps, setup_seconds = scheduler.row_steps, scheduler.setup_seconds
         scheduler.turn(show_all)
         self.row_steps += scheduler.row_steps - row_steps

@@ -4,8 +4,6 @@ The host has about 2 µs for a token. So tokens gather in arrays, and a single s
 only when it may have ended, or is being shown.
 """
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from nanogpt_inference.backends.rows import CHUNK
@@ -118,10 +116,11 @@ def _pairs_of_each_token(top_ids: np.ndarray, top_logprobs: np.ndarray) -> np.nd
     return np.fromiter(pairs, object).reshape(rows, steps)
 
 
-def _may_end(tokenizer: Tokenizer, requests: Iterable[Request]) -> np.ndarray:
+def _may_end(tokenizer: Tokenizer, requests: list[Request]) -> np.ndarray:
     """For each id, and lastly for -1: can a sample end there? A needless yes does no harm."""
     may_end = np.zeros(len(tokenizer.pieces) + 1, bool)
-    may_end[[*tokenizer.ends, -1]] = True
+    may_end[-1] = True
+    may_end[[token for request in requests for token in request.end_tokens(tokenizer)]] = True
     endings = {stop[-2:] for request in requests for stop in request.stops}
     if endings:
         may_end[_may_complete(tokenizer, endings)] = True

@@ -53,18 +53,18 @@ class Sample:
         top_logprobs: Sequence[list[float]] = (),
     ) -> None:
         """Add tokens, and end the sample if they call for it. Any chunks give the same result."""
-        end_tokens = tokenizer.ends if request.stop_at_eot else ()
-        for end_token in end_tokens:
-            if end_token in ids:
-                ids = ids[: ids.index(end_token)]
-                self.finish_reason = "stop"
-                self.stop = end_token
-                self.stop_logprob = logprobs[len(ids)] if logprobs else None
+        ends = [ids.index(token) for token in request.end_tokens(tokenizer) if token in ids]
+        end = min(ends, default=len(ids))
         searched = len(self.data)
-        self.tokens += ids
-        self.data += tokenizer.to_bytes(ids)
+        self._add(ids[:end], tokenizer)
         if request.stops:
-            self._cut_at_a_stop_string(request.stops, searched, tokenizer)
+            self._cut_at_a_stop_string(request, searched, tokenizer)
+        if ends and not self.finish_reason:
+            self.finish_reason = "stop"
+            self.stop = ids[end]
+            self.stop_logprob = logprobs[end] if logprobs else None
+            if request.include_stop:
+                self._add([ids[end]], tokenizer)
         if not self.finish_reason and len(self.tokens) == request.max_new_tokens:
             self.finish_reason = "length"
         if self.logprobs is not None:
@@ -74,20 +74,22 @@ class Sample:
             self.top_logprobs += as_pairs(top_ids, top_logprobs)
             del self.top_logprobs[len(self.tokens) :]
 
-    def _cut_at_a_stop_string(
-        self, stops: tuple[bytes, ...], searched: int, tokenizer: Tokenizer
-    ) -> None:
+    def _add(self, ids: list[int], tokenizer: Tokenizer) -> None:
+        self.tokens += ids
+        self.data += tokenizer.to_bytes(ids)
+
+    def _cut_at_a_stop_string(self, request: Request, searched: int, tokenizer: Tokenizer) -> None:
         """The first `searched` bytes hold no whole one. The one that is complete first counts."""
         found = []
-        for stop in stops:
+        for stop in request.stops:
             start = self.data.find(stop, max(0, searched - len(stop)))
             if start >= 0:
                 found.append((start + len(stop), start))
         if not found:
             return
-        stop_end, cut = min(found)
-        self.stop = self.data[cut:stop_end].decode()
-        self.stop_logprob = None
+        stop_end, stop_start = min(found)
+        self.stop = self.data[stop_start:stop_end].decode()
+        cut = stop_end if request.include_stop else stop_start
         end = len(self.data)
         while self.tokens:  # drop the tokens that begin at the cut or after it
             end -= len(tokenizer.pieces[self.tokens[-1]])

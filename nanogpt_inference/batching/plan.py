@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     window: int  # the most tokens that the model sees
     longest_own: int  # the most tokens that a row has after its prefix
     capacity: Capacity
+    caches_prompt: bool  # its one row's cache serves the next such job too
 
     @property
     def spare_row(self) -> bool:
@@ -87,15 +88,17 @@ def plan_job(
 
     # What memory is left goes to more prefixes, since a slow sample keeps its own for long.
     span = min(rows + 1, 4 * rows // copies + 1)
+    caches_prompt = bool(request.cache_prompt and samples == 1 and backend.cache_spec.layers)
+    room = window if caches_prompt else 0  # for the prompt to grow into
     capacity = Capacity(
         rows=rows,
-        tokens=backend.policy.slots_for(min(window, int(lengths.max())), block_size),
-        slots=backend.policy.slots_for(longest_own, block_size),
+        tokens=backend.policy.slots_for(max(room, min(window, int(lengths.max()))), block_size),
+        slots=backend.policy.slots_for(max(room, longest_own), block_size),
         prefixes=demand.with_spare(prefixes_for(rows), span, free - bytes_for(rows)),
         prefix_slots=demand.slots,
         top_logprobs=request.top_logprobs,
     )
-    return Plan(rows, window, longest_own, capacity), prefixes
+    return Plan(rows, window, longest_own, capacity, caches_prompt), prefixes
 
 
 def usable_bytes(decoder: Decoder) -> float:

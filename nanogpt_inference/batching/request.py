@@ -1,12 +1,13 @@
 """What is asked of each prompt."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 from nanogpt_inference.checks import MAX_TOP_LOGPROBS, check_switches, check_text
+from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Sampling, check
 from nanogpt_inference.old_names import moved_out_of
 
@@ -18,7 +19,7 @@ MAX_BATCH_SIZE = 16_384
 class Request:
     """The settings for a job's prompts, like vLLM's SamplingParams.
 
-    `sample.py --help` explains the fields.
+    `sample.py --help` explains the fields, and docs/reference.md the last two.
     """
 
     num_samples: int = 1
@@ -34,6 +35,10 @@ class Request:
     window: int | None = None  # None: the model's block_size
     top_logprobs: int = 0
     logit_bias: Any = None  # a mapping from ids to biases, which is kept as sorted pairs
+    stop_token_ids: Sequence[int] = ()
+    include_stop: bool = False
+    logits_processor: Any = ()  # a function (input_ids, scores) -> scores, or several
+    cache_prompt: bool = False
 
     def __post_init__(self) -> None:
         check("num_samples", self.num_samples, 1)
@@ -53,6 +58,11 @@ class Request:
             check_text("`stop`", stop)
         check("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         object.__setattr__(self, "logit_bias", _as_sorted_pairs(self.logit_bias))
+        object.__setattr__(self, "stop_token_ids", _as_ids(self.stop_token_ids))
+        object.__setattr__(self, "logits_processor", _as_functions(self.logits_processor))
+
+    def end_tokens(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+        return (*(tokenizer.ends if self.stop_at_eot else ()), *self.stop_token_ids)
 
     @property
     def wants_logprobs(self) -> bool:
@@ -77,6 +87,22 @@ def _as_sorted_pairs(logit_bias: Any) -> tuple[tuple[int, float], ...]:
         check("a bias in `logit_bias`", bias, -math.inf, 1e30, whole=False)
         pairs.append((int(token), float(bias)))
     return tuple(sorted(pairs))
+
+
+def _as_ids(ids: Any) -> tuple[int, ...]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    given = ids if isinstance(ids, Iterable) else () if ids is None else [ids]
+    return tuple(sorted({int(check("an id in `stop_token_ids`", token, 0)) for token in given}))
+
+
+def _as_functions(processor: Any) -> tuple[Callable, ...]:
+    if processor is None:
+        return ()
+    functions = tuple(processor) if isinstance(processor, list | tuple) else (processor,)
+    if not all(map(callable, functions)):
+        expected = "a function (input_ids, scores) -> scores, or a list of them"
+        raise ValueError(f"`logits_processor` must be {expected}, not {processor!r}")
+    return functions
 
 
 __getattr__ = partial(moved_out_of, "request")

@@ -23,12 +23,14 @@ from nanogpt_inference.backends.transfers import fetch_later, put
 from nanogpt_inference.batching.logits_processors import (
     LogitsProcessor,
     add_bias,
+    call_users,
     penalise_repetition,
 )
 from nanogpt_inference.batching.plan import Capacity, Plan
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.model import GPT, Decoder, generating
 from nanogpt_inference.prefix.cache import PrefixCache
+from nanogpt_inference.prefix.finding import common_lengths
 
 Wait = Callable[[], list[np.ndarray]]
 
@@ -40,6 +42,7 @@ class Mode(NamedTuple):
     window: int
     has_prefixes: bool
     processors: tuple[LogitsProcessor, ...]
+    has_function: bool  # a user's: a step then stops before the draw
     logprobs: bool
     top_logprobs: int
 
@@ -60,7 +63,9 @@ class ModelRunner:
         self.bias = self.rows.floats.new_zeros(self.model.config.vocab_size)
         self.add_bias = partial(add_bias, self.bias)
         self.shifted_model: GPT | None = None
+        self.between_graphs: Any = None  # the model's logits, and the scores for a user's function
         self.prepared: set[tuple[int, Mode]] = set()
+        self.cached_ids = array("i")  # of the first row's cache, for `cache_prompt`
         self.owner: object = None  # marks the scheduler whose rows these are
 
     def reset(self, decoder: Decoder, owner: object, requests: list[Request], plan: Plan) -> None:
@@ -68,6 +73,8 @@ class ModelRunner:
         self.owner = owner
         self.plan = plan
         self.prefixes.clear()
+        if not plan.caches_prompt:
+            self.cached_ids = array("i")
         self.view: Any = None  # of the rows and the cache, as the latest step used them
         self.rows.ints.zero_()
         self.rows.prefix_cache = self.prefixes.cache if plan.capacity.prefixes else None
@@ -78,11 +85,12 @@ class ModelRunner:
             window=plan.window,
             has_prefixes=plan.capacity.prefixes > 0,
             processors=tuple(self._logits_processors(requests)),
+            has_function=bool(requests[0].logits_processor),
             logprobs=requests[0].wants_logprobs,
             top_logprobs=requests[0].top_logprobs,
         )
         self.logits_from = self.backend
-        if penalise_repetition in self.mode.processors:  # which needs them as before centring
+        if penalise_repetition in self.mode.processors or self.mode.has_function:
             for_kernels = (
                 isinstance(decoder.engine, FusedEngine) and not decoder.engine.stands_in_for
             )
@@ -90,6 +98,9 @@ class ModelRunner:
                 self.model, self.shifted_model, for_kernels
             )
             self.logits_from = new_backend(decoder, self.shifted_model)
+        if self.mode.has_function and self.between_graphs is None:
+            with torch.inference_mode(False):
+                self.between_graphs = self.bias.new_zeros(2, self.capacity.rows, len(self.bias))
         self._compile_ahead()
 
     def _logits_processors(self, requests: list[Request]) -> list[LogitsProcessor]:
@@ -146,6 +157,18 @@ class ModelRunner:
             tokens = packed(ids, rows[some], lengths[some], self.device, after)
             if not texts:
                 tokens = tokens._replace(ids=self.rows.tokens[tokens.row, tokens.pos])
+            self.backend.extend(tokens, self.cache, wanted=None)
+
+    def prefill_the_rest(self, text: array) -> None:
+        """As `prefill` for the first row, but keep what it has cached of this text."""
+        (kept,) = common_lengths([self.cached_ids, text[:-1]])
+        self.cached_ids = array("i")
+        if len(text) - 1 - kept > self.backend.policy.most_added:
+            kept = 0
+        row, rest = np.array([0]), np.array(text[kept:-1], np.int32)
+        self.backend.forget(self.cache[:, :, :, :, kept : self.written[0]], row)
+        if len(rest):
+            tokens = packed(rest, row, np.array([len(rest)]), self.device, cached=np.array([kept]))
             self.backend.extend(tokens, self.cache, wanted=None)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray, lengths: np.ndarray) -> None:
@@ -209,11 +232,38 @@ class ModelRunner:
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
         if self.logits_from is not self.backend:
             logits = shift.uncentred(logits, self.model.config)
-        column = rows.cursor[:, None].clone() if mode.logprobs else None  # sampling moves it on
-        processed = logits
+        scores = logits
         for process in mode.processors:
-            processed = process(processed, rows)
-        self.backend.sample(processed, rows)
+            scores = process(scores, rows)
+        if mode.has_function:
+            self.between_graphs[0, : len(logits)] = logits
+            self.between_graphs[1, : len(logits)] = scores
+        else:
+            self._draw(logits, scores, rows, mode)
+
+    def finish_step(
+        self, functions: tuple[Callable, ...], n: int, rows: np.ndarray, lengths: np.ndarray
+    ) -> None:
+        """Call a user's functions on these rows, whose windows have these lengths, and draw."""
+        owner = self.owner
+        scores = self.between_graphs[1, :, : self.model.config.unpadded_vocab_size]
+        call_users(functions, scores, self.rows.tokens, rows, lengths)
+        if self.owner is not owner or self.decoder.attached.get("runner") is not self:
+            raise ValueError("`logits_processor` may not generate with, or update, its own model")
+        self._run(self._draw_rows, n, self.mode)
+
+    def _draw_rows(self, n: int, mode: Mode) -> None:
+        logits, scores = self.between_graphs[:, :n]
+        self._draw(logits, scores, self.rows[:n], mode)
+
+    def had_finite_logits(self, row: int) -> bool:
+        """In the latest step, before a user's function."""
+        return bool(self.between_graphs[0, row].amax().isfinite())
+
+    def _draw(self, logits: Tensor, scores: Tensor, rows: Rows, mode: Mode) -> None:
+        """From the `scores`. Log-probabilities come from the model's own `logits`."""
+        column = rows.cursor[:, None].clone() if mode.logprobs else None  # sampling moves it on
+        self.backend.sample(scores, rows)
         if column is not None:
             self._note_logprobs(logits, rows, column, mode.top_logprobs)
 
@@ -260,3 +310,4 @@ def drop_cached_tokens(decoder: Decoder) -> None:
     """After new weights. A job that goes on then prefills its samples again."""
     if runner := decoder.attached.get("runner"):
         runner.owner = None
+        runner.cached_ids = array("i")

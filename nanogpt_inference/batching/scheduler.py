@@ -14,6 +14,7 @@ none is left waiting, the remaining rows move to the front, and the batch shrink
 Every decision goes by counts, never by the clock, so that a job repeats exactly.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from itertools import compress, islice
@@ -61,6 +62,8 @@ class Scheduler:
         self.plan = plan
         self.planned_for = decoder.engine
         self.stride = requests[0].stride
+        self.functions = requests[0].logits_processor
+        self.left_no_token: set[int] = set()  # the id() of samples, for which those functions did
         self.row_steps = 0  # the steps taken, times the rows in each
         self.setup_seconds = 0.0
 
@@ -72,6 +75,7 @@ class Scheduler:
         self.unread: Chunk | None = None
         self.mark = object()  # shows that the runner is still ours
         self.in_spare_row: Sequence | None = None  # whose cache is there
+        self.only: Sequence | None = None  # of a job that caches its prompt
 
         # The host's copy of each row, as it will be once the queued steps have run:
         self.seq_id = np.full(plan.batch_size, FREE)  # as the output processor knows its sequence
@@ -94,12 +98,16 @@ class Scheduler:
             # A GPU only queues the steps. So overlap: the device runs the new chunk while the
             # host reads the one before. But read the very first at once, to show a token soon.
             reads_late = runner.backend.policy.reads_late and self.row_steps > 0
+            reads_late &= not self.functions  # which must never see a sample that has ended
             self._admit(runner)
+            runner.cached_ids = array("i")  # until this turn has ended well
             chunk = self._queue_chunk(runner)
             if reads_late:
                 chunk, self.unread = self.unread, chunk
             if chunk:
                 self._read(runner, chunk, show_all)
+            if self.plan.caches_prompt:
+                runner.cached_ids = self._cached_ids()
             self.setup_seconds += runner.backend.setup_seconds
             runner.backend.setup_seconds = 0.0
 
@@ -149,10 +157,16 @@ class Scheduler:
         self.length[rows] = prefix_len + [len(sequence.own) for sequence in sequences]
         if len(sharing := rows[prefix_len > 0]):
             runner.load_prefixes(sharing, self.prefix_row[sharing], int(prefix_len.max()))
-        self._prefill_once_each(runner, rows, sequences)
+        if self.plan.caches_prompt:
+            self.only = sequences[0]
+            runner.prefill_the_rest(self.only.own)
+        else:
+            self._prefill_once_each(runner, rows, sequences)
 
         # The device is busy with that, while the host gets the rows' other fields ready.
-        ids, ints, floats = fields_of(sequences, self.tokenizer, runner.model.config.vocab_size)
+        parks = not self.plan.caches_prompt  # a parked row's steps overwrite its first slot
+        vocab_size = runner.model.config.vocab_size
+        ids, ints, floats = fields_of(sequences, self.tokenizer, vocab_size, parks)
         self.seq_id[rows] = self.outputs.add(sequences, ints.left)
         self.left[rows] = ints.left
         runner.rows.admit(rows, ids, ints, floats)
@@ -211,6 +225,12 @@ class Scheduler:
             runner.copy(sources[-1:], np.array([spare_row]), lengths[-1:])
             self.in_spare_row = cached
 
+    def _cached_ids(self) -> array:
+        """Those of the only sequence. Its newest token may not have run, and a slide moves all."""
+        if not self.only or len(self.only.ids) + self.row_steps > self.plan.window + 1:
+            return array("i")
+        return (self.only.ids + array("i", self.only.sample.tokens))[:-1]
+
     def _own_length(self, rows: np.ndarray | slice) -> np.ndarray:
         """How many tokens these rows have after their prefixes."""
         return self.length[rows] - self.prefix_len[rows]
@@ -232,15 +252,29 @@ class Scheduler:
         most = self._most_steps(policy.steps_between_reads(live))
         steps = 0
         while steps < most and len(active := self._active_rows()):
-            taken = self._take_steps(runner, n, active, most - steps)
+            taken = self._take_steps(runner, n, active, 1 if self.functions else most - steps)
+            if self.functions:
+                runner.finish_step(self.functions, n, active, self.length[active])
             self.length[active] += np.minimum(self.left[active], taken)
             self.left[active] -= taken
             steps += taken
+            if self.functions and self._one_may_have_ended(runner, active, column=steps - 1):
+                break
         self.row_steps += n * steps
 
         chunk = Chunk(self.seq_id[:n].copy(), runner.read_later(n, steps))
         self.seq_id[self.left <= 0] = FREE  # the host knows of a limit without reading
         return chunk
+
+    def _one_may_have_ended(self, runner: ModelRunner, rows: np.ndarray, column: int) -> bool:
+        """Wait for these rows' newest tokens, and look."""
+        tokens = runner.rows.made[: rows[-1] + 1].cpu().numpy()[rows, column]
+        if not self.outputs.may_end[tokens].any():
+            return False
+        for row in rows[tokens < 0]:
+            if runner.had_finite_logits(row):
+                self.left_no_token.add(id(self.outputs.sequences[self.seq_id[row]].sample))
+        return True
 
     def _most_steps(self, between_reads: int) -> int:
         """In this chunk. A row that ends within it stays idle until the chunk is read."""

@@ -65,19 +65,21 @@ class Sequence:
 
 
 def fields_of(
-    sequences: list[Sequence], tokenizer: Tokenizer, vocab_size: int
+    sequences: list[Sequence], tokenizer: Tokenizer, vocab_size: int, parks: bool
 ) -> tuple[np.ndarray, Ints, Floats]:
     """Their own tokens end to end, and their rows' fields."""
     requests = [s.request for s in sequences]
     different = {id(request): request for request in requests}  # most jobs have only one
-    settings = {key: values_of(request.sampling, vocab_size) for key, request in different.items()}
-    temperature, top_k, top_p = zip(*[settings[id(request)] for request in requests], strict=True)
+    settings = {}
+    for key, request in different.items():
+        # The device parks a row at the first of the end tokens. The host finds any others.
+        end_tokens = request.end_tokens(tokenizer) if parks else ()
+        settings[key] = *values_of(request.sampling, vocab_size), next(iter(end_tokens), -1)
+    temperature, top_k, top_p, end = zip(*[settings[id(r)] for r in requests], strict=True)
     made = np.array([len(s.sample.tokens) for s in sequences])
     prefix_len = np.array([s.prefix_len for s in sequences])
     own_length = np.array([len(s.own) for s in sequences])
     ids = np.frombuffer(b"".join([s.own for s in sequences]), np.int32)
-    # The device parks a row at the first of the end tokens. The host finds any others.
-    end_token = tokenizer.ends[0] if tokenizer.ends else -1
 
     ints = Ints(
         left=np.array([request.max_new_tokens for request in requests]) - made,
@@ -88,7 +90,7 @@ def fields_of(
         length=prefix_len + own_length,
         key=np.array([s.key for s in sequences]) + made,
         top_k=np.array(top_k),
-        end=np.where([request.stop_at_eot for request in requests], end_token, -1),
+        end=np.array(end),
         cursor=np.zeros_like(made),
     )
     return ids, ints, Floats(temperature, top_p, [r.repetition_penalty for r in requests])

@@ -86,7 +86,7 @@ def find_prefixes(texts: Sequence[array], copies: int, worth: Worth) -> list[Pre
 def _prefixes_of_sorted(
     texts: Sequence[array], indices: list[int], copies: int, worth: Worth
 ) -> Iterator[Prefix]:
-    common = _common_lengths([texts[i] for i in indices])
+    common = common_lengths([texts[i] for i in indices])
     runs: list[tuple[int, int, Prefix | None]] = [(0, len(indices), None)]  # first, end, parent
     while runs:
         first, end, parent = runs.pop()
@@ -112,7 +112,7 @@ def _prefixes_of_sorted(
                 first = at
 
 
-def _common_lengths(texts: list[array]) -> list[int]:
+def common_lengths(texts: list[array]) -> list[int]:
     """How many first tokens each text has in common with the next."""
     common: list[int] = []
     for first in range(0, len(texts) - 1, 256):

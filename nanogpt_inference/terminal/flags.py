@@ -109,3 +109,12 @@ def logit_bias_of(flags: str | list[str]) -> dict[int, float]:
         except ValueError:
             raise ValueError(f"--logit_bias must be ID:BIAS, like 198:-inf, not {flag!r}") from None
     return biases
+
+
+def token_ids_of(flags: str | list[str]) -> list[int]:
+    """From --stop_token_ids, which may have commas and be repeated."""
+    text = ",".join(map(str, each_of(flags)))
+    try:
+        return [int(token) for token in text.strip("[]").split(",") if token.strip()]
+    except ValueError:
+        raise ValueError(f"--stop_token_ids must be ids, like 198,13, not {text!r}") from None

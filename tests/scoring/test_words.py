@@ -110,7 +110,8 @@ def test_choices_as_published_get_a_notice_and_a_delimiter_mends_them(gpt, refer
         gpt.score(prompt, [".", "\n", " him"])
     for choice, score in zip(choices, scores, strict=True):
         ids = gpt.tokenizer.encode(f"{prompt} {choice}")
-        assert score.logprob == pytest.approx(table_of(reference, ids)[-1, ids[-1]], abs=1e-3)
+        expected = table_of(reference, ids)[-1, ids[-1]].item()
+        assert score.logprob == pytest.approx(expected, abs=1e-3)
         assert score.continuation[score.words[0]["start"] :] == choice
     assert gpt.score(prompt, [15496], delimiter="\n")[0].tokens == [198, 15496]
 

@@ -1,0 +1,199 @@
+"""A user's function on the logits, against transformers' `generate`."""
+
+import pytest
+import torch
+from helpers import (
+    CACHED,
+    CUDA,
+    DEVICE,
+    ENGINES,
+    NUMBERS,
+    assert_fits,
+    decoder,
+    random_prompts,
+    tiny_model,
+)
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    NoRepeatNGramLogitsProcessor,
+    PrefixConstrainedLogitsProcessor,
+)
+
+from model import Sampling
+from nanogpt_inference import load
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.benchmark.runners import as_transformers
+
+pytestmark = pytest.mark.filterwarnings("ignore:using engine")
+PROMPTS = random_prompts([3, 9, 3, 1, 9, 5], vocab_size=64)
+
+
+def centred():
+    """With logits far from zero, as GPT-2's are, so that a lost shift shows."""
+    model = tiny_model(device="cpu")
+    model.transformer.wte.weight.data += torch.linspace(0, 1, 64)
+    theirs = as_transformers(model)
+    return load(model, device=DEVICE, dtype="float32", engine="kv_cache").model, theirs
+
+
+def samples_of(d, prompts=PROMPTS, n=8, sampling=None, **options):
+    request = Request(1, n, sampling or Sampling(0), seed=0, **options)
+    return list(Job(d, NUMBERS, prompts, request))
+
+
+def allowed(batch_id, ids):
+    return [token for token in range(64) if (token + int(ids.sum()) + len(ids)) % 5 == 0]
+
+
+PROCESSORS = {
+    "n-grams": NoRepeatNGramLogitsProcessor(1),
+    "prefix": PrefixConstrainedLogitsProcessor(allowed, 1),
+    "all": LogitsProcessorList(
+        [
+            PrefixConstrainedLogitsProcessor(allowed, 1),
+            NoRepeatNGramLogitsProcessor(2),
+            MinPLogitsWarper(0.2),
+        ]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ENGINES)
+@pytest.mark.parametrize("kind", PROCESSORS)
+def test_transformers_own_processors_give_its_tokens(name, kind):
+    slow = name == "fused" and not CUDA
+    if slow and kind != "all":
+        pytest.skip("too slow in the interpreter")
+    model, theirs = centred()
+    processor, n = PROCESSORS[kind], 2 if slow else 8
+    options = {"repetition_penalty": 1.3}
+    made = samples_of(
+        decoder(name, model),
+        PROMPTS[: 2 if slow else None],
+        n,
+        logits_processor=processor,
+        batch_size=4,
+        **options,
+    )
+    for prompt, sample in zip(PROMPTS, made, strict=False):
+        expected = theirs.generate(
+            torch.tensor([prompt]),
+            max_new_tokens=n,
+            do_sample=False,
+            logits_processor=processor if kind == "all" else LogitsProcessorList([processor]),
+            eos_token_id=64,
+            **options,
+        )
+        assert sample.tokens == [t for t in expected[0, len(prompt) :].tolist() if t != 64]
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_min_p_gives_transformers_distribution(name):
+    model, theirs = centred()
+    warper = MinPLogitsWarper(0.1)
+    out = theirs.generate(
+        torch.tensor(PROMPTS[:1]),
+        max_new_tokens=1,
+        do_sample=True,
+        temperature=2.0,
+        top_k=0,
+        logits_processor=LogitsProcessorList([warper]),
+        output_scores=True,
+        return_dict_in_generate=True,
+    )
+    p = out.scores[0][0].double().softmax(0)
+    assert 1 < (p > 0).sum() < 60
+    request = Request(600, 1, Sampling(2.0), stop_at_eot=False, seed=0, logits_processor=warper)
+    assert_fits([s.tokens for s in Job(decoder(name, model), NUMBERS, PROMPTS[:1], request)], p)
+
+
+@pytest.mark.parametrize("name", CACHED)
+@pytest.mark.parametrize("stride", [1, 5])
+@torch.no_grad()
+def test_it_sees_each_window_once_with_the_models_own_logits(name, stride):
+    model, theirs = centred()
+    d, seen = decoder(name, model), []
+
+    def note(input_ids, scores):
+        assert (scores.dtype, scores.size(1)) == (torch.float32, 65)
+        seen.extend(zip(input_ids, scores, strict=True))
+        return scores
+
+    options = {"n": 30, "sampling": Sampling(3), "stride": stride, "batch_size": 4}
+    options |= {"stop": "7 ", "stop_token_ids": [5], "include_stop": True, "logprobs": True}
+    prompts = [*PROMPTS, *random_prompts([24, 22], vocab_size=64)]
+    made = samples_of(d, prompts, logits_processor=note, logit_bias={3: 2}, **options)
+    assert len(seen) == sum(len(sample.tokens) for sample in made)
+    assert {sample.stop for sample in made} > {"7 "}
+    for ids, scores in seen:
+        expected = theirs(ids[None].cpu()).logits[0, -1] + 2 * (torch.arange(65) == 3)
+        torch.testing.assert_close(scores.cpu(), expected, atol=2e-3, rtol=0)
+    if name != "sampling" and not (CUDA and name == "cuda_graphs"):  # FlashInfer's go by the step
+        plain = samples_of(d, prompts, logit_bias={3: 2}, **options)
+        assert [s.tokens for s in made] == [s.tokens for s in plain]
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_logprobs_stay_the_models_own(name):
+    model, theirs = centred()
+
+    def force(input_ids, scores):
+        return scores.fill_(-torch.inf).index_fill_(1, input_ids[0, :1], 0)
+
+    (made,) = samples_of(decoder(name, model), [[9, 2]], 3, logits_processor=force, logprobs=True)
+    expected = theirs(torch.tensor([[9, 2, 9, 9]])).logits[0, 1:].log_softmax(1)[:, 9]
+    assert made.tokens == [9] * 3 and made.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_the_models_pass_replays_and_another_function_needs_no_new_graph():
+    d = decoder("fused" if CUDA else "cuda_graphs", tiny_model())
+    samples_of(d, logits_processor=lambda ids, scores: scores)
+    graphs = dict(d.graphs)
+    assert {"_decode_rows", "_draw_rows"} <= {key[0] for key in graphs}
+    made = samples_of(d, logits_processor=lambda ids, scores: -scores)
+    assert d.graphs == graphs and made[0].tokens != samples_of(d)[0].tokens
+
+
+def ban_all_after_nine_tokens(input_ids, scores):
+    return scores - torch.inf if input_ids.size(1) == 9 else scores
+
+
+@pytest.mark.parametrize("name", CACHED)
+@pytest.mark.parametrize(
+    ("function", "error", "words"),
+    [
+        (lambda ids, scores: scores[:, 1:], ValueError, r"`logits_processor` must .* \(2, 64\)"),
+        (lambda ids, scores: scores[0], ValueError, "`logits_processor` must return"),
+        (lambda ids, scores: None, ValueError, "not NoneType"),
+        (lambda ids, scores: scores > 0, ValueError, "not torch.bool"),
+        (ban_all_after_nine_tokens, ValueError, "prompt 1: `logits_processor` left no token"),
+        (lambda ids, scores: scores * torch.nan, ValueError, "prompt 0: `logits_processor`"),
+        (lambda ids, scores: 1 / 0, ZeroDivisionError, "by zero"),
+        ("min_p", ValueError, "`logits_processor` must be a function"),
+    ],
+)
+def test_a_function_that_fails_leaves_the_model_usable(name, function, error, words):
+    d = decoder(name, tiny_model())
+    before = samples_of(d, n=3)
+    with pytest.raises(error, match=words):
+        samples_of(d, n=3, logits_processor=function)
+    assert samples_of(d, n=3) == before
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_models_own_overflow_is_not_blamed_on_it():
+    model = tiny_model()
+    model.transformer.wpe.weight.data[4] = torch.inf
+    with pytest.raises(FloatingPointError, match="prompt 0"):
+        samples_of(decoder(CACHED[-1], model), logits_processor=lambda ids, scores: scores)
+
+
+def test_it_may_score_with_its_own_model_but_not_generate():
+    gpt = load(tiny_model(), dtype="float32")
+    options = {"max_new_tokens": 3, "temperature": 0}
+    scoring = gpt.generate([1], logits_processor=lambda i, s: gpt.score([1, 2]) and s, **options)
+    assert scoring == gpt.generate([1], **options)
+    with pytest.raises(ValueError, match="its own model"):
+        gpt.generate([1], logits_processor=lambda i, s: gpt.generate([2], **options) and s)
