@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from nanogpt_inference.loading import half, hub
 from nanogpt_inference.loading.weights import (
@@ -154,7 +153,8 @@ def update(model: GPT, source: nn.Module | Mapping[str, Tensor]) -> None:
         copy_of(theirs)  # which compares its logits with ours
 
     wte = weights["transformer.wte.weight"]
-    wte = F.pad(wte, (0, 0, 0, model.config.vocab_size - len(wte)))
+    mean = wte[: model.config.n_tokens].float().mean(0).to(wte)  # which centring turns into zeros
+    wte = torch.cat([wte, mean.expand(model.config.vocab_size - len(wte), -1)])
     weights["transformer.wte.weight"] = weights["lm_head.weight"] = wte
     _widen_what_would_not_fit(model, weights)
     old_centre = model.centre

@@ -231,3 +231,12 @@ def test_the_benchmark_counts_its_bytes_and_skips_the_others(cli, out_dir, tmp_p
     half = rows("auto")[1][-1]
     share = fused["gb_per_s"] * fused["step_us"] / (half["gb_per_s"] * half["step_us"])
     assert 0.5 < share < 0.7
+
+
+def test_an_update_leaves_the_padding_of_the_vocabulary_at_zero():
+    """Or else it would coarsen the head's scales. Only a GPU's model is padded when it loads."""
+    gpt = load(tiny_model(vocab_size=128, n_tokens=65), dtype="float32")
+    weights = tiny_model(seed=1).state_dict()
+    weights["transformer.wte.weight"] += 1
+    gpt.update(weights)
+    assert gpt.model.lm_head.weight[65:].abs().max() < 1e-6
