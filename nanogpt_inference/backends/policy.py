@@ -20,8 +20,7 @@ class Policy(NamedTuple):
     prefix_bytes: int  # the most for prefixes that no row needs at the moment
     flops: float  # a second, roughly
     least_saving: float = math.inf  # tokens that a job must save for its prefixes to be cached
-    prefix_cost: int = 0  # tokens that the device scores while the host looks after one prefix
-    least_prefix: int = 8  # tokens that a prefix must save each text, in scoring
+    prefix_flops: float = 0  # that the device does while the host looks after one prefix
     fuses_head: bool = False  # `score` writes no logits, unless top tokens are wanted
     batch_sizes: Sequence[int] | None = None  # to which a batch may shrink; None for any
     cache_widths: Sequence[int] = ()  # that `decode` wants to see; none to follow the longest row
@@ -56,8 +55,7 @@ GPU_POLICY = Policy(
     pass_bytes=2**31,
     prefix_bytes=2**33,
     flops=1e14,
-    prefix_cost=128,
-    least_prefix=24,
+    prefix_flops=1e11,
 )
 CPU_POLICY = Policy(
     batch_size=64,

@@ -36,6 +36,7 @@ from nanogpt_inference.prefix.cache import NO_PREFIX
 
 BUSY_CHUNK = 4  # the most steps between reads while sequences wait for a row
 BACKLOG = 64  # samples that may wait for an earlier one, for each row or as if there were 64 rows
+ENDED_IN_A_STEP = 64  # samples that the host finishes in the time of one step with many rows
 MADE_AHEAD = 128  # sequences; making so many takes the host less time than a chunk takes the device
 
 
@@ -99,9 +100,9 @@ class Scheduler:
             # host reads the one before. But read the very first at once, to show a token soon.
             reads_late = runner.backend.policy.reads_late and self.row_steps > 0
             reads_late &= not self.functions  # which must never see a sample that has ended
-            self._admit(runner)
+            admitted = self._admit(runner)
             runner.cached_ids = array("i")  # until this turn has ended well
-            chunk = self._queue_chunk(runner)
+            chunk = self._queue_chunk(runner, admitted)
             if reads_late:
                 chunk, self.unread = self.unread, chunk
             if chunk:
@@ -146,11 +147,12 @@ class Scheduler:
 
     # ---- Admitting ----
 
-    def _admit(self, runner: ModelRunner) -> None:
+    def _admit(self, runner: ModelRunner) -> int:
+        """Returns how many."""
         free = np.flatnonzero(self.seq_id == FREE)
         sequences = self._choose(runner, len(free))
         if not sequences:
-            return
+            return 0
         rows = free[: len(sequences)]
         self.prefix_row[rows] = [sequence.prefix_row for sequence in sequences]
         self.prefix_len[rows] = prefix_len = np.array([s.prefix_len for s in sequences])
@@ -170,6 +172,7 @@ class Scheduler:
         self.seq_id[rows] = self.outputs.add(sequences, ints.left)
         self.left[rows] = ints.left
         runner.rows.admit(rows, ids, ints, floats)
+        return len(sequences)
 
     def _choose(self, runner: ModelRunner, most: int) -> list[Sequence]:
         """The next sequences, as far as there are rows for them and room for their prefixes."""
@@ -237,7 +240,7 @@ class Scheduler:
 
     # ---- Stepping ----
 
-    def _queue_chunk(self, runner: ModelRunner) -> Chunk | None:
+    def _queue_chunk(self, runner: ModelRunner, admitted: int) -> Chunk | None:
         """Queue a few steps for the first `n` rows, and a copy of their tokens to the host."""
         policy = runner.backend.policy
         live = int((self.seq_id != FREE).sum())
@@ -249,7 +252,7 @@ class Scheduler:
             lengths = np.where(self.seq_id[:n] == FREE, 0, self._own_length(slice(n)))
             runner.sort_rows(self.prefix_row[:n], lengths)
 
-        most = self._most_steps(policy.steps_between_reads(live))
+        most = self._most_steps(policy.steps_between_reads(live), admitted)
         steps = 0
         while steps < most and len(active := self._active_rows()):
             taken = self._take_steps(runner, n, active, 1 if self.functions else most - steps)
@@ -276,11 +279,13 @@ class Scheduler:
                 self.left_no_token.add(id(self.outputs.sequences[self.seq_id[row]].sample))
         return True
 
-    def _most_steps(self, between_reads: int) -> int:
+    def _most_steps(self, between_reads: int, admitted: int) -> int:
         """In this chunk. A row that ends within it stays idle until the chunk is read."""
         if self.row_steps == 0:
             return 1
-        return min(between_reads, BUSY_CHUNK if self.waiting or self.preempted else CHUNK)
+        usual = min(between_reads, BUSY_CHUNK if self.waiting or self.preempted else CHUNK)
+        # As many have just ended as were admitted. Keep the device busy while the host ends them.
+        return max(usual, min(CHUNK, admitted // ENDED_IN_A_STEP))
 
     def _active_rows(self) -> np.ndarray:
         return np.flatnonzero((self.seq_id != FREE) & (self.left > 0))

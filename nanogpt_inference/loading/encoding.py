@@ -32,7 +32,7 @@ def named(prompts: Any, what: str = "prompt") -> Mapping[str, Text]:
         prompts = without_padding(prompts)
         prompts = [prompts] if are_ids(prompts) else prompts
     if isinstance(prompts, Iterable) and not isinstance(prompts, Mapping | str):
-        prompts = {f"{what} {i}": prompt for i, prompt in enumerate(prompts)}
+        prompts = {f"{what} {i}": prompt for i, prompt in enumerate(_narrowed(prompts))}
     if not isinstance(prompts, Mapping) or not prompts:
         raise ValueError(f"{what}s must be a list of one or more strings")
     return prompts
@@ -119,15 +119,14 @@ def _mention_padding(texts: Mapping[str, array], eot: int | None) -> None:
 
 
 def as_ids(name: str, text: Any) -> array:
+    text = _narrowed(text)
+    if isinstance(text, np.ndarray) and text.dtype == np.int32 and text.ndim == 1:
+        return array("i", text.tobytes())
     if not isinstance(text, list) and (row := one_text(text)) is not None:
         text = row
     if not are_ids(text) and not (isinstance(text, list | tuple | array) and len(text) == 0):
         raise ValueError(f"{name} must be a string or token ids, not {type(text).__name__}")
-    if isinstance(text, torch.Tensor):
-        text = text.tolist() if text.is_floating_point() else text.numpy(force=True)
-    if isinstance(text, np.ndarray):
-        if text.dtype.kind in "iu" and np.array_equal(text, narrow := text.astype(np.int32)):
-            return array("i", narrow.tobytes())
+    if hasattr(text, "tolist"):
         text = text.tolist()
     try:
         if bool in map(type, text):
@@ -135,6 +134,16 @@ def as_ids(name: str, text: Any) -> array:
         return array("i", text)
     except (TypeError, OverflowError) as error:
         raise ValueError(f"{name} must have whole numbers as its token ids ({error})") from None
+
+
+def _narrowed(ids: Any) -> Any:
+    """An array or tensor of whole numbers as an array of int32, if they fit. All else stays."""
+    if type(ids) is torch.Tensor and not ids.is_floating_point():
+        ids = ids.numpy(force=True)
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.dtype != np.int32:
+        narrow = ids.astype(np.int32)
+        return narrow if np.array_equal(ids, narrow) else ids
+    return ids
 
 
 def check_lengths(prompts: Mapping[str, str | array]) -> None:

@@ -167,13 +167,10 @@ def _requests(
     choice_indices: list[int | None] = []
     texts: list[Any] = []
     for index, continuation in enumerate(continuations):
-        if is_tokenised(continuation):
-            continuation = without_padding(continuation)
-        has_choices = _has_choices(continuation)
-        choices = continuation if has_choices else [continuation]
-        prompt_indices += [index] * len(choices)
-        choice_indices += range(len(choices)) if has_choices else [None]
-        texts.extend(choices)
+        for choice_index, text in _choices(continuation):
+            prompt_indices.append(index)
+            choice_indices.append(choice_index)
+            texts.append(text)
     requests = alone.of(prompt_indices)._replace(continuation=texts, choice_index=choice_indices)
     continued, endings = _endings(requests)
     for i, ending in zip(continued, as_given(tokenizer, endings).values(), strict=True):
@@ -188,9 +185,15 @@ def _after(tokenizer: Tokenizer, delimiter: str, ending: str | array) -> str | a
     return _spelling(tokenizer, "`delimiter`", delimiter, ids, "\n") + ending
 
 
-def _has_choices(continuation: Any) -> bool:
-    is_list = isinstance(continuation, list | tuple) or getattr(continuation, "ndim", 0) == 2
-    return is_list and len(continuation) > 0 and not are_ids(continuation)
+def _choices(continuation: Any) -> Iterable[tuple[int | None, Any]]:
+    """Each with its choice_index, which is None if it is a plain continuation."""
+    if not isinstance(continuation, str):
+        if is_tokenised(continuation):
+            continuation = without_padding(continuation)
+        is_list = isinstance(continuation, list | tuple) or getattr(continuation, "ndim", 0) == 2
+        if is_list and len(continuation) > 0 and not are_ids(continuation):
+            return enumerate(continuation)
+    return [(None, continuation)]
 
 
 def _endings(requests: Requests) -> tuple[list[int], dict[str, Any]]:

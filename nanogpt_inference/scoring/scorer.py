@@ -12,15 +12,12 @@ from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.backends.logprobs import Logprobs, Targets, joined
 from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs, ranges
 from nanogpt_inference.backends.transfers import fetch_later, put_together
-from nanogpt_inference.model import Decoder, dtype_of, generating
+from nanogpt_inference.model import Decoder, dtype_of, generating, weights_of
 from nanogpt_inference.prefix.cache import NO_PREFIX, Demand, PrefixCache
 from nanogpt_inference.prefix.finding import Prefix, Worth, shared_prefixes
 from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.requests import Group
 from nanogpt_inference.scoring.windows import Windows, windows_of
-
-# A longer prefix saves running its tokens again, and costs only a copy of its parent.
-PARENT_COST = 0.1
 
 Wait = Callable[[], Logprobs]
 
@@ -34,6 +31,7 @@ class Scorer:
 
         self.free_bytes = memory.free_memory(self.device)
         self.pass_tokens = self._pass_tokens()
+        self.worth = self._worth()
         self.prefix_cache = PrefixCache(self.backend, 0, 0)
 
     def _pass_tokens(self) -> int:
@@ -68,14 +66,23 @@ class Scorer:
 
     # ---- Prefixes ----
 
+    def _worth(self) -> Worth:
+        """A prefix saves running its tokens again. It costs a copy of its parent, and host time.
+
+        Where the device is fast, short texts are not even searched: that too takes the host time.
+        """
+        token_flops = 2 * sum(weight.numel() for weight in weights_of(self.decoder.model))
+        cost = int(self.backend.policy.prefix_flops / token_flops)
+        return Worth(least_length=max(8, cost // 16), parent_cost=0.1, own_cost=cost)
+
     def _shared_prefixes(self, group: Group) -> list[Prefix | None]:
         """For each text. Only one that fits in a window can have one."""
         is_whole = group.given == 1  # so that its prefix is scored too
         shareable = np.where(is_whole, group.lengths - 1, group.given)
-        rules = self.backend.policy
-        shareable[(shareable <= rules.least_prefix) | (group.lengths > self.options.window + 1)] = 0
-        worth = Worth(rules.least_prefix, PARENT_COST, rules.prefix_cost)
-        return shared_prefixes(group.texts(shareable), 1, worth, len(group.ids), rules.least_saving)
+        shareable[shareable <= self.worth.least_length] = 0
+        shareable[group.lengths > self.options.window + 1] = 0
+        least_saving = self.backend.policy.least_saving
+        return shared_prefixes(group.texts(shareable), 1, self.worth, len(group.ids), least_saving)
 
     def _make_room_for(self, prefixes: list[Prefix | None]) -> None:
         demand = Demand(self.backend, prefixes, self.decoder.model.config.block_size)
@@ -92,12 +99,15 @@ class Scorer:
         """The rows of these texts' prefixes, up to the first for which there is no room."""
         self.prefix_cache.unlock()
         rows = np.full(len(texts), NO_PREFIX)
-        for i in np.flatnonzero(prefix_len[texts]).tolist():
-            text = int(texts[i])
-            row = self.prefix_cache.lock(prefixes[text], text)
-            if row is None:
+        row_of: dict[Prefix, int | None] = {}
+        sharing = np.flatnonzero(prefix_len[texts])
+        for i, text in zip(sharing.tolist(), texts[sharing].tolist(), strict=True):
+            prefix = prefixes[text]
+            if prefix not in row_of:
+                row_of[prefix] = self.prefix_cache.lock(prefix, text)
+            if row_of[prefix] is None:
                 return rows[:i]
-            rows[i] = row
+            rows[i] = row_of[prefix]
         return rows
 
     def _fill_prefixes(self, scored: bool) -> dict[Prefix, Wait]:

@@ -119,7 +119,7 @@ class Scoring:
             pack = next(packs(self.requests.sizes(waiting), size))
             yield waiting[pack]
             del waiting[pack]
-            size = min(2 * size, MOST_CHARACTERS)
+            size = min(4 * size, MOST_CHARACTERS)
 
     def _passes(self, scorer: Scorer, numbers: Iterable[int]) -> Iterator[tuple[Scores, Wait]]:
         """Queue one pass at a time. Yield where its results go, and how to wait for them."""

@@ -47,9 +47,7 @@ FAST = "fused" if CUDA else "fused_cpu"
 def share_everything(monkeypatch):
     """Even two tokens make a prefix, so that small texts can have trees of them."""
     monkeypatch.setattr(plan, "WORTH", Worth(2, 0))
-    monkeypatch.setattr(scorer, "Worth", lambda *_: Worth(2, 0))
-    for name in ("GPU_POLICY", "CPU_POLICY"):
-        monkeypatch.setattr(pytorch, name, getattr(policy, name)._replace(least_prefix=2))
+    monkeypatch.setattr(scorer, "Worth", lambda **_: Worth(2, 0))
     monkeypatch.setattr(finding, "LEAST_SHARE", 0)
     if find_spec("triton"):
         monkeypatch.setattr("nanogpt_inference.backends.gpu.LEAST_SAVING", 0)
@@ -250,7 +248,7 @@ def test_random_trees_of_scores_against_transformers(name, seed, share_everythin
 
 
 def test_scoring_runs_the_examples_once_and_each_question_once(extended, monkeypatch):
-    monkeypatch.setattr(pytorch, "GPU_POLICY", policy.GPU_POLICY._replace(prefix_cost=0))
+    monkeypatch.setattr(pytorch, "GPU_POLICY", policy.GPU_POLICY._replace(prefix_flops=0))
     (examples,) = random_prompts([300])
     questions = [[i, *question] for i, question in enumerate(random_prompts([29] * 15, seed=1))]
     prompts = [examples + question for _ in range(4) for question in questions]

@@ -22,6 +22,7 @@ from helpers import (
     tiny_model,
 )
 
+from model import weights_of
 from nanogpt_inference.backends import policy
 from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.benchmark.runners import as_transformers
@@ -113,7 +114,7 @@ def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
     plain = scores(least_saving=math.inf, reads_late=False)
     monkeypatch.setattr(policy, "SCORING_TOKENS", pick.choice([1, 30, 200]))
     size = pick.choice([1, 100, 1000])
-    cut = scores(first_group=size, least_saving=0, prefix_cost=0, least_prefix=8, reads_late=True)
+    cut = scores(first_group=size, least_saving=0, prefix_flops=0, reads_late=True)
     for a, b in zip(plain, cut, strict=True):
         assert b.logprobs == pytest.approx(a.logprobs, abs=1e-4)
         np.testing.assert_allclose(b.top_logprobs, a.top_logprobs, atol=1e-4)
@@ -144,7 +145,8 @@ def test_the_host_tokenises_and_makes_scores_while_passes_are_queued(monkeypatch
 def test_a_prefix_is_shared_only_if_it_saves_more_than_the_hosts_time(cost, tokens, monkeypatch):
     d = decoder(CACHED[-1], tiny_model())
     backend, run = backend_of(d), []
-    backend.policy = backend.policy._replace(least_saving=0, least_prefix=8, prefix_cost=cost)
+    flops = cost * 2 * sum(p.numel() for p in weights_of(d.model))
+    backend.policy = backend.policy._replace(least_saving=0, prefix_flops=flops)
     extend = backend.extend
     monkeypatch.setattr(backend, "extend", lambda t, *a, **k: run.append(t) or extend(t, *a, **k))
     list(Scoring(d, NUMBERS, [[*range(20), 30, 31], [*range(20), 40, 41]]))
