@@ -30,6 +30,7 @@ PASSES_AHEAD = 8  # about as many as a GPU's queue of launches holds
 # In one group:
 MOST_REQUESTS = 2**15
 MOST_CHARACTERS = 2**23
+GROWTH = 2  # from one group to the next, which must be tokenised while the first runs
 
 
 class Scoring:
@@ -119,7 +120,7 @@ class Scoring:
             pack = next(packs(self.requests.sizes(waiting), size))
             yield waiting[pack]
             del waiting[pack]
-            size = min(4 * size, MOST_CHARACTERS)
+            size = min(GROWTH * size, MOST_CHARACTERS)
 
     def _passes(self, scorer: Scorer, numbers: Iterable[int]) -> Iterator[tuple[Scores, Wait]]:
         """Queue one pass at a time. Yield where its results go, and how to wait for them."""

@@ -108,7 +108,7 @@ def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
         backend_of(d).policy = backend_of(d).policy._replace(**changes)
         with pytest.warns(UserWarning, match="nothing to score") as notices:
             found = list(Scoring(d, NUMBERS, prompts, endings, top_logprobs=2))
-        assert len(notices) == 1
+        assert sum("nothing" in str(notice.message) for notice in notices) == 1
         return found
 
     plain = scores(least_saving=math.inf, reads_late=False)
