@@ -69,7 +69,7 @@ class Settings:
     start: str = setting("\n", "the prompt, or FILE:path to read it from a file")
     prompts: str = setting("", "a file: text, JSON, CSV or val.bin; - for stdin", path=True)
     interactive: bool = setting(False, "load once, then answer each line of standard input")
-    num_samples: int = setting(10, "samples for each prompt (1 if interactive)")
+    num_samples: int = setting(10, "samples for each prompt (1 if interactive, or with a draft)")
     max_new_tokens: int = setting(500, "the most tokens in a sample")
     temperature: float = setting(0.8, "lower is safer, higher is wilder; 0 is greedy")
     top_k: int | None = setting(200, "keep the k likeliest tokens; 0 or None keeps all")
@@ -106,6 +106,7 @@ class Settings:
     entropy: bool = setting(False, "add the model's entropy at each position to a score")
     stop_token_ids: str | list[str] = setting("", "end a sample at these ids, like 198,13")
     include_stop: bool = setting(False, "keep the stop string or end token in the sample")
+    draft: str = setting("", "a smaller model that guesses: faster, with the same text", path=True)
 
     def request(self) -> Request:
         return Request(
@@ -148,14 +149,15 @@ def generate(s: Settings, ranks: Ranks) -> None:
         name, decoder.engine = engines.choose(s.engine, model, s.compile)
         if s.dtype == "auto" and not s.compile:
             half.use_half_weights(model, store=name == "fused")
+        draft = engines.load_draft(s.draft, model, tokenizer, decoder.engine) if s.draft else None
     torch.manual_seed(seed)  # each interactive answer draws a seed of its own from this
 
     def respond(line: dict) -> None:
         job = session.make_job(s, decoder, tokenizer, line, None)
-        session.answer(s, job, line, name, seed, ranks)
+        session.answer(s, job, line, name, seed, ranks, draft=draft)
 
     if job:
-        session.answer(s, job, lines, name, seed, ranks, loss)
+        session.answer(s, job, lines, name, seed, ranks, loss, draft)
     else:
         session.converse(respond)
 

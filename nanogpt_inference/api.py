@@ -61,16 +61,21 @@ def load(
     dtype: str | torch.dtype = "auto",
     engine: str = "auto",
     tokenizer: Path | None = None,
+    draft: Path | nn.Module | None = None,
 ) -> LanguageModel:
     """A GPT-2 by its hub name, any folder or file that sample.py takes, or a copy of a live model.
 
     `tokenizer` is a folder, a meta.pkl or a hub name, in place of the one that the model has.
+    `draft` is a smaller model with the same token ids, for speculative decoding.
     """
-    return LanguageModel(name, str(device), str(dtype).removeprefix("torch."), engine, tokenizer)
+    dtype = str(dtype).removeprefix("torch.")
+    return LanguageModel(name, str(device), dtype, engine, tokenizer, draft)
 
 
 class LanguageModel:
     """A model with its tokenizer and engine. It keeps its cache and graphs between calls."""
+
+    _draft: Decoder | None = None
 
     def __init__(
         self,
@@ -79,6 +84,7 @@ class LanguageModel:
         dtype: str,
         engine: str,
         tokenizer: Path | None = None,
+        draft: Path | nn.Module | None = None,
     ) -> None:
         self.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else name
         self.model, self.tokenizer = checkpoint.load(name, None, device, dtype, tokenizer)
@@ -87,6 +93,8 @@ class LanguageModel:
         if dtype == "auto":
             half.use_half_weights(self.model, store=self._chosen == "fused")
         self.decoder = Decoder(self.model, parts)
+        if draft is not None:
+            self._draft = engines.load_draft(draft, self.model, self.tokenizer, parts)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _chosen=state.get("_chosen") or state["engine"])  # as in 0.3.0
@@ -168,7 +176,7 @@ class LanguageModel:
             options.pop("temperature", 0.8), options.pop("top_k", 200), options.pop("top_p", None)
         )
         request = Request(sampling=sampling, **options)
-        return Job(self.decoder, self.tokenizer, prompts, request, plan=False)
+        return Job(self.decoder, self.tokenizer, prompts, request, plan=False, draft=self._draft)
 
 
 def _as_list(texts: Any) -> Any:

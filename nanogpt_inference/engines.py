@@ -5,15 +5,19 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from nanogpt_inference import lesson
 from nanogpt_inference.backends import cpu, flashinfer_probe
+from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.quantization import int8_of
 from nanogpt_inference.backends.step_aside import CheckedEngine
 from nanogpt_inference.backends.step_aside import Unavailable as Unavailable
-from nanogpt_inference.model import GPT, Engine, device_of
+from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.model import GPT, Decoder, Engine, device_of
 
 
 def table() -> dict[str, Callable[[], Engine]]:
@@ -45,6 +49,18 @@ def choose(name: str, model: GPT, compile: bool = False) -> tuple[str, Engine]:
         engine = _compiled(engine, device_of(model))
     engine = engine.for_model(model)
     return name_of(engine, name), engine
+
+
+def load_draft(name: Any, target: GPT, tokenizer: Tokenizer, engine: Engine) -> Decoder:
+    """A model that guesses the target's tokens. It is in int8: its errors cost only speed."""
+    if not isinstance(engine, FusedEngine):
+        raise Unavailable("`draft` needs the fused engine: leave it out")
+    model, its_tokenizer = checkpoint.load(name, None, str(device_of(target)), "int8")
+    has_as_many = model.config.unpadded_vocab_size == target.config.unpadded_vocab_size
+    both_have_text = any(its_tokenizer.pieces) and any(tokenizer.pieces)
+    if not has_as_many or (both_have_text and its_tokenizer.pieces != tokenizer.pieces):
+        raise ValueError("`draft` has other token ids than the model: give one with its tokenizer")
+    return Decoder(model, choose("fused", model)[1])
 
 
 def name_of(engine: Engine, chosen: str) -> str:

@@ -114,7 +114,10 @@ class GpuBackend(TorchBackend):
     def _prefixes(self, tokens: Packed, cache: Tensor | None) -> list[Prefixes]:
         prefixes = [tokens.prefixes] if tokens.prefixes else []
         if cache is not None and tokens.cached.any():  # what a row has is one more prefix
-            cached = put(tokens.cached.repeat(tokens.lengths), self.device)
+            if len(tokens.lengths) == 1:  # with no transfer, so that a graph may hold it
+                cached = tokens.slot[:1].repeat(len(tokens.slot))
+            else:
+                cached = put(tokens.cached.repeat(tokens.lengths), self.device)
             prefixes.append(Prefixes(cache, tokens.row, cached))
         return prefixes
 

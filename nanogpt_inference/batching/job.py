@@ -15,6 +15,7 @@ from nanogpt_inference.batching.plan import plan_job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.batching.sequence import Sequence
+from nanogpt_inference.batching.speculation import Draft, Speculation
 from nanogpt_inference.checks import check_top, overflow, window_for
 from nanogpt_inference.loading.encoding import (
     Text,
@@ -45,14 +46,19 @@ class Job:
         own: Mapping[int, Request] | None = None,
         *,
         plan: bool = True,
+        draft: Decoder | None = None,
     ) -> None:
-        """Without `plan`, the job has no `batch_size` until `plan()` is called, or it runs."""
+        """Without `plan`, the job has no `batch_size` until `plan()` is called, or it runs.
+
+        `draft` is a model that guesses tokens, from `engines.load_draft`.
+        """
         given = as_given(tokenizer, named(prompts))
         check_lengths(given)
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.request = request
         self.own = own or {}
+        self.draft = draft and Draft(draft)
         self.window = window_for(decoder.model.config, request.window)
         self._check_request()
         self.names = list(given)
@@ -243,15 +249,23 @@ class Job:
         ids, prefix = self.tokens[prompt_index], self._prefixes[prompt_index]
         return Sequence(sample, self.request_of(prompt_index), ids, self._keys, prefix)
 
-    def _scheduler(self, sequences: Iterator[Sequence], rows: int, samples: int) -> Scheduler:
+    def _scheduler(
+        self, sequences: Iterator[Sequence], rows: int, samples: int
+    ) -> Scheduler | Speculation:
         plan = self._plan.with_rows(rows, spare=self.request.num_samples > 1 and samples > rows)
         requests = [self.request, *self.own.values()]
+        if self.draft and self.batch_size > 1:
+            self.draft.stand_down("it serves one row, so one sample or `batch_size`=1")
+        elif self.draft and self.request.logits_processor:
+            self.draft.stand_down("it cannot serve `logits_processor`")
+        elif self.draft:
+            return Speculation(self.decoder, self.draft, self.tokenizer, sequences, requests, plan)
         return Scheduler(self.decoder, self.tokenizer, sequences, requests, plan)
 
-    def _advance(self, scheduler: Scheduler, show_all: bool) -> None:
+    def _advance(self, scheduler: Scheduler | Speculation, show_all: bool) -> None:
         if sample := scheduler.overflowed():
             name = self.names[sample.prompt_index]
-            if id(sample) in scheduler.left_no_token:
+            if isinstance(scheduler, Scheduler) and id(sample) in scheduler.left_no_token:
                 problem = "`logits_processor` left no token, or gave NaN or +inf"
                 raise ValueError(f"{name}: {problem}: leave at least one finite score")
             raise overflow(self.decoder.model, name)

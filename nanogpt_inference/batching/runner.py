@@ -15,7 +15,7 @@ from torch import Tensor
 from nanogpt_inference.backends import padding, policy, shift
 from nanogpt_inference.backends.choice import FusedEngine, backend_of, new_backend
 from nanogpt_inference.backends.kv_cache import for_copying
-from nanogpt_inference.backends.packed import Prefixes, packed, packs
+from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs
 from nanogpt_inference.backends.pytorch import filters_for
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.backends.sampling import Filters
@@ -33,6 +33,7 @@ from nanogpt_inference.prefix.cache import PrefixCache
 from nanogpt_inference.prefix.finding import common_lengths
 
 Wait = Callable[[], list[np.ndarray]]
+SOME = np.array([1])  # as `Packed.cached`, where only the device knows how many
 
 
 class Mode(NamedTuple):
@@ -201,6 +202,10 @@ class ModelRunner:
         """A step with no cache, for when every window is full and slides by one token."""
         self._run(self._recompute_rows, n, self.mode)
 
+    def extend(self, tokens: int, n: int) -> None:
+        """A step in which the rows are one text, at n positions in a row. Its last `tokens` run."""
+        self._run(self._extend_rows, tokens, n, self.mode)
+
     def _run(self, step: Callable[..., None], *args: Any) -> None:
         if not self.mode.filters.groups:
             return self.backend.run(step, *args)
@@ -220,6 +225,15 @@ class ModelRunner:
             self.view = (n, width), self.rows[:n], self.cache[:, :, :n, :, :width]
         _, rows, cache = self.view
         self._sample(self.logits_from.decode(rows, cache), rows, mode)
+
+    def _extend_rows(self, tokens: int, n: int, mode: Mode) -> None:
+        rows = self.rows[:n]
+        numbers = torch.arange(tokens, device=self.device)
+        pos = rows.pos[-1] - (tokens - 1) + numbers
+        text = Packed(rows.tokens[0, pos], pos, 0 * pos, pos, None, np.array([tokens]), SOME)
+        logits = self.logits_from.extend(text, self.cache, wanted=numbers[-n:].clone())
+        assert logits is not None
+        self._sample(logits, rows, mode)
 
     def _recompute_rows(self, n: int, mode: Mode) -> None:
         rows = self.rows[:n]

@@ -77,6 +77,7 @@ class Scheduler:
         self.mark = object()  # shows that the runner is still ours
         self.in_spare_row: Sequence | None = None  # whose cache is there
         self.only: Sequence | None = None  # of a job that caches its prompt
+        self.slides_after = 0  # so many `row_steps`
 
         # The host's copy of each row, as it will be once the queued steps have run:
         self.seq_id = np.full(plan.batch_size, FREE)  # as the output processor knows its sequence
@@ -161,6 +162,8 @@ class Scheduler:
             runner.load_prefixes(sharing, self.prefix_row[sharing], int(prefix_len.max()))
         if self.plan.caches_prompt:
             self.only = sequences[0]
+            length = len(self.only.ids) + len(self.only.sample.tokens)
+            self.slides_after = self.row_steps + self.plan.window + 1 - length
             runner.prefill_the_rest(self.only.own)
         else:
             self._prefill_once_each(runner, rows, sequences)
@@ -230,7 +233,7 @@ class Scheduler:
 
     def _cached_ids(self) -> array:
         """Those of the only sequence. Its newest token may not have run, and a slide moves all."""
-        if not self.only or len(self.only.ids) + self.row_steps > self.plan.window + 1:
+        if not self.only or self.row_steps > self.slides_after:
             return array("i")
         return (self.only.ids + array("i", self.only.sample.tokens))[:-1]
 

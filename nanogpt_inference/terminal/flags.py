@@ -34,7 +34,7 @@ def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
     if s.init_from == "auto":
         has_checkpoint = "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt"))
         s.init_from = "resume" if has_checkpoint else "gpt2"
-    if s.interactive and "num_samples" not in given:
+    if (s.interactive or s.draft) and "num_samples" not in given:
         s.num_samples = 1
     _check_the_input(s, given)
     _settle_the_output(s, given, ranks)
@@ -60,6 +60,8 @@ def _check_the_input(s: Settings, given: dict[str, Any]) -> None:
     for name in FOR_SCORING:
         if str(given.get(name)) not in ("None", "False", "") and not s.score:
             raise ValueError(f"--{name} is for scoring: add --score")
+    if s.score and s.draft:
+        raise ValueError("scoring generates nothing: leave out --draft")
     if s.score and s.logit_bias:
         raise ValueError("scores are the model's own: leave out --logit_bias")
 

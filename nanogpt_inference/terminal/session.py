@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.speculation import Draft
 from nanogpt_inference.loading import half
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
@@ -136,8 +137,10 @@ def answer(
     seed: int,
     ranks: Ranks,
     val_loss: float | None = None,
+    draft: Decoder | None = None,
 ) -> None:
     if isinstance(job, Job):
+        job.draft = draft and Draft(draft)
         with ranks.together():
             job.plan()
     with ExitStack() as stack:
@@ -156,6 +159,8 @@ def answer(
         if output:
             drawn = [f"seed {seed}"] if s.seed is None and not s.score else []
             output.remarks = half.remarks(job.decoder.model) + drawn
+            if isinstance(job, Job) and job.draft and job.draft.checked:
+                output.remarks += [f"{job.draft.kept / job.draft.checked:.0%} of guesses kept"]
 
 
 def _output(

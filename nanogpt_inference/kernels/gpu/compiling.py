@@ -69,6 +69,8 @@ _queue = ThreadPoolExecutor(BACKGROUND_BUILDS)
 
 def compile_together(step: Step) -> None:
     """Compile the step's kernels, and wait for them."""
+    if rehearsal.launches is not None:  # it is a part of a step that is being rehearsed
+        return
     builds = [_begin(launch) for launch in _rehearse(step)]
     if wait(builds, timeout=2).not_done:
         warnings.warn("compiling GPU kernels for this model; later runs reuse them", stacklevel=1)
