@@ -4,6 +4,8 @@ import os
 import pickle
 import sys
 from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -23,7 +25,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_collection_finish():
-    """Keep the collector from walking torch and transformers again and again."""
+    if find_spec("triton"):  # now, or it would keep a constant that some test had patched
+        import_module("nanogpt_inference.backends.gpu")
+    # Keep the collector from walking torch and transformers again and again.
     gc.freeze()
     gc.set_threshold(50_000)
 

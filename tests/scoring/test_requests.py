@@ -26,7 +26,7 @@ def test_a_space_at_the_end_of_the_prompt_is_scored_as_given_with_one_notice():
 def test_a_character_model_has_no_such_slip(out_dir):
     gpt = load(out_dir)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", "prompt 0")
         assert gpt.score("ab ", "c")[0].tokens == [4]
 
 

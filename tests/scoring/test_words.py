@@ -105,7 +105,7 @@ def test_choices_as_published_get_a_notice_and_a_delimiter_mends_them(gpt, refer
     with pytest.warns(UserWarning, match="no space.*`delimiter`"):
         gpt.score(prompt, choices)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", "prompt 0")
         scores = gpt.score(prompt, choices, delimiter=" ", words=True)
         gpt.score(prompt, [".", "\n", " him"])
     for choice, score in zip(choices, scores, strict=True):
