@@ -93,7 +93,9 @@ class Settings:
     window: int | None = setting(None, "use at most this many positions; None: block_size")
     overlap: int | None = setting(None, "of scoring's windows; None: half, or 0 for val.bin")
     continuation_field: str | list[str] = setting("continuation", "the field to score; repeatable")
-    keep: str = setting("", "fields to copy from each line to its rows, like label,topic")
+    keep: str | list[str] = setting(
+        "", "fields to copy from each line to its rows, like label,topic"
+    )
     top_logprobs: int = setting(0, "also give this many likeliest tokens at each position")
     logit_bias: str | list[str] = setting("", "ID:BIAS, added to that logit; may be repeated")
     tokenizer: str = setting(

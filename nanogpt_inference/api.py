@@ -15,7 +15,6 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.outputs import Sample, TextStream
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import drop_cached_tokens
-from nanogpt_inference.checks import check_text
 from nanogpt_inference.loading import checkpoint, half, live
 from nanogpt_inference.loading.encoding import Text, is_tokenised, one_text, without_padding
 from nanogpt_inference.model import Decoder, Sampling
@@ -128,7 +127,8 @@ class LanguageModel:
     def stream(self, prompt: Text, **options: Unpack[Options]) -> Iterator[str]:
         """One sample's text, in pieces as it is made."""
         if one_text(prompt) is None:
-            check_text("prompt", prompt)
+            kind = type(prompt).__name__
+            raise ValueError(f"stream's prompt must be a string or one text's ids, not this {kind}")
         self.tokenizer.encode("")  # which fails if there is no tokenizer
         job = self._job([prompt], {**options})
         job.plan()  # so that a refusal comes now, and not with the first piece

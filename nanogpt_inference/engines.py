@@ -55,7 +55,10 @@ def load_draft(name: Any, target: GPT, tokenizer: Tokenizer, engine: Engine) -> 
     """A model that guesses the target's tokens. It is in int8: its errors cost only speed."""
     if not isinstance(engine, FusedEngine):
         raise Unavailable("`draft` needs the fused engine: leave it out")
-    model, its_tokenizer = checkpoint.load(name, None, str(device_of(target)), "int8")
+    try:
+        model, its_tokenizer = checkpoint.load(name, None, str(device_of(target)), "int8")
+    except ValueError as error:
+        raise ValueError(f"`draft`: {error}") from error
     has_as_many = model.config.unpadded_vocab_size == target.config.unpadded_vocab_size
     both_have_text = any(its_tokenizer.pieces) and any(tokenizer.pieces)
     if not has_as_many or (both_have_text and its_tokenizer.pieces != tokenizer.pieces):

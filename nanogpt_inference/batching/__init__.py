@@ -6,7 +6,7 @@ runs it on a back end, and the `OutputProcessor` turns the new tokens into sampl
 The top-level model.py has two names that these use. An `Engine` is a choice of prefill, decode and
 sampler functions. A `Decoder` owns a model, an engine, and the cache and graphs that go with them.
 
-Start reading at scheduler.py.
+Start reading at scheduler.py. For one row with a draft model, speculation.py takes its place.
 """
 
 from nanogpt_inference.old_names import old_modules_of

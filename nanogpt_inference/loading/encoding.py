@@ -76,7 +76,10 @@ def one_text(texts: Any) -> Any:
     A tensor or a tokenizer's batch with a single row counts as that row.
     """
     is_batch = is_tokenised(texts) or getattr(texts, "ndim", 0) == 2
-    texts = without_padding(texts) if is_tokenised(texts) else texts
+    if is_tokenised(texts):
+        texts = without_padding(texts)
+        if len(texts) == 0:  # as the tokenizer gives for ""
+            return []
     if isinstance(texts, str) or are_ids(texts):
         return texts
     return texts[0] if is_batch and len(texts) == 1 else None

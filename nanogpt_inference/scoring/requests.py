@@ -82,10 +82,11 @@ class TextRequests:
         self.characters = _characters(requests)
         if options.bos and None not in requests.continuation:
             mention(requests.name, "`bos` is only for a text with no continuation")
-        if options.delimiter and not any(requests.continuation):
-            mention(requests.name, "there is no continuation for `delimiter` to go before")
+        texts = requests.name, requests.prompt, requests.continuation
+        if options.delimiter:
+            slips.mention_delimiter(options.delimiter, *texts)
         if continuations is not None:
-            slips.mention_spaces(tokenizer, requests.name, requests.prompt, requests.continuation)
+            slips.mention_spaces(tokenizer, *texts)
 
         # GPT-2's tokenizer takes any text, so it can wait until the device is busy. Others may
         # refuse one, which must come before any long work.

@@ -23,6 +23,21 @@ def mention_spaces(tokenizer: Tokenizer, names: list[str], prompts: list, ending
         mention(glued, f"the continuation follows its prompt with no space: {remedy}")
 
 
+def mention_delimiter(delimiter: str, names: list[str], prompts: list, endings: list) -> None:
+    """`endings` begin with it."""
+    doubled = []
+    apart = []
+    for name, prompt, ending in zip(names, prompts, endings, strict=True):
+        if isinstance(ending, array):
+            apart.append(name)
+        elif ending and delimiter == " " and (prompt[-1:] == " " or ending.startswith("  ")):
+            doubled.append(name)
+    mention(doubled, "it has a space already, and `delimiter` adds a second")
+    mention(apart, "before token ids, `delimiter` is a token of its own, and no part of a word")
+    if not any(endings):
+        mention(names, "there is no continuation for `delimiter` to go before")
+
+
 def mention_changes(
     tokenizer: Tokenizer, texts: dict[str, tuple[str, array]], refuse: bool
 ) -> None:

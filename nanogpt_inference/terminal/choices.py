@@ -29,11 +29,12 @@ def continuation_of(record: Record, fields: Sequence[str]) -> Any:
 
 def _value(record: Record, field: str) -> Any:
     value = record.find(field)
-    if isinstance(value, Record):
-        if not all(isinstance(text, str) for text in value.values()):
-            inner = f"{field}.{next(iter(value), 'text')}"
-            raise ValueError(f"{field} holds more than texts: name a field in it, like {inner}")
+    if isinstance(value, Record) and all(isinstance(text, str) for text in value.values()):
         return list(value.values())
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, Record):
+        inner = f"{field}.{next(iter(first), 'text')}"
+        raise ValueError(f"{field} holds more than texts: name a field in it, like {inner}")
     if isinstance(value, Gathered):
         return _texts(field, value)
     is_a_list = isinstance(value, str) and re.fullmatch(r"""(?s)\[\s*["'].*["']\s*\]""", value)
@@ -57,8 +58,10 @@ def has_choices(continuation: Any) -> bool:
     return isinstance(continuation, list) and bool(continuation) and not are_ids(continuation)
 
 
-def own_labels(record: Record, fields: Sequence[str]) -> list:
-    """The choices' keys, or else the field `label` beside their texts."""
+def own_labels(record: Record, fields: Sequence[str], label: Any) -> list:
+    """The names of their fields or keys, or else a field `label` beside their texts."""
+    if len(fields) > 1 and _spelled(label) in map(_spelled, fields):
+        return [field for field in fields if record.find(field) is not None]
     labels: list[Any] = []
     for field in fields:
         found = record.find(field)
@@ -81,7 +84,9 @@ def index_of(label: Any, count: int, own: Sequence[Any]) -> int | None:
         if _spelled(label) in map(str, range(count)):
             return int(_spelled(label))
         expected = f"a choice's index, from 0 to {count - 1}, or {expected}"
-    raise ValueError(f"label must be {expected}, not {label!r:.60}")
+    raise ValueError(
+        f"label must be {expected}, not {label!r:.60}; an empty --label_field ignores it"
+    )
 
 
 def _spelled(label: Any) -> str:

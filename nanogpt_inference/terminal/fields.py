@@ -58,13 +58,13 @@ def line_of(
     for alias, name in SAME_AS.items():
         if alias in given and fields.setdefault(name, given[alias]) != given[alias]:
             overruled.append(alias)
-    own_labels = []
     if (continuation := choices.continuation_of(record, continuation_fields)) is not None:
         fields["continuation"] = continuation
-    if choices.has_choices(continuation):
-        own_labels = choices.own_labels(record, continuation_fields)
-        if (label := record.find(label_field)) is not MISSING:
-            fields["label"] = "" if label is None else label
+    own_labels = []
+    if continuation and label_field and (label := record.find(label_field)) is not MISSING:
+        fields["label"] = "" if label is None else label
+        if choices.has_choices(continuation):
+            own_labels = choices.own_labels(record, continuation_fields, label)
 
     kept = {name: value for name in keep if (value := record.find(name)) is not MISSING}
     inner = [

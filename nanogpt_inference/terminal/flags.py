@@ -40,9 +40,11 @@ def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
     _settle_the_output(s, given, ranks)
     if s.engine not in ("auto", *engines.table()):
         raise ValueError(f"--engine must be one of auto, {', '.join(engines.table())}")
-    if any(b"\\n" in stop for stop in s.request().stops):
-        taken = "--stop has a backslash and an n, taken as they are"
-        notice(f"{taken}; for a newline, type --stop=$'\\n'")
+    s.request()  # which checks its settings
+    for name in ("stop", "delimiter"):
+        if any("\\n" in text for text in each_of(getattr(s, name))):
+            taken = f"--{name} has a backslash and an n, taken as they are"
+            notice(f"{taken}; for a newline, type --{name}=$'\\n'")
     if ranks.size > 1 and str(placement(s.device)[0]) == "cuda":
         s.device = f"cuda:{ranks.local_rank}"
 
@@ -60,6 +62,8 @@ def _check_the_input(s: Settings, given: dict[str, Any]) -> None:
     for name in FOR_SCORING:
         if str(given.get(name)) not in ("None", "False", "") and not s.score:
             raise ValueError(f"--{name} is for scoring: add --score")
+    if s.compile and s.draft:
+        raise ValueError("--draft runs on fused, which has nothing to compile: leave out --compile")
     if s.score and s.draft:
         raise ValueError("scoring generates nothing: leave out --draft")
     if s.score and s.logit_bias:
@@ -93,7 +97,8 @@ def has_token_file(s: Settings) -> bool:
 
 
 def kept_fields(s: Settings) -> list[str]:
-    return [name.strip() for name in s.keep.split(",") if name.strip()]
+    names = ",".join(each_of(s.keep)).split(",")
+    return [name.strip() for name in names if name.strip()]
 
 
 def each_of(flags: str | list[str]) -> list[str]:

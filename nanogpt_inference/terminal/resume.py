@@ -153,7 +153,7 @@ class Run:
             return f"another --{fact}" + (f", {theirs[fact]}" if readable else "")
         count = int(prompts.partition(":")[0])
         if prompts != self._first(count):
-            return f"another list of {count:,} prompts, and new ones can only follow those"
+            return f"another list of {count:,} prompts or another --keep, and new prompts can only follow those"
         return None
 
 

@@ -14,6 +14,7 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.speculation import Draft
 from nanogpt_inference.loading import half
+from nanogpt_inference.loading.encoding import are_ids
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 from nanogpt_inference.old_names import _runs
@@ -56,9 +57,13 @@ def _check_the_choices(s: Settings, lines: dict[str, Line]) -> None:
     field = each_of(s.continuation_field)[0]
     for place, line in lines.items():
         if field != "continuation" and "continuation" not in line.fields:
-            raise ValueError(f"{place} has no {field}, the --continuation_field")
+            hint = "; repeat that flag for several" if "," in field else ""
+            raise ValueError(f"{place} has no {field}, the --continuation_field{hint}")
         _at(place, fields.label_of, line)
-    if not any("label" in line.fields for line in lines.values()):
+    labelled = [line.fields["continuation"] for line in lines.values() if "label" in line.fields]
+    if any(map(are_ids, labelled)):
+        notice("a list of numbers is one continuation's token ids: write choices as strings")
+    if s.label_field and not any(map(has_choices, labelled)):
         problem = f"no line of {s.prompts} has both choices and a field {s.label_field}"
         if s.label_field != "label":
             raise ValueError(f"{problem}: name another with --label_field")

@@ -63,6 +63,10 @@ def test_an_end_of_text_that_was_meant_gets_none(gpt):
         gpt.generate([[50256], [1, 2, 50256], [1, 2]], **OPTIONS)
 
 
+def test_an_empty_text_is_end_of_text(gpt, theirs):
+    assert seen(gpt.generate(theirs(""), **OPTIONS)) == seen(gpt.generate("", **OPTIONS))
+
+
 def test_a_mask_of_another_shape_is_refused(gpt):
     with pytest.raises(ValueError, match="attention_mask must have the shape"):
         gpt.generate({"input_ids": [[1, 2]], "attention_mask": [[1]]})

@@ -113,7 +113,11 @@ def test_choices_as_published_get_a_notice_and_a_delimiter_mends_them(gpt, refer
         expected = table_of(reference, ids)[-1, ids[-1]].item()
         assert score.logprob == pytest.approx(expected, abs=1e-3)
         assert score.continuation[score.words[0]["start"] :] == choice
-    assert gpt.score(prompt, [15496], delimiter="\n")[0].tokens == [198, 15496]
+    with pytest.warns(UserWarning, match="`delimiter` is a token of its own"):
+        assert gpt.score(prompt, [15496], delimiter="\n")[0].tokens == [198, 15496]
+    for pair in ((prompt, " him"), (prompt + " ", "him")):
+        with pytest.warns(UserWarning, match="`delimiter` adds a second"):
+            gpt.score(*pair, delimiter=" ")
 
 
 def test_settings_that_cannot_apply_are_refused_or_mentioned(gpt, out_dir):

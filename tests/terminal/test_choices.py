@@ -38,6 +38,10 @@ LAYOUTS = {
         lambda i: dict(zip(LETTERS, TEXTS, strict=True)) | {"E": None, "label": LETTERS[i]},
         [FIELD + letter for letter in "ABCDE"],
     ),
+    "the name of a field": (
+        lambda i: dict(zip("DCBA", TEXTS, strict=True)) | {"label": "DCBA"[i]},
+        [FIELD + letter for letter in "DCBA"],
+    ),
     "one right and a list of wrong": (
         lambda i: {"right": TEXTS[0], "wrong": TEXTS[1:], "label": i},
         [FIELD + "right", FIELD + "wrong"],
@@ -94,15 +98,28 @@ def test_a_test_split_has_scores_and_no_accuracy(run, label):
         ({"c": [{"t": 1}, {"t": 2}]}, [FIELD + "c.t"], "must be a string"),
         ({"c": [{"t": "a"}, {"u": "b"}]}, [FIELD + "c.t"], "has no c.t"),
         ({"c": {"text": TEXTS, "label": LETTERS}}, [FIELD + "c"], "like c.text"),
+        ({"c": [{"text": "a"}, {"text": "b"}]}, [FIELD + "c"], "like c.text"),
+        ({"a": "x", "b": "y"}, [FIELD + "a,b"], "repeat that flag"),
     ],
 )
 def test_what_could_be_misread_is_refused(run, record, flags, words):
     assert_refused(run([{"prompt": "x"} | record], "--score", *flags), words)
 
 
+def test_an_empty_label_field_ignores_labels(run):
+    line = {"prompt": "x", "continuation": TEXTS, "label": "cd"}
+    status, _, err = run([line], "--score", "--label_field=")
+    assert (status, len(err), accuracy_in(err[-1])) == (0, 1, None)
+
+
+def test_numbers_with_a_label_get_a_notice(run):
+    err = run([{"prompt": "x", "continuation": [3, 4], "label": 1}], "--score")[2]
+    assert "write choices as strings" in err[0]
+
+
 def test_a_kept_column_wins_over_a_new_field_unless_that_was_asked_for(run):
     line = {"prompt": "ab c", "logprob": "mine", "words": 2, "entropy": "high"}
-    (row,) = records(run([line], "--score", "--keep=logprob,words,entropy")[1])
+    (row,) = records(run([line], "--score", "--keep=logprob,words", "--keep=entropy")[1])
     assert row.items() >= line.items()
     assert_refused(run([line], "--score", "--keep=words", "--words"), "a field words")
 
