@@ -16,7 +16,7 @@ from nanogpt_inference.batching.outputs import Sample, TextStream
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import drop_cached_tokens
 from nanogpt_inference.loading import checkpoint, half, live
-from nanogpt_inference.loading.encoding import Text, is_tokenised, one_text, without_padding
+from nanogpt_inference.loading.texts import Text, is_tokenised, one_text, without_padding
 from nanogpt_inference.model import Decoder, Sampling
 from nanogpt_inference.scoring.scoring import Score, Scoring
 

@@ -97,7 +97,7 @@ def test_the_notice_about_a_long_prompt_names_the_window(out_dir):
 
 
 def test_a_text_to_score_may_be_longer_than_a_prompt(out_dir, monkeypatch):
-    monkeypatch.setattr("nanogpt_inference.loading.encoding.MAX_PROMPT_CHARACTERS", 100)
+    monkeypatch.setattr("nanogpt_inference.loading.texts.MAX_PROMPT_CHARACTERS", 100)
     gpt = load(out_dir)
     assert len(gpt.score("ab" * 100)[0].logprobs) == 199
     with pytest.raises(ValueError, match="over 100 characters"):

@@ -17,15 +17,8 @@ from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.batching.sequence import Sequence
 from nanogpt_inference.batching.speculation import Draft, Speculation
 from nanogpt_inference.checks import check_top, overflow, window_for
-from nanogpt_inference.loading.encoding import (
-    Text,
-    as_given,
-    check_ids,
-    check_lengths,
-    encode_prompts,
-    named,
-    some_of,
-)
+from nanogpt_inference.loading.encoding import encode_prompts
+from nanogpt_inference.loading.texts import Text, as_given, check_ids, check_lengths, named, some_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, Engine, check
 

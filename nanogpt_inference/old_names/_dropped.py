@@ -7,6 +7,7 @@ from typing import Any
 
 from nanogpt_inference.batching.plan import bytes_of_rows, usable_bytes
 from nanogpt_inference.loading import encoding
+from nanogpt_inference.loading import texts as given_texts
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.loading.weights import saved_fields
 from nanogpt_inference.model import Decoder
@@ -29,7 +30,7 @@ def rows_that_fit(decoder: Decoder, length: int, free: float | None = None) -> i
 
 def as_given(texts: Mapping[str, Any]) -> dict[str, str | array]:
     return {
-        name: text if isinstance(text, str) else encoding.as_ids(name, text)
+        name: text if isinstance(text, str) else given_texts.as_ids(name, text)
         for name, text in texts.items()
     }
 
@@ -37,7 +38,7 @@ def as_given(texts: Mapping[str, Any]) -> dict[str, str | array]:
 def encode_prompts(
     tokenizer: Tokenizer, prompts: Mapping[str, Any], any_length: bool = False
 ) -> list[array]:
-    given = encoding.as_given(tokenizer, prompts)
+    given = given_texts.as_given(tokenizer, prompts)
     if not any_length:
-        encoding.check_lengths(given)
+        given_texts.check_lengths(given)
     return encoding.encode_prompts(tokenizer, given)

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanogpt_inference.loading.encoding import (
+from nanogpt_inference.loading.encoding import encode_all, encode_prompts
+from nanogpt_inference.loading.texts import (
     Text,
     are_ids,
     as_given,
     check_ids,
-    encode_all,
-    encode_prompts,
     is_tokenised,
     mention,
     without_padding,

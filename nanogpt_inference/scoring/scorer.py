@@ -128,7 +128,14 @@ class Scorer:
     # ---- Windows ----
 
     def _run_windows(self, ids: np.ndarray, windows: Windows, prefixes: Prefixes) -> Wait:
-        """The results for the tokens that they score after their prefixes."""
+        """The results for the tokens that they score after their prefixes.
+
+        The texts [a b c d] and [e f g], which score their last two tokens and their last one:
+
+            inputs    a b c e f
+            wanted      1 2   4
+            targets     c d   g
+        """
         scored = np.minimum(windows.scored, windows.length)
         order = prefixes.row.argsort(kind="stable")  # so that tiles share a prefix
         lengths = windows.length[order]

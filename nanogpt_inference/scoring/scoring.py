@@ -16,7 +16,7 @@ from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.backends.logprobs import NO_LOGPROBS
 from nanogpt_inference.backends.packed import packs
 from nanogpt_inference.checks import check_top, overflow, window_for
-from nanogpt_inference.loading.encoding import Text, mention, named
+from nanogpt_inference.loading.texts import Text, mention, named
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, check
 from nanogpt_inference.scoring.options import ScoringOptions

@@ -2,7 +2,7 @@
 
 from array import array
 
-from nanogpt_inference.loading.encoding import mention, some_of
+from nanogpt_inference.loading.texts import mention, some_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any
 
-from nanogpt_inference.loading.encoding import are_ids
+from nanogpt_inference.loading.texts import are_ids
 from nanogpt_inference.terminal.records import MISSING, Gathered, Record, Row
 
 NO_LABEL = ("", "-1")  # test splits keep their answers back with these

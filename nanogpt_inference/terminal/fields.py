@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nanogpt_inference.loading.encoding import are_ids, without_padding
+from nanogpt_inference.loading.texts import are_ids, without_padding
 from nanogpt_inference.terminal import choices
 from nanogpt_inference.terminal.records import MISSING, Record, Row
 

@@ -153,7 +153,9 @@ class Run:
             return f"another --{fact}" + (f", {theirs[fact]}" if readable else "")
         count = int(prompts.partition(":")[0])
         if prompts != self._first(count):
-            return f"another list of {count:,} prompts or another --keep, and new prompts can only follow those"
+            return (
+                f"another list of {count:,} prompts (new ones can only follow), or another --keep"
+            )
         return None
 
 

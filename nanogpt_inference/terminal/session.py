@@ -14,7 +14,7 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.speculation import Draft
 from nanogpt_inference.loading import half
-from nanogpt_inference.loading.encoding import are_ids
+from nanogpt_inference.loading.texts import are_ids
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder
 from nanogpt_inference.old_names import _runs

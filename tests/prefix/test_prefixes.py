@@ -34,6 +34,7 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, encoding, tokenizer
+from nanogpt_inference.loading.texts import named
 from nanogpt_inference.prefix import finding
 from nanogpt_inference.prefix.finding import Worth, distinct, find_prefixes
 from nanogpt_inference.scoring import scorer
@@ -298,7 +299,7 @@ def test_texts_with_a_common_head_get_the_ids_that_they_get_alone():
         head = "".join(pick.choices(parts, k=200))
         texts += [head + "".join(pick.choices(parts, k=pick.randint(0, 3))) for _ in range(4)]
     for some in (texts, texts[3:]):
-        encoded = encoding.encode_all(gpt2, encoding.named(some))
+        encoded = encoding.encode_all(gpt2, named(some))
         assert [ids.tolist() for ids in encoded] == [gpt2.encode(text) for text in some]
 
 
