@@ -19,6 +19,7 @@ from nanogpt_inference.loading import checkpoint, half, live
 from nanogpt_inference.loading.texts import Text, is_tokenised, one_text, without_padding
 from nanogpt_inference.model import Decoder, Sampling
 from nanogpt_inference.scoring.scoring import Score, Scoring
+from nanogpt_inference.terminal.progress import results_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -120,9 +121,20 @@ class LanguageModel:
                 update_twin(self.model, round_model=True)
             drop_cached_tokens(self.decoder)
 
-    def generate(self, prompts: Text | Sequence[Text], **options: Unpack[Options]) -> list[Sample]:
+    def generate(
+        self, prompts: Text | Sequence[Text], *, progress: bool = True, **options: Unpack[Options]
+    ) -> list[Sample]:
         """`num_samples` samples for each prompt, in order."""
-        return list(self._job(_as_list(prompts), {**options}))
+        job = self._job(_as_list(prompts), {**options})
+        return list(results_of(job, progress))
+
+    def iterate(
+        self, prompts: Text | Sequence[Text], *, progress: bool = False, **options: Unpack[Options]
+    ) -> Iterator[Sample]:
+        """The samples of `generate`, each as soon as it and those before it have ended."""
+        job = self._job(_as_list(prompts), {**options})
+        job.plan()  # so that a refusal comes now, and not with the first sample
+        return results_of(job, progress)
 
     def stream(self, prompt: Text, **options: Unpack[Options]) -> Iterator[str]:
         """One sample's text, in pieces as it is made."""
@@ -148,6 +160,7 @@ class LanguageModel:
         bos: bool = False,
         entropy: bool = False,
         delimiter: str = "",
+        progress: bool = True,
     ) -> list[Score]:
         """Log-probabilities of each continuation after its prompt, or else of the prompt itself.
 
@@ -166,7 +179,7 @@ class LanguageModel:
             entropy=entropy,
             delimiter=delimiter,
         )
-        return list(scoring)
+        return list(results_of(scoring, progress))
 
     def _job(self, prompts: Any, options: dict[str, Any]) -> Job:
         known = Options.__annotations__.keys()
