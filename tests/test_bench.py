@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import CUDA, ROOT, assert_refused
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import bench
@@ -74,16 +75,26 @@ def test_results_table_and_plot(sweep, cli, tmp_path):
     assert (tmp_path / "bench.png").read_bytes() == drawn and drawn.startswith(b"\x89PNG")
 
 
-def test_a_plot_of_every_engine_is_not_cut_off(tmp_path):
+@pytest.mark.parametrize("sizes", [{1, 8, 32, 128, 512}, {512}], ids=["lines", "bars"])
+def test_a_plot_of_every_engine_is_not_cut_off(tmp_path, sizes):
     ours, peers = (
         json.loads((ROOT / f"docs/results/{n}/results.json").read_text()) for n in ("gpt2", "peers")
     )
-    (tmp_path / "results.json").write_text(
-        json.dumps(ours | {"rows": ours["rows"] + peers["rows"]})
-    )
+    rows = [row for row in ours["rows"] + peers["rows"] if row["batch_size"] in sizes]
+    (tmp_path / "results.json").write_text(json.dumps(ours | {"rows": rows}))
     bench_report.plot(tmp_path / "results.json")
     pixels = imread(tmp_path / "bench.png")
     assert pixels.min() < 1 and pixels[:, [0, -1]].min() == pixels[[0, -1]].min() == 1
+
+
+def test_no_engine_is_drawn_past_the_ceiling(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    bench_report.plot(ROOT / "docs/results/cpu/results.json")  # float16 beside float32
+    throughput = drawn[0].axes[0]
+    (ceiling,) = throughput.lines
+    assert len(throughput.patches) == 4
+    assert max(bar.get_width() for bar in throughput.patches) < ceiling.get_xdata()[0]
 
 
 def broken(monkeypatch, decode):
@@ -120,6 +131,12 @@ def test_profile(sweep):
         if "_attend" in part["kernel"] or "attention" in part["kernel"]
     ]
     assert [part["calls"] for part in attention] == [2] and attention[0]["us"] > 0
+
+
+def test_a_cpus_profile_has_the_calls_into_c(sweep):
+    _, results = sweep("--engines=fused", "--device=cpu", "--batch_sizes=1", "--profile=True")
+    calls = {part["kernel"]: part["calls"] for part in results["rows"][0]["profile"]}
+    assert calls["forward (C)"] == calls["sample (C)"] == 1
 
 
 def test_the_ragged_job_runs_on_the_last_engine_that_ran(sweep):

@@ -27,6 +27,7 @@ PANELS = {
     "ttft_ms": "Time to first token (ms)",
     "peak_memory_gb": "Peak memory (GB)",
 }
+CEILING = "the hardware's ceiling"
 COLOURS = {
     "baseline": "#999999",
     "kv_cache": "#56b4e9",
@@ -133,33 +134,63 @@ def line(row: dict[str, Any]) -> str:
 def plot(results: Path) -> None:
     """Draw bench.png beside a results file."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     try:
         saved = json.loads(results.read_text())
         heading, rows = title(saved["setup"]), sorted(saved["rows"], key=lambda r: r["batch_size"])
-        floor = {r["batch_size"]: r["batch_size"] / r["floor_us"] * 1e6 for r in rows}
+        # The floor is the least time for a step, so it gives the most tokens a second. Where the
+        # engines' weights differ in size, that of the smallest counts.
+        ceiling: dict[int, float] = {}
+        for row in rows:
+            size = row["batch_size"]
+            ceiling[size] = max(ceiling.get(size, 0), size / row["floor_us"] * 1e6)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"expected bench.py's results.json in {results}: {error!r}") from error
 
     figure = Figure(figsize=(13, 5), layout="constrained")
-    figure.suptitle(heading)
-    panels = figure.subplots(1, len(PANELS))
-    panels[0].plot(list(floor), list(floor.values()), "k:_", label="hardware limit (the floor)")
-    for axes, (key, name) in zip(panels, PANELS.items(), strict=True):
+    panels = dict(zip(PANELS, figure.subplots(1, len(PANELS)), strict=True))
+    if len(ceiling) == 1:
+        figure.suptitle(f"{heading}, batch {rows[0]['batch_size']}")
+        _draw_bars(panels, rows, ceiling)
+    else:
+        figure.suptitle(heading)
+        _draw_lines(panels, rows, ceiling)
+    throughput = panels["decode_tokens_per_s"]
+    figure.legend(handles=throughput.lines[:], loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(results.with_name("bench.png"), dpi=110)
+
+
+def _draw_bars(panels: dict[str, Any], rows: list[dict], ceiling: dict[int, float]) -> None:
+    """For one batch size: a bar for each engine."""
+    panels["decode_tokens_per_s"].axvline(*ceiling.values(), color="k", ls=":", label=CEILING)
+    for key, axes in panels.items():
+        values = {r["engine"]: r[key] for r in rows if r[key]}
+        colours = [COLOURS[engine] for engine in values]
+        bars = axes.barh(list(values), list(values.values()), color=colours)
+        _, spec = COLUMNS[key]
+        axes.bar_label(bars, [format(value, spec) for value in values.values()], padding=3)
+        axes.set_title(PANELS[key])
+        axes.margins(x=0.2)
+        axes.invert_yaxis()
+
+
+def _draw_lines(panels: dict[str, Any], rows: list[dict], ceiling: dict[int, float]) -> None:
+    """For several: a line for each engine, on logarithmic axes."""
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    sizes = list(ceiling)
+    panels["decode_tokens_per_s"].plot(sizes, list(ceiling.values()), "k:", label=CEILING)
+    for key, axes in panels.items():
         for engine, colour in COLOURS.items():
-            if points := [
-                (r["batch_size"], r[key]) for r in rows if r["engine"] == engine and r[key]
-            ]:
+            points = [(r["batch_size"], r[key]) for r in rows if r["engine"] == engine and r[key]]
+            if points:
                 style = "s--" if engine.startswith(("compiled", "transformers")) else "o-"
                 axes.plot(*zip(*points, strict=True), style, color=colour, label=engine, ms=4)
-        axes.set(title=name, xlabel="Batch size", xscale="log", yscale="log")
-        axes.set_xticks(list(floor), [str(size) for size in floor])
+        axes.set(title=PANELS[key], xlabel="Batch size", xscale="log", yscale="log")
+        axes.set_xticks(sizes, [str(size) for size in sizes])
         axes.set_xticks([], minor=True)
         low, high = axes.get_ylim()
         axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 300 * low else (1, 2, 3, 5)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.7g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)
-    figure.legend(handles=list(panels[0].lines), loc="outside lower center", ncols=5, frameon=False)
-    figure.savefig(results.with_name("bench.png"), dpi=110)

@@ -27,6 +27,14 @@ def _start_of_openmp() -> int | None:
 
 
 def call(function: Any, *arguments: Any, takes_long: bool = False) -> None:
+    """torch's profiler sees only torch's own operations, so it is told of this one."""
+    if not torch.autograd._profiler_enabled():
+        return _call(function, arguments, takes_long)
+    with torch.profiler.record_function(f"{function.__name__} (C)"):
+        _call(function, arguments, takes_long)
+
+
+def _call(function: Any, arguments: tuple, takes_long: bool) -> None:
     """Python handles no signal in a thread that is in C. So a long call runs in another thread."""
     start = _start_of_openmp()
     threads = Threads(start, torch.get_num_threads() if start else 1)
