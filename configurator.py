@@ -62,8 +62,18 @@ def _as_list(value: str | list[str]) -> list[str]:
 
 
 def _print_help(settings: type) -> None:
-    print(f"{settings.__doc__}\n\nArguments are config files (Python) and these flags:\n")
-    for field in dataclasses.fields(settings):
+    """The class may have `GROUPS`: for each heading, the names of the settings under it."""
+    fields = {field.name: field for field in dataclasses.fields(settings)}
+    print(f"{settings.__doc__}\n\nArguments are config files (Python) and flags.")
+    for heading, names in getattr(settings, "GROUPS", {}).items():
+        _print_flags(heading, [fields.pop(name) for name in names.split()])
+    if fields:
+        _print_flags("Flags", list(fields.values()))
+
+
+def _print_flags(heading: str, fields: list[dataclasses.Field]) -> None:
+    print(f"\n{heading}:")
+    for field in fields:
         print(f"  {f'--{field.name}={field.default!r}':<26} {field.metadata['meaning']}")
 
 

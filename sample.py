@@ -110,6 +110,17 @@ class Settings:
     include_stop: bool = setting(False, "keep the stop string or end token in the sample")
     draft: str = setting("", "a smaller model that guesses: faster, with the same text", path=True)
 
+    GROUPS = {  # for --help
+        "As in nanoGPT": "init_from out_dir start num_samples max_new_tokens temperature top_k "
+        "seed device dtype compile",
+        "Speed": "engine batch_size draft stride window",
+        "Sampling": "top_p repetition_penalty logit_bias",
+        "Stopping": "stop stop_at_eot stop_token_ids include_stop",
+        "Input": "prompts prompt_field per_prompt interactive tokenizer",
+        "Output": "format output keep logprobs top_logprobs",
+        "Scoring": "score continuation_field label_field delimiter bos words entropy overlap",
+    }
+
     def request(self) -> Request:
         return Request(
             num_samples=self.num_samples,

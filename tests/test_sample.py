@@ -43,6 +43,9 @@ def test_help_lists_every_setting(cli):
     assert status == 0
     for field in dataclasses.fields(sample.Settings):
         assert f"--{field.name}={field.default!r}" in out and field.metadata["meaning"] in out
+    listed = [line.split("=")[0].strip() for line in out.splitlines() if line.startswith("  --")]
+    assert len(listed) == len(set(listed))
+    assert listed[0] == "--init_from" and listed[listed.index("--compile") + 1] == "--engine"
 
 
 @pytest.mark.parametrize(
