@@ -14,7 +14,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
 
 import flashinfer_stand_in
-import recorder
+import graph_stand_in
 from helpers import ALPHABET, CUDA, GPT2, tiny_model
 
 # Each worker has a core or a few, and so do the commands it starts.
@@ -36,7 +36,7 @@ def pytest_collection_finish():
 def graphs_and_flashinfer_without_a_gpu(monkeypatch):
     if not CUDA:
         monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_stand_in)
-        recorder.install(monkeypatch.setattr)
+        graph_stand_in.install(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ def tiny_model(seed=0, device=DEVICE, dtype=torch.float32, **config):
 def engine(name, model):
     """Without a GPU, the fused kernels run in Triton's interpreter, and so without graphs.
 
-    `sampling` then runs on the stand-in, and `cuda_graphs` on the recorder, with sorting.
+    `sampling` and `cuda_graphs` then run on stand-ins, the latter with sorting.
     """
     if name == "sampling" and not CUDA:
         return engines.table()[name]()

@@ -1,4 +1,4 @@
-"""The lesson: docs/steps leads to today's files, every stage runs, and the engines run its code."""
+"""The lesson: every stage runs and computes what model.py does, and the engines run its code."""
 
 import ast
 import importlib.util
@@ -72,9 +72,57 @@ def test_each_stage_gives_the_reference_logits_and_greedy_tokens(step, run_py, t
     if step >= 3:
         widths.clear()
         engine("sampling", today)  # which skips the rest on a GPU without FlashInfer
-        options = run_py.engine_options(run_py.Settings(step, top_p=0.9), gpu=True, flashinfer=True)
+        options = run_py.engine_options(run_py.Settings(step, top_p=0.9))
         assert model.generate(idx, 30, top_k=1, **options).tolist() == expected
         assert widths.count(1) == (25 if step == 3 else 4)  # two graphs, each run and recorded
+
+
+def logits_of_each_step(model, idx, n, graphs):
+    """(n, B, V), noted in a way that a graph replays, and the greedy tokens."""
+    stage = sys.modules[type(model).__module__]
+    noted = torch.zeros(idx.size(1) + n, len(idx), model.config.vocab_size, device=DEVICE)
+
+    def sampler(logits, sampling, batch):
+        noted[batch.length[:1]] = logits[None]
+        stage.sample_by_sorting(logits, sampling, batch)
+
+    engine = stage.Engine(sampler=sampler, graphs=graphs)
+    tokens = model.generate(idx, n, temperature=0, engine=engine)
+    return noted[idx.size(1) :], tokens.tolist()
+
+
+@pytest.mark.parametrize("lengths", [[1], [55, 55]])
+def test_stage_4_gives_the_logits_and_greedy_tokens_of_model_py(lengths, run_py, tmp_path):
+    today = tiny_model(block_size=80)
+    idx = torch.tensor(random_prompts(lengths), device=DEVICE)
+    expected, tokens = logits_of_each_step(today, idx, 30, graphs=False)
+    run_py.stage_in(tmp_path, 4)
+    found, staged_tokens = logits_of_each_step(run_py.as_stage(today), idx, 30, graphs=True)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert staged_tokens == tokens and expected.std(2).min() > 0
+
+
+@pytest.mark.skipif(CUDA, reason="a real graph would read memory that has been freed")
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("self.pos += 1", "self.pos = self.pos + 1"),
+        ("scores = scores.masked_fill(unwritten, -torch.inf)", ""),
+    ],
+    ids=["a frozen position", "no mask"],
+)
+def test_step_4s_exercise_shows_without_a_gpu(old, new, run_py, tmp_path):
+    today = tiny_model(block_size=80)
+    idx = torch.tensor(random_prompts([5]))
+    expected, _ = logits_of_each_step(today, idx, 9, graphs=False)
+    run_py.stage_in(tmp_path, 4)
+    file = tmp_path / "model.py"
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+    model = run_py.as_stage(today)
+    for graphs in (False, True):  # both faults are harmless without a graph
+        found, _ = logits_of_each_step(model, idx, 9, graphs)
+        assert torch.allclose(found, expected, atol=1e-3) != graphs
 
 
 def added_by(name):
@@ -85,7 +133,7 @@ def added_by(name):
 @pytest.mark.parametrize(
     ("name", "holds", "does_not_hold"),
     [
-        ("2-kv-cache", "def prefill|def decode|def loop", "top_p|flashinfer|graph|dropout|bmm"),
+        ("2-kv-cache", "def decode|def loop|pos: int|@ k.mT", "top_p|flashinfer|graph|mask|pos: T"),
         ("3-flashinfer", "def lowest_in_top_p|def sample_by_rejection", "graph|centre|pad|seed"),
         ("4-cuda-graphs", "class Batch|def capture|def bucket|READ_EVERY", "thread|stride|check"),
     ],
@@ -97,7 +145,7 @@ def test_each_diff_holds_its_step_and_no_other(name, holds, does_not_hold):
 
 def test_no_later_diff_deletes_the_loop():
     assert "for step in range(n):" in added_by("2-kv-cache")
-    for name in ("3-flashinfer", "4-cuda-graphs", "extras"):
+    for name in ("3-flashinfer", "4-cuda-graphs"):
         assert not re.search(r"(?m)^-.*for step in", (ROOT / f"docs/steps/{name}.diff").read_text())
 
 
@@ -115,12 +163,15 @@ def test_step_1_begins_with_nanogpts_classes_and_methods_in_its_order(run_py, tm
 @pytest.mark.parametrize("step", [1, 2, 3, 4])
 def test_the_command_prints_text_and_figures(step, run_py, cli, out_dir):
     arguments = [f"--init_from={out_dir}", "--start=ab", "--max_new_tokens=20"]
-    status, out, err = cli(run_py, f"--step={step}", *arguments)
+    status, out, _ = cli(run_py, f"--step={step}", *arguments)
     text, figures = out.split("\n---------------\n")
     assert (status, text[:2], len(text)) == (0, "ab", 22)
     assert re.search(r"\d tokens/s\ntime to first token [\d,.]+ ms\npeak memory", figures)
+    passes = 20 if step < 4 else 1 + 2 + 5  # a prefill, a graph, and five past block_size
+    assert f"Python ran the model {passes} times" in figures
     if not CUDA:
-        assert sum("cannot show" in line for line in err) == max(0, step - 2)
+        assert ("mean nothing" in figures) == (step >= 3)
+        assert ("for CUDA graphs" in figures) == (step == 4)
 
 
 def test_a_kept_stage_runs_as_it_is_edited_and_no_folder_is_overwritten(
@@ -165,10 +216,10 @@ EDITS = {
 COMMANDS = """
 import contextlib, io, sys, torch
 if not torch.cuda.is_available():
-    import flashinfer_stand_in, recorder
+    import flashinfer_stand_in, graph_stand_in
     from nanogpt_inference import engines
     sys.modules["flashinfer"] = flashinfer_stand_in
-    recorder.install(setattr)
+    graph_stand_in.install()
     engines._obstacle = lambda *_, **__: None
 import sample
 flags = sys.argv[1:]
@@ -186,7 +237,7 @@ def test_an_edit_to_the_lesson_shows_in_sample_py(out_dir, tmp_path):
     def start(label, old="", new=""):
         folder = tmp_path / label
         shutil.copytree(ROOT / "nanogpt_inference", folder / "nanogpt_inference")
-        for file in [*ROOT.glob("*.py"), *ROOT.glob("tests/[rf]*.py")]:
+        for file in [*ROOT.glob("*.py"), *ROOT.glob("docs/steps/*_stand_in.py")]:
             (folder / file.name).write_text(file.read_text().replace(old, new))
         flags = [f"--out_dir={out_dir}", "--start=abcdef", "--max_new_tokens=8", "--top_p=0.9"]
         command = [sys.executable, "-c", COMMANDS, *flags]

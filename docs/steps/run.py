@@ -1,7 +1,7 @@
 """Run the lesson as it stands after one of its steps: python docs/steps/run.py --step=2
 
-The files of that step are its stage. This builds them by taking the later diffs off a copy of
-model.py and sample.py.
+The files of that step are its stage. Stage 1 is 1-baseline.py, as model.py, and each diff makes
+the next one.
 """
 
 import importlib
@@ -22,6 +22,9 @@ STEPS = Path(__file__).resolve().parent
 ROOT = STEPS.parent.parent
 sys.path.insert(0, str(ROOT))
 
+import flashinfer_stand_in  # noqa: E402
+import graph_stand_in  # noqa: E402
+
 from configurator import parse, setting  # noqa: E402
 from model import GPT, Sampling, check, device_of  # noqa: E402
 from nanogpt_inference import engines  # noqa: E402
@@ -30,7 +33,7 @@ from nanogpt_inference.loading import checkpoint  # noqa: E402
 from nanogpt_inference.loading.tokenizer import Tokenizer  # noqa: E402
 from nanogpt_inference.terminal import command  # noqa: E402
 
-DIFFS = ["2-kv-cache.diff", "3-flashinfer.diff", "4-cuda-graphs.diff", "extras.diff"]
+DIFFS = ["2-kv-cache.diff", "3-flashinfer.diff", "4-cuda-graphs.diff"]
 FILES = ["model.py", "sample.py"]
 
 
@@ -54,16 +57,10 @@ class Settings:
 def build(step: int, folder: Path) -> None:
     """Write the stage's files into a folder that has none yet."""
     with tempfile.TemporaryDirectory() as work:
-        for name in FILES:
-            shutil.copy(ROOT / name, work)
+        shutil.copy(STEPS / "1-baseline.py", Path(work, "model.py"))
         subprocess.run(["git", "init", "-q"], cwd=work, check=True)
-        for diff in reversed(DIFFS[step - 1 :]):
-            undo = ["git", "apply", "--reverse", str(STEPS / diff)]
-            if subprocess.run(undo, cwd=work, capture_output=True).returncode:
-                raise ValueError(
-                    f"{diff} does not fit your edits to model.py or sample.py: set them aside "
-                    "with git stash, and edit a stage that `folder` keeps"
-                )
+        for diff in DIFFS[: step - 1]:
+            subprocess.run(["git", "apply", str(STEPS / diff)], cwd=work, check=True)
         folder.mkdir(parents=True, exist_ok=True)
         for file in Path(work).glob("*.py"):
             shutil.copy(file, folder)
@@ -83,27 +80,31 @@ def stage_in(folder: Path, step: int) -> None:
     sys.modules.pop("sample", None)
 
 
-def engine_options(s: Settings, gpu: bool, flashinfer: bool) -> dict[str, Any]:
+def engine_options(s: Settings) -> dict[str, Any]:
     """The arguments that the stage's `generate` has gained since step 1."""
     if s.step < 3:
         return {}
-    stage = importlib.import_module("model")
-    parts: dict[str, Any] = {}
-    if flashinfer:
-        parts["sampler"] = importlib.import_module("sample").sample_by_rejection
+    parts = {"sampler": importlib.import_module("sample").sample_by_rejection}
     if s.step == 4:
-        parts["graphs"] = gpu
-    return {"top_p": s.top_p, "engine": stage.Engine(**parts)}
+        parts["graphs"] = True
+    return {"top_p": s.top_p, "engine": importlib.import_module("model").Engine(**parts)}
 
 
-def has_flashinfer(model: GPT) -> bool:
-    try:
-        engines.choose("sampling", model)
-    except engines.Unavailable as why:
-        cause = str(why).removesuffix("; choose another")
-        command.notice(f"this run cannot show FlashInfer, so it samples by sorting: {cause}")
-        return False
-    return True
+def install_stand_ins(step: int, model: GPT) -> list[str]:
+    """Stand in for what the step needs and this machine lacks. Return the names of those."""
+    lacking = []
+    if step >= 3:
+        try:
+            engines.choose("sampling", model)
+        except engines.Unavailable as why:
+            cause = str(why).removesuffix("; choose another")
+            command.notice(f"FlashInfer cannot run here: {cause}")
+            sys.modules["flashinfer"] = flashinfer_stand_in
+            lacking.append("FlashInfer")
+    if step == 4 and device_of(model).type != "cuda":
+        graph_stand_in.install()
+        lacking.append("CUDA graphs")
+    return lacking
 
 
 def as_stage(model: GPT) -> Any:
@@ -129,27 +130,30 @@ def timed(generate: Callable[[int], torch.Tensor], n: int) -> tuple[list[int], f
 
 def run(s: Settings, model: GPT, tokenizer: Tokenizer, prompt: list[int]) -> None:
     device = device_of(model)
-    gpu = device.type == "cuda"
-    flashinfer = s.step >= 3 and has_flashinfer(model)
-    if s.step == 4 and not gpu:
-        command.notice("this run cannot show CUDA graphs, which need a CUDA GPU")
+    lacking = install_stand_ins(s.step, model)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan for 0.1 s at every new length
 
     prompts = torch.tensor([prompt] * s.batch_size, device=device)
-    options = engine_options(s, gpu, flashinfer)
+    staged = as_stage(model)
+    options = engine_options(s)
     generate = partial(
-        as_stage(model).generate, prompts, temperature=s.temperature, top_k=s.top_k, **options
+        staged.generate, prompts, temperature=s.temperature, top_k=s.top_k, **options
     )
     generate(2)  # the first call loads kernels and weights, which would spoil the figures
 
     peak_memory = watch_memory(device)
     _, first_token = timed(generate, 1)
     torch.manual_seed(s.seed)
+    passes = []  # the tokens in each. A replay runs no Python, and so no hook.
+    staged.transformer.wte.register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel()))
     tokens, seconds = timed(generate, s.max_new_tokens)
     peak = peak_memory()
     print(tokenizer.decode(tokens))
     print("---------------")
     print(f"step {s.step} on {device.type}")
+    print(f"Python ran the model {len(passes)} times, on {sum(passes):,} tokens")
+    if lacking:
+        print(f"a stand-in ran for {' and for '.join(lacking)}, so these figures mean nothing:")
     print(f"{s.batch_size * s.max_new_tokens / seconds:,.1f} tokens/s")
     print(f"time to first token {first_token * 1e3:,.1f} ms")
     print(f"peak memory {peak / 1e9:.2f} GB" if peak else "peak memory: not known on this system")
