@@ -73,7 +73,7 @@ class Settings:
     max_new_tokens: int = setting(500, "the most tokens in a sample")
     temperature: float = setting(0.8, "lower is safer, higher is wilder; 0 is greedy")
     top_k: int | None = setting(200, "keep the k likeliest tokens; 0 or None keeps all")
-    top_p: float | None = setting(None, "then keep the likeliest that add up to this probability")
+    top_p: float | None = setting(None, "after top_k, keep the likeliest that add up to this")
     stop: str | list[str] = setting("", "end a sample here; may be repeated; a newline is $'\\n'")
     stop_at_eot: bool = setting(True, "end a sample at end-of-text")
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
@@ -91,7 +91,7 @@ class Settings:
     per_prompt: bool = setting(False, "apply each line's own length, sampling, stop and seed")
     output: str = setting("", "write JSON Lines to this file, or go on where it stops", path=True)
     window: int | None = setting(None, "use at most this many positions; None: block_size")
-    overlap: int | None = setting(None, "of scoring's windows; None: half, or 0 for val.bin")
+    overlap: int | None = setting(None, "tokens shared by a long text's windows; None: half")
     continuation_field: str | list[str] = setting("continuation", "the field to score; repeatable")
     keep: str | list[str] = setting(
         "", "fields to copy from each line to its rows, like label,topic"
@@ -101,7 +101,7 @@ class Settings:
     tokenizer: str = setting(
         "", "a folder, meta.pkl or hub name; by default the model's", path=True
     )
-    label_field: str = setting("label", "the field that tells the right choice")
+    label_field: str = setting("label", "the field with a question's right answer, for accuracy")
     delimiter: str = setting("", "put this before each continuation, like a space")
     bos: bool = setting(False, "put end-of-text before a prompt, so its first token is scored")
     words: bool = setting(False, "add each word's log-probability to a score")

@@ -128,9 +128,9 @@ def main() -> None:
         print(f"in a CUDA graph: {before * 1e3:.1f} us unfused, and {after * 1e3:.1f} us fused")
     else:
         print("without a GPU the kernel is interpreted, so there is no time to compare")
-    print(f"the largest difference: {(y - expected).abs().max():.1e}")
-    assert torch.allclose(y, expected, atol=1e-4), "the results differ"
-    print("the results agree")
+    agree = torch.isclose(y, expected, atol=1e-4)
+    print(f"{agree.sum()} of {agree.numel()} outputs agree")
+    assert agree.all(), "the results differ"
 
 
 if __name__ == "__main__":
