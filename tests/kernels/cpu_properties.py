@@ -89,6 +89,26 @@ def check_a_model(seed):
         assert_right(fused.decode(model, idx[rows, pos, None], pos, cache))
 
 
+def check_a_float_matmul(seed):
+    """Whole panels and the tokens left over, with sizes that fill no vector and no tile."""
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    n = pick.choice([11, 48, 49, 107])
+    K = [1, 15, 64, 256, 257, 1003][seed % 6]
+    N = pick.choice([1, 8, 37, 150])
+    weights = torch.randn(N, K).to(pick.choice([torch.float16, torch.float32]))
+    bias = torch.randn(N)
+    layer = Linear(weights.data_ptr(), None, bias.data_ptr(), N, K, weights.element_size())
+
+    x = torch.randn(n, K)
+    x[5, -1] = torch.nan  # which must reach no other token
+    result = torch.empty(n, N)
+    addresses = c_void_p(x.data_ptr()), c_int64(n), c_void_p(result.data_ptr())
+    call(matmul_alone().linear, byref(layer), *addresses)
+    expected = x.double() @ weights.double().T + bias
+    torch.testing.assert_close(result.double(), expected, atol=1e-4, rtol=0, equal_nan=True)
+
+
 @torch.no_grad()
 def check_an_int8_matmul(seed):
     """Each input may move by half a step, and no sum may overflow."""
@@ -142,6 +162,7 @@ def check_the_sampler(seed):
 if __name__ == "__main__":
     for seed in SEEDS:
         check_a_model(seed)
+        check_a_float_matmul(seed)
         check_an_int8_matmul(seed)
         check_the_sampler(seed)
     print("finished")

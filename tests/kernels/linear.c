@@ -1,20 +1,22 @@
 // The kernel's matmul alone, for cpu_properties.py.
 
-#include "matmul.h"
+#include "gemm.h"
 
 typedef struct {
     const Linear *layer;
     const float *x;
     Int n;
-    float *y;
+    float *y, *panels;
 } Operands;
 
 static void run(Worker *worker, void *argument) {
     Operands *o = argument;
-    matmul(worker, o->layer, o->x, o->n, o->y, STORE);
+    gemm(worker, o->layer, o->x, o->n, o->y, STORE, o->panels);
 }
 
 int linear(const Linear *layer, const float *x, Int n, float *y, Threads *threads) {
-    in_parallel(threads, run, &(Operands){layer, x, n, y});
+    float *panels = malloc(n * layer->inputs * sizeof(float));
+    in_parallel(threads, run, &(Operands){layer, x, n, y, panels});
+    free(panels);
     return DONE;
 }

@@ -17,6 +17,7 @@ from nanogpt_inference.loading.int8 import use_int8
 @pytest.mark.parametrize("seed", cpu_properties.SEEDS)
 def test_random_models_and_logits(seed):
     cpu_properties.check_a_model(seed)
+    cpu_properties.check_a_float_matmul(seed)
     cpu_properties.check_an_int8_matmul(seed)
     cpu_properties.check_the_sampler(seed)
 

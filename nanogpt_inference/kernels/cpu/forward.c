@@ -1,7 +1,7 @@
 // GPT-2's forward pass. Every thread runs `run_pass`, and they share the tasks of each line.
 
 #include "attention.h"
-#include "matmul.h"
+#include "gemm.h"
 #include "pass.h"
 
 static void embed(const Model *model, Int id, Int pos, float *x);
@@ -21,7 +21,7 @@ static void run_pass(Worker *worker, void *argument) {
     for (Int layer = 0; layer < model->layers; layer++) {
         const Block *block = &model->blocks[layer];
         FOR_EACH_TOKEN(i, worker, n) layer_norm(&block->ln_1, x + i * C, C, y + i * C);
-        matmul(worker, &block->qkv, y, n, pass->qkv, STORE);
+        gemm(worker, &block->qkv, y, n, pass->qkv, STORE, pass->panels);
         if (layer == model->layers - 1) {  // from here on, only the wanted tokens matter
             queried = pass->wanted;
             n = pass->n_wanted;
@@ -32,14 +32,14 @@ static void run_pass(Worker *worker, void *argument) {
         }
         attention(worker, pass, layer, queried, n);
         if (n == 0) return;
-        matmul(worker, &block->projection, y, n, x, ADD);
+        gemm(worker, &block->projection, y, n, x, ADD, pass->panels);
 
         FOR_EACH_TOKEN(i, worker, n) layer_norm(&block->ln_2, x + i * C, C, y + i * C);
-        matmul(worker, &block->mlp_in, y, n, pass->wide, gelu);
-        matmul(worker, &block->mlp_out, pass->wide, n, x, ADD);
+        gemm(worker, &block->mlp_in, y, n, pass->wide, gelu, pass->panels);
+        gemm(worker, &block->mlp_out, pass->wide, n, x, ADD, pass->panels);
     }
     FOR_EACH_TOKEN(i, worker, n) layer_norm(&model->ln_f, x + i * C, C, x + i * C);
-    matmul(worker, &model->head, x, n, pass->logits, STORE);
+    gemm(worker, &model->head, x, n, pass->logits, STORE, pass->panels);
 }
 
 static void embed(const Model *model, Int id, Int pos, float *x) {

@@ -1,4 +1,5 @@
 // Matmuls, with the bias, the residual sum or GELU at their end. Start reading at the last function.
+// gemm.h takes over where there are many tokens and the weights are floats.
 //
 // A decode step on a CPU is limited by reading the weights. So a matmul reads float16 or int8 where
 // torch stores it, widens it in registers, and asks for the next rows while it works. The order of
