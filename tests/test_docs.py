@@ -55,7 +55,8 @@ def test_the_reference_has_every_flag():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+    prose = re.sub(r"`[^`\n]+`", "", PAGES[page])  # code can look like a link
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = (page.parent / path).resolve() if path else page
         assert target.exists()
         if anchor:
