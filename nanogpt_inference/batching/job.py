@@ -51,7 +51,7 @@ class Job:
         self.tokenizer = tokenizer
         self.request = request
         self.own = own or {}
-        self.draft = draft and Draft(draft)
+        self.draft = Draft(draft) if draft else None
         self.window = window_for(decoder.model.config, request.window)
         self._check_request()
         self.names = list(given)

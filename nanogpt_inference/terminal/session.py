@@ -145,7 +145,7 @@ def answer(
     draft: Decoder | None = None,
 ) -> None:
     if isinstance(job, Job):
-        job.draft = draft and Draft(draft)
+        job.draft = Draft(draft) if draft else None
         with ranks.together():
             job.plan()
     with ExitStack() as stack:
