@@ -91,7 +91,7 @@ class Settings:
     per_prompt: bool = setting(False, "apply each line's own length, sampling, stop and seed")
     output: str = setting("", "write JSON Lines to this file, or go on where it stops", path=True)
     window: int | None = setting(None, "use at most this many positions; None: block_size")
-    overlap: int | None = setting(None, "tokens shared by a long text's windows; None: half")
+    overlap: int | None = setting(None, "tokens that windows share; None: half, or 0 for val.bin")
     continuation_field: str | list[str] = setting("continuation", "the field to score; repeatable")
     keep: str | list[str] = setting(
         "", "fields to copy from each line to its rows, like label,topic"

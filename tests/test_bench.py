@@ -97,6 +97,15 @@ def test_no_engine_is_drawn_past_the_ceiling(monkeypatch):
     assert max(bar.get_width() for bar in throughput.patches) < ceiling.get_xdata()[0]
 
 
+def test_an_engine_of_ones_own_gets_a_bar(tmp_path):
+    results = json.loads((ROOT / "docs/results/cpu/results.json").read_text())
+    results["rows"][0]["engine"] = "mine"
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    bench_report.plot(tmp_path / "results.json")
+    is_black = imread(tmp_path / "bench.png")[..., :3].max(2) == 0
+    assert is_black.mean() > 0.02  # far more than the text takes
+
+
 def broken(monkeypatch, decode):
     engine = replace(sample.ENGINES["kv_cache"](), decode=decode)
     monkeypatch.setitem(sample.ENGINES, "kv_cache", lambda: engine)

@@ -165,7 +165,7 @@ def _draw_bars(panels: dict[str, Any], rows: list[dict], ceiling: dict[int, floa
     panels["decode_tokens_per_s"].axvline(*ceiling.values(), color="k", ls=":", label=CEILING)
     for key, axes in panels.items():
         values = {r["engine"]: r[key] for r in rows if r[key]}
-        colours = [COLOURS[engine] for engine in values]
+        colours = [COLOURS.get(engine, "black") for engine in values]  # a user may add an engine
         bars = axes.barh(list(values), list(values.values()), color=colours)
         _, spec = COLUMNS[key]
         axes.bar_label(bars, [format(value, spec) for value in values.values()], padding=3)
