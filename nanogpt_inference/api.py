@@ -16,7 +16,7 @@ from nanogpt_inference.batching.outputs import Sample, TextStream
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import drop_cached_tokens
 from nanogpt_inference.loading import checkpoint, half, live
-from nanogpt_inference.loading.texts import Text, is_tokenised, one_text, without_padding
+from nanogpt_inference.loading.texts import Text, is_list, is_tokenised, one_text, without_padding
 from nanogpt_inference.model import Decoder, Sampling
 from nanogpt_inference.scoring.scoring import Score, Scoring
 from nanogpt_inference.terminal.progress import results_of
@@ -202,8 +202,7 @@ def _for_each_prompt(continuations: Any, one_prompt: bool) -> Any:
     endings = _as_list(continuations)
     if is_tokenised(endings):
         endings = without_padding(endings)
-    is_list = isinstance(endings, list | tuple) or getattr(endings, "ndim", 0) == 2
-    return [endings] if one_prompt and is_list and len(endings) != 1 else endings
+    return [endings] if one_prompt and is_list(endings) and len(endings) != 1 else endings
 
 
 def _pieces(job: Job) -> Iterator[str]:

@@ -51,7 +51,7 @@ class Job:
         self.tokenizer = tokenizer
         self.request = request
         self.own = own or {}
-        self.draft = Draft(draft) if draft else None
+        self.use_draft(draft)
         self.window = window_for(decoder.model.config, request.window)
         self._check_request()
         self.names = list(given)
@@ -70,6 +70,10 @@ class Job:
         self.setup_seconds = 0.0  # of all runs: for compiling, capture and allocating
         self._latest_first = 0  # the first sample of the latest call of `growing`
         self._torch_seed = 0  # `torch.initial_seed()` when the latest run began
+
+    def use_draft(self, decoder: Decoder | None) -> None:
+        """A command calls this later, since it checks the prompts before it loads the draft."""
+        self.draft = Draft(decoder) if decoder else None
 
     def request_of(self, prompt_index: int) -> Request:
         return self.own.get(prompt_index, self.request)

@@ -230,7 +230,15 @@ class ModelRunner:
         rows = self.rows[:n]
         numbers = torch.arange(tokens, device=self.device)
         pos = rows.pos[-1] - (tokens - 1) + numbers
-        text = Packed(rows.tokens[0, pos], pos, 0 * pos, pos, None, np.array([tokens]), SOME)
+        text = Packed(
+            ids=rows.tokens[0, pos],
+            pos=pos,
+            row=0 * pos,  # all go in row 0 of the cache
+            slot=pos,
+            prefixes=None,
+            lengths=np.array([tokens]),
+            cached=SOME,
+        )
         logits = self.logits_from.extend(text, self.cache, wanted=numbers[-n:].clone())
         assert logits is not None
         self._sample(logits, rows, mode)

@@ -77,7 +77,7 @@ class Scheduler:
         self.mark = object()  # shows that the runner is still ours
         self.in_spare_row: Sequence | None = None  # whose cache is there
         self.only: Sequence | None = None  # of a job that caches its prompt
-        self.slides_after = 0  # so many `row_steps`
+        self.slides_after = 0  # once `row_steps` is past this, its window has slid
 
         # The host's copy of each row, as it will be once the queued steps have run:
         self.seq_id = np.full(plan.batch_size, FREE)  # as the output processor knows its sequence

@@ -32,9 +32,10 @@ from nanogpt_inference.batching.sequence import Sequence, fields_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, Engine
 
-# By the least share of guesses that were kept: how many to make in a round.
+# The guesses in a round: 5 if at least 0.85 of those so far were kept, and so on.
 GUESSES = {0.85: 5, 0.55: 3, 0.3: 2}
-PRIOR = (16, 24)  # kept and checked guesses that we count on, so that bad luck changes little
+# We count as if 16 of 24 earlier guesses had been kept, so that a few wrong ones change little.
+PRIOR = (16, 24)
 
 
 @dataclass
@@ -166,7 +167,9 @@ class Speculation:
         wait = target.read_later(k + 1, steps=1)
         (guessed,) = fetch_later([guesses])()
         drawn, *logprobs = [part[:, 0] for part in wait()]
-        kept = int(np.append(drawn[:k] == guessed, False).argmin())
+        kept = 0
+        while kept < k and drawn[kept] == guessed[kept]:
+            kept += 1
         self.draft.kept += kept
         self.draft.checked += min(kept + 1, k)
         self.draft_is_behind = kept == k

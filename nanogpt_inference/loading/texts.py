@@ -78,6 +78,11 @@ def one_text(texts: Any) -> Any:
     return texts[0] if is_batch and len(texts) == 1 else None
 
 
+def is_list(thing: Any) -> bool:
+    """A list or a tuple, or an array with a text's ids in each row."""
+    return isinstance(thing, list | tuple) or getattr(thing, "ndim", 0) == 2
+
+
 def are_ids(text: Any) -> bool:
     """Is it meant as one text's token ids? Whether they are valid is checked later."""
     if isinstance(text, (list, tuple, array, range)):

@@ -14,6 +14,7 @@ from nanogpt_inference.loading.texts import (
     are_ids,
     as_given,
     check_ids,
+    is_list,
     is_tokenised,
     mention,
     without_padding,
@@ -190,8 +191,7 @@ def _choices(continuation: Any) -> Iterable[tuple[int | None, Any]]:
     if not isinstance(continuation, str):
         if is_tokenised(continuation):
             continuation = without_padding(continuation)
-        is_list = isinstance(continuation, list | tuple) or getattr(continuation, "ndim", 0) == 2
-        if is_list and len(continuation) > 0 and not are_ids(continuation):
+        if is_list(continuation) and len(continuation) > 0 and not are_ids(continuation):
             return enumerate(continuation)
     return [(None, continuation)]
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.speculation import Draft
 from nanogpt_inference.loading import half
 from nanogpt_inference.loading.texts import are_ids
 from nanogpt_inference.loading.tokenizer import Tokenizer
@@ -145,7 +144,7 @@ def answer(
     draft: Decoder | None = None,
 ) -> None:
     if isinstance(job, Job):
-        job.draft = Draft(draft) if draft else None
+        job.use_draft(draft)
         with ranks.together():
             job.plan()
     with ExitStack() as stack:

@@ -37,7 +37,7 @@ static void multiply_panel(const float *panel, float weights[][INPUTS_AT_ONCE], 
         Vector x[PANEL_VECTORS];
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             x[v] = load(panel + k * PANEL_TOKENS + v * LANES);
-            __builtin_prefetch(panel + (k + 8) * PANEL_TOKENS + v * LANES);
+            __builtin_prefetch(panel + (k + 8) * PANEL_TOKENS + v * LANES);  // to L1, 8 inputs on
             KEEP_IN_A_REGISTER(x[v]);
         }
         UNROLL for (int r = 0; r < TILE_OUTPUTS; r++) {
@@ -83,7 +83,8 @@ static void panel_tile(const Linear *layer, Int first, const float *panel, float
     for (Int t = 0; t < PANEL_TOKENS; t++) {
         float *to = y + t * N + first;
         for (Int r = 0; r < outputs; r++) {
-            to[r] = result[r][t / LANES][t % LANES] + (ending == ADD ? to[r] : 0);
+            float value = result[r][t / LANES][t % LANES];  // token t's vector, and its lane
+            to[r] = value + (ending == ADD ? to[r] : 0);
         }
     }
 }
@@ -96,7 +97,7 @@ static void gemm(Worker *worker, const Linear *layer, const float *x, Int n, flo
     FOR_EACH_TASK(panel, worker, n_panels) {
         transpose(x + panel * PANEL_TOKENS * K, K, panels + panel * PANEL_TOKENS * K);
     }
-    Int outputs = divide_up(N, 16 * 4 * worker->team->threads->count) * 16;
+    Int outputs = outputs_in_a_task(worker, N);
     Int output_blocks = divide_up(N, outputs);
     FOR_EACH_TASK(task, worker, n_panels * output_blocks) {
         Int token = task / output_blocks * PANEL_TOKENS;

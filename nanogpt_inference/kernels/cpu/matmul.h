@@ -203,6 +203,12 @@ static void matmul_block(const Linear *layer, Int first, Int end, const void *x,
     }
 }
 
+// About four tasks for each thread. A multiple of 16 floats, so that tasks begin a cache line apart.
+INLINE Int outputs_in_a_task(const Worker *worker, Int outputs) {
+    Int tasks = 4 * worker->team->threads->count;
+    return divide_up(outputs, 16 * tasks) * 16;
+}
+
 // y (n, outputs) from x (n, inputs). A task's tokens stay in the L2 cache while weights stream by.
 static void matmul(Worker *worker, const Linear *layer, const float *x, Int n, float *y,
                     Ending ending) {
@@ -211,7 +217,7 @@ static void matmul(Worker *worker, const Linear *layer, const float *x, Int n, f
     Int tiles_that_fit = MAX(1, l2_floats / (K * TILE_TOKENS));
     Int token_blocks = divide_up(n, tiles_that_fit * TILE_TOKENS);
     Int tokens = divide_up(n, token_blocks * TILE_TOKENS) * TILE_TOKENS;
-    Int outputs = divide_up(N, 16 * 4 * worker->team->threads->count) * 16;
+    Int outputs = outputs_in_a_task(worker, N);
     Int output_blocks = divide_up(N, outputs);
 
     // Each thread rounds a task's tokens for itself, and keeps them for its next task.

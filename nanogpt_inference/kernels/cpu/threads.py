@@ -27,7 +27,7 @@ def _start_of_openmp() -> int | None:
 
 
 def call(function: Any, *arguments: Any, takes_long: bool = False) -> None:
-    """torch's profiler sees only torch's own operations, so it is told of this one."""
+    """Run a C function. torch's profiler cannot see into C, so we name the call for it."""
     if not torch.autograd._profiler_enabled():
         return _call(function, arguments, takes_long)
     with torch.profiler.record_function(f"{function.__name__} (C)"):
