@@ -56,7 +56,6 @@ class Job:
         self._check_request()
         self.names = list(given)
         self.prompts = list(given.values())
-        self._prompt_texts = tokenizer.as_texts(self.prompts)
         self.total = len(given) * request.num_samples  # samples
         self.tokens = encode_prompts(tokenizer, given)  # of each prompt
         self._crop()
@@ -233,18 +232,20 @@ class Job:
         )
 
     def _sequence(self, number: int) -> Sequence:
-        prompt_index, sample_index = self.place_of(number)
+        index, sample_index = self.place_of(number)
+        request, ids, prefix = self.request_of(index), self.tokens[index], self._prefixes[index]
+        return Sequence(index, sample_index, self._sample, request, ids, self._keys, prefix)
+
+    def _sample(self, prompt_index: int, sample_index: int) -> Sample:
         prompt = self.prompts[prompt_index]
-        sample = Sample(
+        return Sample(
             prompt_index,
             sample_index,
-            self._prompt_texts[prompt_index],
+            self.tokenizer.as_text(prompt),
             logprobs=[] if self.request.wants_logprobs else None,
             prompt_ids=None if isinstance(prompt, str) else prompt.tolist(),
             top_logprobs=[] if self.request.top_logprobs else None,
         )
-        ids, prefix = self.tokens[prompt_index], self._prefixes[prompt_index]
-        return Sequence(sample, self.request_of(prompt_index), ids, self._keys, prefix)
 
     def _scheduler(
         self, sequences: Iterator[Sequence], rows: int, samples: int

@@ -80,18 +80,20 @@ class OutputProcessor:
     def _flush(self, seq_id: int) -> bool:
         """Hand a sequence's tokens to its sample. If that ends it, remove it and return True."""
         sequence = self.sequences[seq_id]
-        ids, *logprobs = [buffer[seq_id, : self.count[seq_id]].tolist() for buffer in self.buffers]
-        if sequence.sample.top_logprobs is not None:
-            sequence.sample.top_logprobs += logprobs.pop()  # `extend` drops any past the end
+        sample = sequence.sample
+        gathered = seq_id, slice(self.count.item(seq_id))
+        ids, *logprobs = [buffer[gathered].tolist() for buffer in self.buffers]
+        if sample.top_logprobs is not None:
+            sample.top_logprobs += logprobs.pop()  # `extend` drops any past the end
         self.count[seq_id] = 0
         broken = -1 in ids
         if broken:
             ids = ids[: ids.index(-1)]
-        sequence.sample.extend(ids, self.tokenizer, sequence.request, *logprobs)
-        if not sequence.sample.finish_reason:
+        sample.extend(ids, self.tokenizer, sequence.request, *logprobs)
+        if not sample.finish_reason:
             if not broken:
                 return False
-            self.overflowed.add(id(sequence.sample))
+            self.overflowed.add(id(sample))
         self._remove(seq_id)
         return True
 
@@ -137,7 +139,7 @@ def _may_complete(tokenizer: Tokenizer, endings: set[bytes]) -> np.ndarray:
         else:
             ends_a_stop[[ending[0], nothing], ending[1]] = True
 
-    data, _ = tokenizer.joined_pieces
+    data = np.frombuffer(b"".join(tokenizer.pieces), np.uint8)
     token_of_byte = np.arange(len(tokenizer.pieces)).repeat(tokenizer.piece_lengths)
     is_first = np.diff(token_of_byte, prepend=-1) > 0
     before = np.where(is_first, nothing, np.roll(data, 1).astype(np.int64))

@@ -71,6 +71,7 @@ class Scheduler:
         self.sequences = sequences  # are made only when they are soon needed
         self.waiting = deque(islice(sequences, 1))  # empty only if no sequences are left
         self.preempted: deque[Sequence] = deque()  # by another job, or their prefix found no room
+        self.begun: list[Sequence] = []  # in this turn, and not yet among the running
         self.running: deque[Sample] = deque()  # in order, with those that ended out of turn
         self.outputs = OutputProcessor(2 * plan.batch_size, tokenizer, requests)
         self.unread: Chunk | None = None
@@ -102,6 +103,8 @@ class Scheduler:
             reads_late = runner.backend.policy.reads_late and self.row_steps > 0
             reads_late &= not self.functions  # which must never see a sample that has ended
             admitted = self._admit(runner)
+            self.running.extend(sequence.sample for sequence in self.begun)
+            self.begun.clear()
             runner.cached_ids = array("i")  # until this turn has ended well
             chunk = self._queue_chunk(runner, admitted)
             if reads_late:
@@ -162,8 +165,7 @@ class Scheduler:
             runner.load_prefixes(sharing, self.prefix_row[sharing], int(prefix_len.max()))
         if self.plan.caches_prompt:
             self.only = sequences[0]
-            length = len(self.only.ids) + len(self.only.sample.tokens)
-            self.slides_after = self.row_steps + self.plan.window + 1 - length
+            self.slides_after = self.row_steps + self.plan.window + 1 - len(self.only.text)
             runner.prefill_the_rest(self.only.own)
         else:
             self._prefill_once_each(runner, rows, sequences)
@@ -194,11 +196,11 @@ class Scheduler:
         while self.preempted:
             yield self.preempted.popleft()
         most_running = BACKLOG * max(self.plan.batch_size, 64)
-        while self.waiting and len(self.running) < most_running:
+        while self.waiting and len(self.running) + len(self.begun) < most_running:
             sequence = self.waiting.popleft()
             if not self.waiting:
                 self.waiting.extend(islice(self.sequences, 1))
-            self.running.append(sequence.sample)
+            self.begun.append(sequence)
             if sequence.request.max_new_tokens > 0:
                 yield sequence
             else:
@@ -235,7 +237,7 @@ class Scheduler:
         """Those of the only sequence. Its newest token may not have run, and a slide moves all."""
         if not self.only or self.row_steps > self.slides_after:
             return array("i")
-        return (self.only.ids + array("i", self.only.sample.tokens))[:-1]
+        return self.only.text[:-1]
 
     def _own_length(self, rows: np.ndarray | slice) -> np.ndarray:
         """How many tokens these rows have after their prefixes."""

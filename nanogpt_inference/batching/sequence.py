@@ -1,6 +1,7 @@
 """A sample that is being made, and the fields that its row gets on the device."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,9 @@ def window_size(length: Any, block_size: int, stride: int) -> Any:
 
 @dataclass(slots=True)
 class Sequence:
-    sample: Sample
+    prompt_index: int
+    sample_index: int
+    new_sample: Callable[[int, int], Sample]
     request: Request
     ids: array  # of the prompt
     keys: Keys  # the job's
@@ -36,22 +39,33 @@ class Sequence:
     prefix_row: int = NO_PREFIX
     prefix_len: int = 0
     own: Any = None  # the ids after the prefix
+    _sample: Sample | None = None
+
+    @property
+    def sample(self) -> Sample:
+        """It is made when first needed, by which time the device is busy with the prefill."""
+        if self._sample is None:
+            self._sample = self.new_sample(self.prompt_index, self.sample_index)
+        return self._sample
+
+    @property
+    def text(self) -> array:
+        """The prompt's ids, and those that were made so far."""
+        return self.ids + array("i", self._sample.tokens) if self._sample else self.ids
 
     @property
     def key(self) -> int:
         """Of the random number generator, for its first token. Each step adds one."""
-        return self.keys.key(*self.sample.place)
+        return self.keys.key(self.prompt_index, self.sample_index)
 
     def place(self, prefixes: PrefixCache | None, window: int, stride: int) -> bool:
         """Divide its window between its prefix and its row. False if the prefix finds no room."""
-        text = self.ids
-        if self.sample.tokens:  # it was preempted
-            text = text + array("i", self.sample.tokens)
+        text = self.text
         self.prefix_row, self.prefix_len = NO_PREFIX, 0
         if len(text) > window:  # it has slid, which moved the prefix's positions
             text = text[-window_size(len(text), window, stride) :]
         elif self.prefix and prefixes:
-            row = prefixes.lock(self.prefix, self.sample.prompt_index)
+            row = prefixes.lock(self.prefix, self.prompt_index)
             if row is None:
                 return False
             self.prefix_row, self.prefix_len = row, self.prefix.length

@@ -14,11 +14,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nanogpt_inference.backends.packed import packs, ranges
 from nanogpt_inference.loading.hub import pretrained_file, read_json
 
 END_OF_TEXT = "<|endoftext|>"
-IDS_AT_ONCE = 2**12  # so that decoding them stays in the CPU's cache
 # GPT-2 splits text by this pattern before it merges pairs.
 WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 # How the digests of GPT-2's own files begin.
@@ -55,35 +53,19 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")
 
-    def as_text(self, given: str | Iterable[int]) -> str:
-        return given if isinstance(given, str) else self.decode(given)
+    def as_text(self, given: Any) -> Any:
+        """Ids as a string, several times faster than `decode`. A string or None stays."""
+        if given is None or isinstance(given, str):
+            return given
+        return b"".join(self._piece_array.take(given).tolist()).decode(errors="replace")
+
+    @cached_property
+    def _piece_array(self) -> np.ndarray:
+        return np.array(self.pieces, object)
 
     @cached_property
     def piece_lengths(self) -> np.ndarray:
         return np.fromiter(map(len, self.pieces), np.int32)
-
-    @cached_property
-    def joined_pieces(self) -> tuple[np.ndarray, np.ndarray]:
-        """Their bytes end to end, and where each begins."""
-        firsts = self.piece_lengths.cumsum(dtype=np.int32) - self.piece_lengths
-        return np.frombuffer(b"".join(self.pieces), np.uint8), firsts
-
-    def as_texts(self, given: list[Any]) -> list[Any]:
-        """The same list, with a string for each array of ids. For many, this beats `decode`."""
-        texts = list(given)
-        numbers = [i for i, text in enumerate(given) if type(text) is array]
-        if not numbers:
-            return texts
-        data, firsts = self.joined_pieces
-        counts = np.array([len(given[i]) for i in numbers])
-        for pack in packs(counts, IDS_AT_ONCE):
-            ids = np.frombuffer(b"".join([given[i] for i in numbers[pack]]), np.int32)
-            lengths = self.piece_lengths[ids]
-            spelled = data[ranges(firsts[ids], lengths)].tobytes()
-            ends = np.append(0, lengths.cumsum())[counts[pack].cumsum()].tolist()
-            for i, (first, end) in zip(numbers[pack], pairwise([0, *ends]), strict=True):
-                texts[i] = spelled[first:end].decode(errors="replace")
-        return texts
 
 
 def ids_only(vocab_size: int) -> Tokenizer:

@@ -44,8 +44,11 @@ class Scorer:
             numbers = max(numbers, config.vocab_size)
         return min(int(room // (numbers * itemsize)), policy.SCORING_TOKENS)
 
-    def passes(self, group: Group) -> Iterator[Wait]:
-        """Queue one pass at a time. Their results, end to end, are the group's scored tokens."""
+    def passes(self, group: Group) -> Iterator[tuple[int, Wait]]:
+        """Queue one pass at a time. Yield how many results it has, and how to wait for them.
+
+        Those results, end to end, are the group's scored tokens.
+        """
         prefixes = self._shared_prefixes(group)
         prefix_len = np.array([prefix.length if prefix else 0 for prefix in prefixes])
         windows = windows_of(group, prefix_len, self.options.window, self.options.overlap)
@@ -62,7 +65,8 @@ class Scorer:
                     in_prefix |= self._fill_prefixes(scores_prefixes)
                     after = Prefixes(self.prefix_cache.cache, rows, prefix_len[some.text])
                     wait = self._run_windows(group.ids, some, after)
-                yield functools.partial(_with_prefixes, wait, some, prefixes, in_prefix)
+                wait = functools.partial(_with_prefixes, wait, some, prefixes, in_prefix)
+                yield int(some.scored.sum()), wait
 
     # ---- Prefixes ----
 
@@ -153,7 +157,11 @@ class Scorer:
         numbers, ids = put_together([wanted, targets], self.device)
         scored = Targets(numbers, ids, self.options.top_logprobs, self.options.entropy)
         wait = fetch_later(self.backend.score(tokens, cache, scored))
-        return lambda: Logprobs(*wait())
+        return functools.partial(self._results, wait)
+
+    def _results(self, wait: Callable[[], list[np.ndarray]]) -> Logprobs:
+        with self.decoder.lock:
+            return Logprobs(*wait())
 
 
 def _part(wait: Wait, some: slice | np.ndarray) -> Logprobs:

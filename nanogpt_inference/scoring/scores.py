@@ -1,8 +1,9 @@
 """A score, and how a group's scores are made from the arrays that its passes give."""
 
 import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -66,53 +67,65 @@ class Scores:
         self.unused: list[Logprobs] = []  # the last of those, which belong to later texts
         self.overflowed: str | None = None  # the name of a text whose logits were not finite
 
-    def add(self, results: Logprobs) -> list[Score]:
-        """The scores that these results complete, but none from one that overflowed on."""
-        sound = self.arrived + int(np.append(np.isfinite(results.logprobs), False).argmin())
-        self.arrived += len(results.logprobs)
-        self.unused.append(results)
-        whole = int(self.ends.searchsorted(sound, "right"))
-        if sound < self.arrived:
-            self.overflowed = self.group.requests.name[whole]
-        if whole == self.done:
-            return []
+    def add(self, count: int, wait: Callable[[], Logprobs]) -> list[Score]:
+        """The scores that a pass's `count` results complete, but none from one that overflowed on.
 
-        texts = slice(self.done, whole)
-        bounds = [0, *self.counts[texts].cumsum().tolist()]
+        What needs no result is made before the wait, while the device is still busy.
+        """
+        texts = slice(self.done, self._complete(self.arrived + count))
+        bounds = [0, *self.counts[texts].cumsum().tolist()]  # of each text's results
+        fields = self._without_results(texts, bounds)
+
+        results = wait()
+        sound = self.arrived + int(np.append(np.isfinite(results.logprobs), False).argmin())
+        self.arrived += count
+        self.done = self._complete(sound)
+        if sound < self.arrived:
+            self.overflowed = self.group.requests.name[self.done]
+        self.unused.append(results)
+        if self.done == texts.start:
+            return []
         results = joined(self.unused)
         self.unused = [results.of(slice(bounds[-1], None))]
-        self.done = whole
-        return self._scores(texts, bounds, results.of(slice(bounds[-1])))
+        fields |= self._from_results(results.of(slice(bounds[-1])), bounds)
 
-    def _scores(self, texts: slice, bounds: list[int], results: Logprobs) -> list[Score]:
-        """Text number i has the results from `bounds[i]` to `bounds[i + 1]`."""
-        requests = self.group.requests
-        prompts = requests.prompt[texts]
-        ints = _ints(len(self.tokenizer.pieces))
-        tokens = ints[self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]]
-        misses = np.append(0, (~results.greedy).cumsum())[bounds]  # before each bound
-        top = entropy = None
-        if self.options.top_logprobs:
-            top = _cut(as_pairs(results.top_ids, results.top_logprobs), bounds)
-        if self.options.entropy:
-            entropy = _cut(results.entropy.tolist(), bounds)
-        fields = (
-            requests.prompt_index[texts],
-            self.tokenizer.as_texts(prompts),
-            self.tokenizer.as_texts(requests.continuation[texts]),
-            _cut(tokens.tolist(), bounds),
-            _cut(results.logprobs.tolist(), bounds),
-            (np.diff(misses) == 0).tolist(),
-            requests.choice_index[texts],
-            [None if isinstance(prompt, str) else ints[prompt].tolist() for prompt in prompts],
-            top or repeat(None),
-            entropy or repeat(None),
-        )
-        scores = list(map(Score, *fields))
+        columns = [fields.get(name, repeat(None)) for name in Score.__dataclass_fields__]
+        scores = list(islice(map(Score, *columns), self.done - texts.start))
         if self.options.words:
             for score in scores:
                 score.words = self._words(score)
         return scores
+
+    def _complete(self, results: int) -> int:
+        """How many texts so many results complete."""
+        return int(self.ends.searchsorted(results, "right"))
+
+    def _without_results(self, texts: slice, bounds: list[int]) -> dict[str, Iterable]:
+        """Some fields of `Score`, with an entry for each text."""
+        requests = self.group.requests
+        prompts = requests.prompt[texts]
+        ints = _ints(len(self.tokenizer.pieces))
+        tokens = ints[self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]]
+        return {
+            "prompt_index": requests.prompt_index[texts],
+            "prompt": list(map(self.tokenizer.as_text, prompts)),
+            "continuation": list(map(self.tokenizer.as_text, requests.continuation[texts])),
+            "tokens": _cut(tokens.tolist(), bounds),
+            "choice_index": requests.choice_index[texts],
+            "prompt_ids": [None if isinstance(p, str) else ints.take(p).tolist() for p in prompts],
+        }
+
+    def _from_results(self, results: Logprobs, bounds: list[int]) -> dict[str, Iterable]:
+        misses = np.append(0, (~results.greedy).cumsum())[bounds]  # before each bound
+        fields: dict[str, Iterable] = {
+            "logprobs": _cut(results.logprobs.tolist(), bounds),
+            "greedy": (np.diff(misses) == 0).tolist(),
+        }
+        if self.options.top_logprobs:
+            fields["top_logprobs"] = _cut(as_pairs(results.top_ids, results.top_logprobs), bounds)
+        if self.options.entropy:
+            fields["entropy"] = _cut(results.entropy.tolist(), bounds)
+        return fields
 
     def _words(self, score: Score) -> list[dict[str, Any]]:
         if score.continuation is not None:

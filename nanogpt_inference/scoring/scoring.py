@@ -89,10 +89,8 @@ class Scoring:
         scorer = Scorer(self.decoder, self.options)
         numbers, not_handed_out = tee(numbers)
         ahead = PASSES_AHEAD if scorer.backend.policy.reads_late else 0
-        for scores, wait in _late(self._passes(scorer, numbers), ahead):
-            with self.decoder.lock:
-                results = wait()
-            batch = scores.add(results)
+        for scores, count, wait in _late(self._passes(scorer, numbers), ahead):
+            batch = scores.add(count, wait)
             list(islice(not_handed_out, len(batch)))
             yield batch
             if scores.overflowed:
@@ -122,16 +120,16 @@ class Scoring:
             del waiting[pack]
             size = min(GROWTH * size, MOST_CHARACTERS)
 
-    def _passes(self, scorer: Scorer, numbers: Iterable[int]) -> Iterator[tuple[Scores, Wait]]:
-        """Queue one pass at a time. Yield where its results go, and how to wait for them."""
+    def _passes(self, scorer: Scorer, numbers: Iterable[int]) -> Iterator[tuple[Scores, int, Wait]]:
+        """Queue one pass at a time. Yield where its results go, how many, and how to wait."""
         empty = []
         for group in self.groups(numbers):
             scores = Scores(group, self.tokenizer, self.options)
             empty += [group.requests.name[i] for i in (scores.counts == 0).nonzero()[0]]
             if not scores.counts.any():
-                yield scores, lambda: NO_LOGPROBS
-            for wait in scorer.passes(group):
-                yield scores, wait
+                yield scores, 0, lambda: NO_LOGPROBS
+            for count, wait in scorer.passes(group):
+                yield scores, count, wait
         mention(empty, "nothing to score in a text of one token or an empty continuation")
 
 

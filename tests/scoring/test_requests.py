@@ -42,10 +42,9 @@ def test_a_tokenizer_adds_nothing_to_a_continuation(tmp_path, addition):
         assert gpt.tokenizer.decode(gpt.score("Hello wor", ending)[0].tokens) == ending
 
 
-def test_many_texts_of_ids_are_decoded_as_each_alone(monkeypatch):
-    monkeypatch.setattr(tokenizer, "IDS_AT_ONCE", 9)
+def test_arrays_of_ids_are_decoded_as_lists_are():
     gpt2, pick = tokenizer.from_pretrained(GPT2), random.Random(0)
     ids = [*range(120, 260), 50256, 15496]  # many are parts of characters
     given = [array("i", pick.choices(ids, k=pick.choice([0, 1, 4, 20]))) for _ in range(60)]
     expected = [gpt2.decode(text) for text in given]
-    assert gpt2.as_texts(["text", None, *given]) == ["text", None, *expected]
+    assert list(map(gpt2.as_text, ["text", None, *given])) == ["text", None, *expected]
