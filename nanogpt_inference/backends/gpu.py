@@ -28,6 +28,7 @@ from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, dtype_of, gen
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
 PACKED_VARIANTS = (1024, 256, 128, 64)  # the other sizes take the same kernels as these
+FEW_TOKENS = 8  # of one text: so many run as the rows of a decode step
 LEAST_SAVING = 4096  # prefixes add a kernel to each layer, which fewer tokens would not pay for
 
 
@@ -77,6 +78,12 @@ class GpuBackend(TorchBackend):
         self.compiled_passes: set[tuple] = set()
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
+        is_few = len(tokens.lengths) == 1 and len(tokens.ids) <= FEW_TOKENS and not tokens.prefixes
+        if is_few and cache is not None and wanted is not None:
+            ids, pos, row = tokens[:3]
+            with generating(self.device):
+                logits = forward.decode(self.model, ids, pos, list(cache), text_row=row)
+            return logits if len(wanted) == len(ids) else logits[wanted]
         if wanted is not None:
             return self._pass(tokens, cache, wanted, partial(forward.head, self.model))
         has_two_prefixes = tokens.prefixes is not None and tokens.cached.any()
@@ -114,10 +121,7 @@ class GpuBackend(TorchBackend):
     def _prefixes(self, tokens: Packed, cache: Tensor | None) -> list[Prefixes]:
         prefixes = [tokens.prefixes] if tokens.prefixes else []
         if cache is not None and tokens.cached.any():  # what a row has is one more prefix
-            if len(tokens.lengths) == 1:  # with no transfer, so that a graph may hold it
-                cached = tokens.slot[:1].repeat(len(tokens.slot))
-            else:
-                cached = put(tokens.cached.repeat(tokens.lengths), self.device)
+            cached = put(tokens.cached.repeat(tokens.lengths), self.device)
             prefixes.append(Prefixes(cache, tokens.row, cached))
         return prefixes
 

@@ -57,7 +57,8 @@ class ModelRunner:
         self.capacity = capacity
         self.backend = backend_of(decoder)
         self.device = self.backend.device
-        self.rows = Rows(capacity.rows, capacity.tokens, self.device, capacity.top_logprobs)
+        rows = capacity.rows + capacity.guesses
+        self.rows = Rows(rows, capacity.tokens, self.device, capacity.top_logprobs)
         self.cache = self.backend.cache_spec.zeros(capacity.rows, capacity.slots, self.device)
         self.prefixes = PrefixCache(self.backend, capacity.prefixes, capacity.prefix_slots)
         self.written = np.zeros(capacity.rows, np.int64)  # how many slots of each row were used
@@ -204,7 +205,7 @@ class ModelRunner:
 
     def extend(self, tokens: int, n: int) -> None:
         """A step in which the rows are one text, at n positions in a row. Its last `tokens` run."""
-        self._run(self._extend_rows, tokens, n, self.mode)
+        self._run(self._extend_rows, tokens, n, self._width(self.plan.window), self.mode)
 
     def _run(self, step: Callable[..., None], *args: Any) -> None:
         if not self.mode.filters.groups:
@@ -226,10 +227,9 @@ class ModelRunner:
         _, rows, cache = self.view
         self._sample(self.logits_from.decode(rows, cache), rows, mode)
 
-    def _extend_rows(self, tokens: int, n: int, mode: Mode) -> None:
+    def _extend_rows(self, tokens: int, n: int, width: int, mode: Mode) -> None:
         rows = self.rows[:n]
-        numbers = torch.arange(tokens, device=self.device)
-        pos = rows.pos[-1] - (tokens - 1) + numbers
+        pos = rows.pos[-1] + torch.arange(1 - tokens, 1, device=self.device)
         text = Packed(
             ids=rows.tokens[0, pos],
             pos=pos,
@@ -239,7 +239,8 @@ class ModelRunner:
             lengths=np.array([tokens]),
             cached=SOME,
         )
-        logits = self.logits_from.extend(text, self.cache, wanted=numbers[-n:].clone())
+        wanted = torch.arange(tokens - n, tokens, device=self.device)
+        logits = self.logits_from.extend(text, self.cache[:, :, :, :, :width], wanted)
         assert logits is not None
         self._sample(logits, rows, mode)
 

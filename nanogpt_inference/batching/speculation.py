@@ -20,8 +20,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
+from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.backends.transfers import fetch_later
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.plan import Capacity, Plan
@@ -33,7 +36,7 @@ from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, Engine
 
 # The guesses in a round: 5 if at least 0.85 of those so far were kept, and so on.
-GUESSES = {0.85: 5, 0.55: 3, 0.3: 2}
+GUESSES = {0.85: 5, 0.55: 3, 0.4: 2}
 # We count as if 16 of 24 earlier guesses had been kept, so that a few wrong ones change little.
 PRIOR = (16, 24)
 
@@ -84,6 +87,7 @@ class Speculation:
         self.scheduler: Scheduler | None = None  # if the present sample was handed over
         self.mark = object()  # shows that a runner is still ours
         self.prefilled: Sequence | None = None
+        self.text_row = 0  # the target's row that has the sample so far
         self.draft_is_behind = False  # it has not run its last guess, which was kept
         self.row_steps = 0
         self.setup_seconds = 0.0
@@ -115,101 +119,115 @@ class Speculation:
         return self.scheduler.overflowed() if self.scheduler else None
 
     def _speculate(self, sequence: Sequence) -> None:
-        """Take a round, or else hand the sample over."""
-        made = sequence.sample.tokens
-        left = sequence.request.max_new_tokens - len(made)
-        room = self.window - len(sequence.ids) - len(made)
-        obstacle = self._obstacle(room)
+        """Take a few rounds, or else hand the sample over."""
+        is_fused = _is_fused(self.target.engine)
+        obstacle = self._obstacle(sequence) if is_fused else "it needs the fused engine"
         if obstacle:
             self.draft.stand_down(obstacle)
-        if obstacle or left == 0:
+        if obstacle or sequence.request.max_new_tokens == 0:
             return self._hand_over(sequence)
 
         with self.target.claim(check_model=False), self.draft.decoder.lock:
-            sequence.place(None, self.window, stride=1)
-            runners = [self._runner(d, sequence) for d in (self.target, self.draft.decoder)]
-            self.prefilled = sequence
-            self._round(sequence, min(self.draft.guesses, left - 1, room), *runners)
+            target, draft = runners = self._runners(sequence)
+            sample = sequence.sample
+            enough = len(sample.tokens) + target.backend.policy.steps_between_reads(1)
+            while len(sample.tokens) < enough and not self._obstacle(sequence):
+                self._round(sequence, target, draft)
+                if sample.finish_reason or self.scheduler:
+                    break
             for runner in runners:
                 if self.plan.caches_prompt:
-                    runner.cached_ids = (sequence.ids + array("i", made))[:-2]
+                    runner.cached_ids = sequence.text[:-2]
                 self.setup_seconds += runner.backend.setup_seconds
                 runner.backend.setup_seconds = 0.0
 
-    def _hand_over(self, sequence: Sequence) -> None:
-        alone = iter([sequence])
-        self.scheduler = Scheduler(self.target, self.tokenizer, alone, self.requests, self.plan)
-
-    def _obstacle(self, room: int) -> str | None:
-        if not _is_fused(self.target.engine):
-            return "it needs the fused engine"
-        if room < 0:
-            return f"the text is past a window of {self.window} tokens"
-        if not self.draft.guesses:
-            return f"only {self.draft.kept} of its {self.draft.checked} guesses were right"
-        return None
-
-    def _round(self, sequence: Sequence, k: int, target: ModelRunner, draft: ModelRunner) -> None:
+    def _round(self, sequence: Sequence, target: ModelRunner, draft: ModelRunner) -> None:
         """Guess k tokens, check them, and add from 1 to k + 1 tokens to the sample."""
-        n = len(sequence.own)
-        self._give_rows(draft, sequence, 1)
-        for i in range(k):
-            if i == 0 and self.draft_is_behind:
-                draft.extend(tokens=2, n=1)
-            else:
-                draft.decode(1, n + i)
-        guesses = draft.rows.tokens[0, n : n + k]
-
-        self._give_rows(target, sequence, k + 1)  # row i is the text with i guesses
-        target.rows.tokens[: k + 1, n : n + k] = guesses
-        target.extend(tokens=k + 1, n=k + 1)
+        made = len(sequence.sample.tokens)
+        n = len(sequence.ids) + made
+        k = min(self.draft.guesses, sequence.request.max_new_tokens - made - 1, self.window - n)
+        guesses = self._guess(draft, target.rows, n, k)
+        self._check(target, n, guesses)
 
         wait = target.read_later(k + 1, steps=1)
         (guessed,) = fetch_later([guesses])()
-        drawn, *logprobs = [part[:, 0] for part in wait()]
+        drawn, *logprobs = [part[:, 0].tolist() for part in wait()]
         kept = 0
         while kept < k and drawn[kept] == guessed[kept]:
             kept += 1
         self.draft.kept += kept
         self.draft.checked += min(kept + 1, k)
         self.draft_is_behind = kept == k
+        self.text_row = kept
         if drawn[kept] < 0:  # the logits overflowed, which the scheduler will report
             return self._hand_over(sequence)
-        ids, *lists = [part[: kept + 1].tolist() for part in (drawn, *logprobs)]
+        ids, *lists = [part[: kept + 1] for part in (drawn, *logprobs)]
         sequence.sample.extend(ids, self.tokenizer, sequence.request, *lists)
         self.row_steps += len(ids)
 
-    def _give_rows(self, runner: ModelRunner, sequence: Sequence, n: int) -> None:
-        """The text, in n rows. Each is one position, and so one key, further on."""
-        vocab_size = runner.model.config.vocab_size
-        ids, ints, floats = fields_of([sequence] * n, self.tokenizer, vocab_size, parks=False)
-        on = np.arange(n)
-        ints = ints._replace(pos=ints.pos + on, key=ints.key + on, left=ints.left + 1)
-        runner.rows.admit(on, ids, ints, floats)
+    def _guess(self, draft: ModelRunner, rows: Rows, n: int, k: int) -> Tensor:
+        """The draft takes the text of n tokens from the target's `rows`, and adds k."""
+        draft.rows.tokens[0, :n] = rows.tokens[self.text_row, :n]
+        draft.rows.ints[:, 0] = rows.ints[:, self.text_row]
+        for i in range(k):
+            if i == 0 and self.draft_is_behind:
+                draft.extend(tokens=2, n=1)
+            else:
+                draft.decode(1, n + i)
+        return draft.rows.tokens[0, n : n + k]
 
-    def _runner(self, decoder: Decoder, sequence: Sequence) -> ModelRunner:
-        """With all but the sequence's last token in its cache."""
-        is_target = decoder is self.target
-        tokens = min(self.plan.capacity.tokens, decoder.model.config.block_size)
-        rows = max(GUESSES.values()) + 1 if is_target else 1
-        top = self.plan.capacity.top_logprobs if is_target else 0
-        capacity = Capacity(rows, tokens, tokens, prefixes=0, prefix_slots=0, top_logprobs=top)
-        runner = runner_of(decoder, capacity)
-        is_ours = runner.owner is self.mark
-        if not is_ours:
-            requests = self.requests
-            if not is_target:
-                requests = [replace(r, logprobs=False, top_logprobs=0) for r in requests]
-            plan = self.plan._replace(window=self.window, longest_own=tokens, capacity=capacity)
-            runner.reset(decoder, self.mark, requests, plan)
-        if not is_ours or sequence is not self.prefilled:
-            if is_ours and self.prefilled:  # samples of one prompt, or with one prefix, share that
-                runner.cached_ids = self.prefilled.ids[:-1]
-            runner.prefill_the_rest(sequence.own)
-            if not is_target:
-                self.draft_is_behind = False
-        runner.cached_ids = array("i")
-        return runner
+    def _check(self, target: ModelRunner, n: int, guesses: Tensor) -> None:
+        """Row i gets the text with i guesses, so its position and key are i further on."""
+        rows = target.rows
+        size = len(guesses) + 1
+        rows.tokens[:size, : n + size - 1] = torch.cat([rows.tokens[self.text_row, :n], guesses])
+        rows.ints[:, :size] = rows.ints[:, self.text_row, None].clone()
+        further = torch.arange(size, device=target.device)
+        rows.pos[:size].add_(further)
+        rows.key[:size].add_(further)
+        target.extend(tokens=size, n=size)
+
+    def _hand_over(self, sequence: Sequence) -> None:
+        alone = iter([sequence])
+        self.scheduler = Scheduler(self.target, self.tokenizer, alone, self.requests, self.plan)
+
+    def _obstacle(self, sequence: Sequence) -> str | None:
+        if len(sequence.ids) + len(sequence.sample.tokens) > self.window:
+            return f"the text is past a window of {self.window} tokens"
+        if not self.draft.guesses:
+            return f"only {self.draft.kept} of its {self.draft.checked} guesses were right"
+        return None
+
+    def _runners(self, sequence: Sequence) -> tuple[ModelRunner, ModelRunner]:
+        """The target's and the draft's, with all but the sequence's last token in their caches."""
+        capacity = self.plan.capacity._replace(guesses=max(GUESSES.values()))
+        tokens = min(capacity.tokens, self.draft.decoder.model.config.block_size)
+        drafts = Capacity(1, tokens, tokens, prefixes=0, prefix_slots=0, top_logprobs=0)
+        runners = runner_of(self.target, capacity), runner_of(self.draft.decoder, drafts)
+        if sequence is not self.prefilled or any(r.owner is not self.mark for r in runners):
+            sequence.place(None, self.window, stride=1)
+            tokens_only = [replace(r, logprobs=False, top_logprobs=0) for r in self.requests]
+            self._admit(sequence, self.target, runners[0], self.requests)
+            self._admit(sequence, self.draft.decoder, runners[1], tokens_only)
+            self.prefilled = sequence
+            self.text_row = 0
+            self.draft_is_behind = False
+        for runner in runners:
+            runner.cached_ids = array("i")  # until this turn has ended well
+        return runners
+
+    def _admit(
+        self, sequence: Sequence, decoder: Decoder, runner: ModelRunner, requests: list[Request]
+    ) -> None:
+        if runner.owner is not self.mark:
+            runner.reset(decoder, self.mark, requests, self.plan)
+        elif self.prefilled:  # samples of one prompt, or with one prefix, share that
+            runner.cached_ids = self.prefilled.ids[:-1]
+        runner.prefill_the_rest(sequence.own)
+        vocab_size = runner.model.config.vocab_size
+        size = 1 + runner.capacity.guesses
+        ids, ints, floats = fields_of([sequence] * size, self.tokenizer, vocab_size, parks=False)
+        runner.rows.admit(np.arange(size), ids, ints._replace(left=ints.left + 1), floats)
 
 
 def _is_fused(engine: Engine) -> bool:

@@ -63,6 +63,24 @@ def test_extend_adds_to_what_a_row_already_has(name, seed):
 
 
 @pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(("n_head", "n_embd"), [(2, 32), (1, 256)] if CUDA else [(1, 8)])
+@torch.no_grad()
+def test_a_few_tokens_of_one_text_see_each_other_and_a_long_past(name, n_head, n_embd):
+    sizes = {"block_size": 300, "n_layer": 1, "n_head": n_head, "n_embd": n_embd}
+    backend = backend_of(decoder(name, tiny_model(**sizes)))
+    texts = torch.randint(65, (2, 300))
+    expected = as_transformers(tiny_model(device="cpu", **sizes))(texts).logits[1]
+    cache = backend.cache_spec.zeros(2, 300, backend.device)
+    cached = 0
+    for length in (3, 58, 8, 54, 6, 2):  # the few cross the ends of attention's rounds
+        logits, _ = extend(backend, texts, cache, [1], [cached], [length], wants=length <= 8)
+        if length <= 8:
+            torch.testing.assert_close(logits.cpu(), expected[cached:][:length], atol=2e-3, rtol=0)
+        cached += length
+    assert not cache[:, :, 0].any() and not cache[:, :, 1, :, cached:].any()
+
+
+@pytest.mark.parametrize("name", FUSED)
 def test_it_does_so_after_a_prefix_too(name):
     d = decoder(name, tiny_model(block_size=100))
     backend = backend_of(d)

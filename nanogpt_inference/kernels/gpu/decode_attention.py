@@ -9,6 +9,9 @@ It is memory-bound, so the work is divided to keep many loads on their way at on
 Each lane keeps an online softmax of its own: the top score so far, the total of the weights
 exp(score - top), and the weighted sum of the values. So the loop needs no barrier.
 
+The rows may also be one text's next few tokens, as when guesses are checked. Then all read the same
+cache, and each takes the keys and values of the rows before it from the input.
+
 BD is D rounded up to a power of two. PDL says whether the card has programmatic dependent launch.
 """
 
@@ -128,7 +131,7 @@ def _merge_splits(PARTIAL: Value, busy: Value, BD: constexpr, SPLITS: constexpr)
 def _attend(
     QKV: Value, Y: Value,  # the input (B, 3, H, D) and the output (B, H, D)
     KEYS: Value, VALUES: Value, head_stride: Value,  # this layer's cache
-    NEW_SLOT: Value, ORDER: Value,  # for each row, as in `Step`
+    NEW_SLOT: Value, ORDER: Value, TEXT_ROW: Value,  # as in `Step`
     PREFIX_LEN: Value, PREFIX_OUTPUT: Value, PREFIX_LSE: Value,  # from prefix_attention.py
     PARTIAL: Value, ARRIVED: Value,  # where the splits of a head meet
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
@@ -143,18 +146,21 @@ def _attend(
         head = tl.load(ORDER + head // H).to(tl.int32) * H + head % H
     row = head // H
     split = tl.program_id(1) if SPLITS > 1 else 0
-    cached = tl.load(NEW_SLOT + row).to(tl.int32)  # the slots before the new token's
+    new_slot = tl.load(NEW_SLOT + row).to(tl.int32)
+    earlier, cache_head = 0, head  # `earlier` tokens of its text are new too
+    if TEXT_ROW is not None:
+        earlier, cache_head = row, tl.load(TEXT_ROW).to(tl.int32) * H + head % H
+    cached = new_slot - earlier
     ROUND: constexpr = R * LANES  # slots
     STRIDE: constexpr = SPLITS * ROUND  # from one round of a split to its next
-    busy = tl.minimum(cached // ROUND + 1, SPLITS)  # splits that have slots
+    busy = tl.minimum(new_slot // ROUND + 1, SPLITS)  # splits that have slots
     prefetch_to_l2(NEXT, before, PDL)
     if SPLITS > 1 and split >= busy:
         return
-    KEYS += head.to(tl.int64) * head_stride
-    VALUES += head.to(tl.int64) * head_stride
-    s = (
-        split * ROUND + tl.arange(0, LANES)[:, None] - 1
-    )  # each lane's first slot; -1 is the new token
+    KEYS += cache_head.to(tl.int64) * head_stride
+    VALUES += cache_head.to(tl.int64) * head_stride
+    # Each lane's first slot. Those below 0 stand for new tokens, and -1 for this row's.
+    s = split * ROUND + tl.arange(0, LANES)[:, None] - 1 - earlier
 
     # 2. The past cannot change, so fetch two rounds of it while the kernel before us still runs.
     fetched = _past(KEYS, VALUES, s, cached, D, BD, SLOT, R)
@@ -165,12 +171,14 @@ def _attend(
     d = tl.arange(0, BD)[None, :] + tl.zeros((LANES, BD), tl.int32)
     Q = QKV + (row * 3 * H + head % H) * D + d
     q = tl.load(Q, d < D, 0.0).to(tl.float32)
+    if TEXT_ROW is not None:
+        Q += tl.minimum(s + 1, 0) * (3 * H * D)
     new_k = tl.load(Q + H * D, d < D, 0.0)
     new_v = tl.load(Q + 2 * H * D, d < D, 0.0)
     ks, vs = _unpacked(fetched, R)
     ks = (tl.where(s < 0, new_k, ks[0]),) + ks[1:]
     vs = (tl.where(s < 0, new_v, vs[0]),) + vs[1:]
-    store(KEYS + cached * SLOT, VALUES + cached * SLOT, new_k, new_v, s < 0, D, SLOT)
+    store(KEYS + new_slot * SLOT, VALUES + new_slot * SLOT, new_k, new_v, s == -1, D, SLOT)
 
     # 4. Each lane's softmax begins empty, or with one part of the prefix as if that were one key.
     total = tl.zeros((LANES, 1), tl.float32)
@@ -187,7 +195,7 @@ def _attend(
 
     # 5. The rounds. The loads are always one ahead.
     top, total, values = _round(q, ks, vs, s, cached, top, total, values, D, R)
-    for on in range(STRIDE, cached + 1 - split * ROUND, STRIDE):
+    for on in range(STRIDE, new_slot + 1 - split * ROUND, STRIDE):
         fetched = ahead
         ahead = _past(KEYS, VALUES, s + on + STRIDE, cached, D, BD, SLOT, R)
         ks, vs = _unpacked(fetched, R)
@@ -217,6 +225,7 @@ class Step(NamedTuple):
     arrived: Tensor  # (B, H): zeros, with which the splits of each head count themselves
     order: Tensor | None = None  # as in `Rows`
     prefixes: "Prefixes | None" = None
+    text_row: Tensor | None = None  # if all rows are one text: its row of the cache
 
 
 def attend(
@@ -229,12 +238,16 @@ def attend(
 ) -> Tensor:
     """(B, 3C) -> (B, C). It also stores the new keys and values."""
     kv = cache[layer]
-    _, B, H, S, SLOT = kv.shape
+    _, _, H, S, SLOT = kv.shape
+    B = len(qkv)
     D = qkv.size(1) // 3 // H
     BD = max(4, next_power_of_2(D))
     int8 = kv.dtype == torch.int8
     R, warps, splits = tiles.decode_attention(B * H, S, tiles.hardware(qkv.device), int8)
-    lanes = warps * 256 // max(BD, 64)  # eight values a thread
+    lanes_in_a_warp = 256 // max(BD, 64)  # eight values a thread
+    if step.text_row is not None:  # each new token needs a lane
+        warps = max(warps, next_power_of_2(B) // lanes_in_a_warp)
+    lanes = warps * lanes_in_a_warp
     y = qkv.new_empty(B, H * D)
     partial = qkv.new_empty(B * H, splits, 2, BD, dtype=torch.float32) if splits > 1 else None
     prefix = step.prefixes and attend_prefixes(qkv, step.prefixes, layer, lanes, step.order)
@@ -244,7 +257,7 @@ def attend(
         _attend, (B * H, splits),
         qkv, y,
         kv[0], kv[-1], kv.stride(2),
-        step.slot, step.order if longest_first else None,
+        step.slot, step.order if longest_first else None, step.text_row,
         *(prefix or (None, None, None)),
         partial, step.arrived,
         *overlap_arguments(overlap, prefetch, qkv),

@@ -45,12 +45,16 @@ def decode(
     cache: Cache,
     prefixes: "Prefixes | None" = None,
     order: Tensor | None = None,
+    text_row: Tensor | None = None,
 ) -> Tensor:
-    """As `GPT.decode`: seven kernels a layer, or five for the smallest batches."""
+    """As `GPT.decode`: seven kernels a layer, or five for the smallest batches.
+
+    `Step` explains the last three arguments.
+    """
     model, plan = _weights_and_plan(model, len(idx))
     slot = pos - prefixes.length if prefixes else pos
     x, arrived = embed(model, idx, pos)
-    step = Step(slot, arrived, order, prefixes)
+    step = Step(slot, arrived, order, prefixes, text_row)
     pending = Pending()
     for layer, (block, next_qkv) in enumerate(_blocks(model)):
         qkv = _before_attention(x, pending, block, plan)
