@@ -15,6 +15,7 @@ if not torch.cuda.is_available():
 
 import flashinfer_stand_in
 import graph_stand_in
+from cards import CARDS
 from helpers import ALPHABET, CUDA, GPT2, tiny_model
 
 # Each worker has a core or a few, and so do the commands it starts.
@@ -27,6 +28,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_collection_finish():
     if find_spec("triton"):  # now, or it would keep a constant that some test had patched
         import_module("nanogpt_inference.backends.gpu")
+    if card := os.environ.get("TRITON_OVERRIDE_ARCH"):  # an older card's kernels, on this one
+        tiles = import_module("nanogpt_inference.kernels.gpu.tiles")
+        tiles.hardware = lambda device: tiles.Hardware(*CARDS[card])
     # Keep the collector from walking torch and transformers again and again.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -10,9 +10,11 @@ from torch import Tensor
 
 def put(values: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(np.ascontiguousarray(values))
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if device.type != "cuda":
+        return tensor.to(device)
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    pinned.numpy()[...] = values  # `Tensor.pin_memory` takes several times as long
+    return pinned.to(device, non_blocking=True)
 
 
 def put_together(arrays: Sequence[Any], device: torch.device) -> Sequence[Tensor]:

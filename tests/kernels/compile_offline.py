@@ -5,6 +5,7 @@ import sys
 
 import torch
 import triton
+from cards import CARDS
 from triton.backends.compiler import GPUTarget
 
 from model import GPT, Batch, GPTConfig
@@ -19,11 +20,7 @@ from nanogpt_inference.loading.int8 import use_int8
 
 gc.disable()  # a short process that makes many objects
 architecture = int(sys.argv[1])
-gpu = {
-    80: tiles.Hardware(108, 163 * 1024, False),
-    89: tiles.Hardware(128, 99 * 1024, False),
-    90: tiles.Hardware(132, 227 * 1024, True),
-}[architecture]
+gpu = tiles.Hardware(*CARDS[f"sm{architecture}"])
 
 
 class Driver:

@@ -84,6 +84,11 @@ def _after_attention(
         y = matmul(x, mlp.c_fc, plan.mlp_in, norm=block.ln_2, gelu=gelu, prefetch=mlp.c_proj)
         matmul(y, mlp.c_proj, plan.mlp_out, add_to=x, prefetch=prefetch)
         return Pending()
+    if plan is tiles.ALL_CUBLAS:  # for so many rows, writing x once and not twice saves time
+        update = matmul(y, attn.c_proj, plan.projection)
+        y = add_norm(x, update[None], None, block.ln_2, store=False)
+        y = matmul(y, mlp.c_fc, plan.mlp_in, gelu=gelu)
+        return Pending(update.addmm_(y, mlp.c_proj.weight.T)[None], mlp.c_proj.bias)
     parts = matmul(y, attn.c_proj, plan.projection, split=True, prefetch=mlp.c_fc)
     y = add_norm(x, parts, attn.c_proj.bias, block.ln_2, plan.ln_2, prefetch=mlp.c_fc)
     y = matmul(y, mlp.c_fc, plan.mlp_in, gelu=gelu, prefetch=mlp.c_proj)

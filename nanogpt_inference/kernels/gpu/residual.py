@@ -51,9 +51,10 @@ def _add_norm(
     X: Value, PARTS: Value, BIAS: Value,  # the residual stream, and what to add to it
     GAIN: Value, SHIFT: Value, Y: Value,  # the norm, and its output
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
-    C: constexpr, BC: constexpr, N_PARTS: constexpr, EPS: constexpr, PDL: constexpr,
+    C: constexpr, BC: constexpr, N_PARTS: constexpr, EPS: constexpr, STORE: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
-    """x += the parts of a projection + its bias; y = norm(x)."""
+    """y = norm(x + the parts of a projection + its bias). With STORE, x becomes that sum."""
     # Four channels a thread for both dtypes: otherwise values are reshuffled through shared memory.
     row, c = tl.program_id(0).to(tl.int64), tl.max_contiguous(tl.arange(0, BC), 4)
     gain = tl.load(GAIN + c, c < C)
@@ -69,7 +70,8 @@ def _add_norm(
     y = normalise(x, total, squares, C, EPS)
     # Store only after the sums, whose barrier follows every load. In a narrow row, several
     # threads hold the same channel.
-    tl.store(X + row * C + c, x, c < C)
+    if STORE:
+        tl.store(X + row * C + c, x, c < C)
     tl.store(Y + row * C + c, y * gain + shift, c < C)
     prefetch_to_l2(NEXT, after, PDL)
 
@@ -81,6 +83,7 @@ def add_norm(
     norm: LayerNorm,
     overlap: tiles.Overlap = tiles.EARLY,
     prefetch: nn.Linear | None = None,
+    store: bool = True,
 ) -> Tensor:
     M, C = x.shape
     y = norm.weight.new_empty(M, C)
@@ -90,6 +93,6 @@ def add_norm(
         norm.weight, norm.bias, y,
         *overlap_arguments(overlap, prefetch, y),
         C=C, BC=next_power_of_2(C), N_PARTS=0 if parts is None else len(parts),
-        EPS=norm.eps, num_warps=tiles.norm_warps(M),
+        EPS=norm.eps, STORE=store, num_warps=tiles.norm_warps(M),
     )  # fmt: skip
     return y

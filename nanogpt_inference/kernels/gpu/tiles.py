@@ -148,6 +148,14 @@ GPT2_XL = {
         CUBLAS),
 }
 GPT2_LARGE = GPT2_XL | {
+    1: Plan(
+        _gemv(8, 2, early=True, after=2.5), _gemv(2, 1, early=True),
+        _gemv(8, 2, early=True), _gemv(2, 2, early=True),
+        _gemv(4, 4), Overlap(early=True, before=5), folded=True),
+    8: Plan(
+        _skinny(8, 32, 8, early=True, after=2.5), _skinny(8, 16, 4, early=True),
+        _skinny(8, 32, 8, early=True, after=5), _skinny(8, 16, 16, early=True),
+        _skinny(8, 16, 8), folded=True),
     64: Plan(
         _matmul(32, 128, 5, early=True, after=12), _matmul(64, 128, 5, 5),
         _matmul(64, 64, 8, early=True, after=8), _matmul(64, 128, 5, 6, after=5),
@@ -187,7 +195,17 @@ GPT2_XL_INT8 = {
         _skinny(16, 16, 4, early=True, after=5), _skinny(16, 64, 8, 5, early=True),
         _skinny(16, 16, 4), PLAIN, Overlap(early=True, before=8), Overlap(early=True, before=12)),
 }
-INT8_PLANS = {NARROW: GPT2_INT8, SKINNY: GPT2_XL_INT8}
+GPT2_LARGE_INT8 = GPT2_XL_INT8 | {
+    1: Plan(
+        _gemv(4, 1, early=True, before=2.5), _gemv(2, 2, early=True, before=2.5),
+        _gemv(8, 1, early=True), _gemv(2, 2, early=True),
+        _gemv(4, 2), Overlap(before=2.5), folded=True),
+    8: Plan(
+        _skinny(8, 32, 8), _skinny(8, 32, 8, early=True, before=2.5),
+        _skinny(8, 32, 4, early=True, after=12), _skinny(8, 16, 16, after=5),
+        _skinny(8, 16, 2), folded=True),
+}
+INT8_PLANS = {NARROW: GPT2_INT8, 1280: GPT2_LARGE_INT8, SKINNY: GPT2_XL_INT8}
 # Few heads get large programs, which finish in one round. More get the largest that run at once.
 # (long cache, the most heads a multiprocessor): (slots that a lane takes in a round, warps)
 DECODE_ATTENTION = {
