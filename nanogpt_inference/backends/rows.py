@@ -12,7 +12,7 @@ from nanogpt_inference.backends.sampling import Filters, draw_by_key
 from nanogpt_inference.backends.transfers import put, put_together
 from nanogpt_inference.model import Batch, Sampling, round_up
 
-CHUNK = 16  # the most steps between two reads
+CHUNK = 32  # the most steps between two reads
 
 
 class Ints(NamedTuple):

@@ -35,8 +35,8 @@ from nanogpt_inference.batching.sequence import Sequence, fields_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import Decoder, Engine
 
-# The guesses in a round: 5 if at least 0.85 of those so far were kept, and so on.
-GUESSES = {0.85: 5, 0.55: 3, 0.4: 2}
+# The guesses in a round: 5 if at least 0.8 of those so far were kept, and so on.
+GUESSES = {0.8: 5, 0.6: 3, 0.45: 2}
 # We count as if 16 of 24 earlier guesses had been kept, so that a few wrong ones change little.
 PRIOR = (16, 24)
 

@@ -48,7 +48,7 @@ class Tokenizer:
         return self.more_ends if self.eot is None else (self.eot, *self.more_ends)
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
-        return b"".join([self.pieces[i] for i in ids])
+        return b"".join(map(self.pieces.__getitem__, ids))
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.to_bytes(ids).decode(errors="replace")

@@ -67,7 +67,8 @@ def test_extend_adds_to_what_a_row_already_has(name, seed):
 @torch.no_grad()
 def test_a_few_tokens_of_one_text_see_each_other_and_a_long_past(name, n_head, n_embd):
     sizes = {"block_size": 300, "n_layer": 1, "n_head": n_head, "n_embd": n_embd}
-    backend = backend_of(decoder(name, tiny_model(**sizes)))
+    d = decoder(name, tiny_model(**sizes))
+    backend = backend_of(d)
     texts = torch.randint(65, (2, 300))
     expected = as_transformers(tiny_model(device="cpu", **sizes))(texts).logits[1]
     cache = backend.cache_spec.zeros(2, 300, backend.device)
