@@ -441,8 +441,9 @@ def test_a_pass_of_ones_own_finds_no_nan_that_a_rows_last_owner_left():
     assert tokens(d, [[2]], request) == [plain_greedy(model, [2], 4)]
 
 
-def test_a_long_chunk_keeps_the_device_busy_while_many_samples_are_finished(monkeypatch):
-    monkeypatch.setattr(scheduler, "ENDED_IN_A_STEP", 1)
+@pytest.mark.parametrize(("logprobs", "expected"), [(False, [3, 2, 2, 2]), (True, [6, 2, 1])])
+def test_a_long_chunk_keeps_the_device_busy_while_many_samples_end(logprobs, expected, monkeypatch):
+    monkeypatch.setattr(scheduler, "LISTS_IN_A_STEP", 2)
     d = decoder(CACHED[-1], tiny_model())
     backend = backend_of(d)
     backend.policy = backend.policy._replace(steps_between_reads=lambda rows: 2)
@@ -450,5 +451,5 @@ def test_a_long_chunk_keeps_the_device_busy_while_many_samples_are_finished(monk
     monkeypatch.setattr(
         ModelRunner, "read_later", lambda *args: chunks.append(args[2]) or read_later(*args)
     )
-    list(Job(d, NUMBERS, [[1]], Request(12, 9, stop_at_eot=False, batch_size=6)))
-    assert chunks == [1, 2, 2, 2, 2, 6, 2, 1]
+    list(Job(d, NUMBERS, [[1]], Request(12, 9, stop_at_eot=False, batch_size=6, logprobs=logprobs)))
+    assert chunks == [1, 2, 2, 2, 2, *expected]
