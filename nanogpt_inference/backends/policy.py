@@ -7,7 +7,9 @@ from typing import NamedTuple
 from nanogpt_inference.model import round_up
 
 PREFILL_TOKENS = 16384  # in one call of `extend`, which bounds the memory for activations
-SCORING_TOKENS = 65536  # in one call of `score`, whose kernels take the host milliseconds to launch
+# In one call of `score`, whose kernels take the host milliseconds to launch. So many tokens give
+# each of an H100's 132 multiprocessors an equal share of every matmul.
+SCORING_TOKENS = 132 * 384
 GRAPH_SIZES = (1, 8, 32, 64, 128, 256, 512, 768, 1024, 2048, 4096, 8192)
 SMALL_BATCH = 16  # rows: shrinking so few would not win back the time for another graph
 

@@ -122,7 +122,7 @@ def extend(
             if len(wanted) < len(x):
                 x, y = x[wanted], y[wanted]
         pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
-    return add_norm(x, *pending, model.transformer.ln_f)
+    return add_norm(x, *pending, model.transformer.ln_f, store=False)
 
 
 def head(model: GPT, hidden: Tensor) -> Tensor:

@@ -93,6 +93,6 @@ def add_norm(
         norm.weight, norm.bias, y,
         *overlap_arguments(overlap, prefetch, y),
         C=C, BC=next_power_of_2(C), N_PARTS=0 if parts is None else len(parts),
-        EPS=norm.eps, STORE=store, num_warps=tiles.norm_warps(M),
+        EPS=norm.eps, STORE=store and parts is not None, num_warps=tiles.norm_warps(M),
     )  # fmt: skip
     return y

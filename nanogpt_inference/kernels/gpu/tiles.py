@@ -225,7 +225,7 @@ PACKED_ATTENTION = {64: (64, 4, 2, 128), 128: (64, 4, 3, None), 1e9: (16, 8, 1, 
 PREFIX_ATTENTION = {128: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tokens
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
-LOGPROBS = (64, 64, 8)  # groups of ids, the ids that each adds in a round, and warps
+LOGPROBS = (32, 256, 8)  # groups of ids, the ids that each adds in a round, and warps
 HEAD = Tile("matmul", BM=128, BN=256, BK=64, warps=8, stages=3)  # in head.py
 JOIN = 16  # tokens for one program of its second kernel
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
