@@ -28,7 +28,7 @@ from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, dtype_of, gen
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
 PACKED_VARIANTS = (1024, 256, 128, 64)  # the other sizes take the same kernels as these
-FEW_TOKENS = 8  # of one text: so many run as the rows of a decode step
+FEW_TOKENS = 8  # up to so many tokens of one text run as the rows of a decode step
 LEAST_SAVING = 4096  # prefixes add a kernel to each layer, which fewer tokens would not pay for
 
 

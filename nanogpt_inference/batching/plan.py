@@ -30,7 +30,6 @@ class Capacity(NamedTuple):
     prefixes: int
     prefix_slots: int
     top_logprobs: int
-    guesses: int = 0  # rows more, which share the first one's cache
 
 
 class Plan(NamedTuple):

@@ -33,6 +33,7 @@ from nanogpt_inference.prefix.cache import PrefixCache
 from nanogpt_inference.prefix.finding import common_lengths
 
 Wait = Callable[[], list[np.ndarray]]
+LEAST_ROWS = 6  # for checking a draft's guesses, which needs a cache for the first row only
 SOME = np.array([1])  # as `Packed.cached`, where only the device knows how many
 
 
@@ -57,7 +58,7 @@ class ModelRunner:
         self.capacity = capacity
         self.backend = backend_of(decoder)
         self.device = self.backend.device
-        rows = capacity.rows + capacity.guesses
+        rows = max(capacity.rows, LEAST_ROWS)
         self.rows = Rows(rows, capacity.tokens, self.device, capacity.top_logprobs)
         self.cache = self.backend.cache_spec.zeros(capacity.rows, capacity.slots, self.device)
         self.prefixes = PrefixCache(self.backend, capacity.prefixes, capacity.prefix_slots)

@@ -36,7 +36,8 @@ from nanogpt_inference.prefix.cache import NO_PREFIX
 
 BUSY_CHUNK = 4  # the most steps between reads while sequences wait for a row
 BACKLOG = 64  # samples that may wait for an earlier one, for each row or as if there were 64 rows
-LISTS_IN_A_STEP = 64  # of ended samples, that the host fills in the time of one step with many rows
+# A sample that ends gets a list of tokens, and up to two of log-probabilities.
+LISTS_IN_A_STEP = 64  # that the host fills in the time of one step with many rows
 MADE_AHEAD = 128  # sequences; making so many takes the host less time than a chunk takes the device
 
 
@@ -290,7 +291,7 @@ class Scheduler:
             return 1
         usual = min(between_reads, BUSY_CHUNK if self.waiting or self.preempted else CHUNK)
         # As many have just ended as were admitted. Keep the device busy while the host ends them.
-        lists = admitted * len(self.outputs.buffers)  # of tokens, and of any log-probabilities
+        lists = admitted * len(self.outputs.buffers)
         return max(usual, min(CHUNK, lists // LISTS_IN_A_STEP))
 
     def _active_rows(self) -> np.ndarray:

@@ -24,12 +24,12 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.choice import FusedEngine
-from nanogpt_inference.backends.rows import Rows
+from nanogpt_inference.backends.rows import CHUNK, Rows
 from nanogpt_inference.backends.transfers import fetch_later
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.plan import Capacity, Plan
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.runner import ModelRunner, runner_of
+from nanogpt_inference.batching.runner import LEAST_ROWS, ModelRunner, runner_of
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.batching.sequence import Sequence, fields_of
 from nanogpt_inference.loading.tokenizer import Tokenizer
@@ -87,7 +87,7 @@ class Speculation:
         self.scheduler: Scheduler | None = None  # if the present sample was handed over
         self.mark = object()  # shows that a runner is still ours
         self.prefilled: Sequence | None = None
-        self.text_row = 0  # the target's row that has the sample so far
+        self.kept_row = 0  # the target's row that has the sample so far
         self.draft_is_behind = False  # it has not run its last guess, which was kept
         self.row_steps = 0
         self.setup_seconds = 0.0
@@ -130,13 +130,15 @@ class Speculation:
         with self.target.claim(check_model=False), self.draft.decoder.lock:
             target, draft = runners = self._runners(sequence)
             sample = sequence.sample
-            enough = len(sample.tokens) + target.backend.policy.steps_between_reads(1)
+            usual = min(CHUNK, target.backend.policy.steps_between_reads(1))
+            enough = len(sample.tokens) + (usual if sample.tokens else 1)  # show a token soon
             while len(sample.tokens) < enough and not self._obstacle(sequence):
                 self._round(sequence, target, draft)
                 if sample.finish_reason or self.scheduler:
                     break
             for runner in runners:
                 if self.plan.caches_prompt:
+                    # The newest token has not run, and the draft may be one more behind.
                     runner.cached_ids = sequence.text[:-2]
                 self.setup_seconds += runner.backend.setup_seconds
                 runner.backend.setup_seconds = 0.0
@@ -158,7 +160,7 @@ class Speculation:
         self.draft.kept += kept
         self.draft.checked += min(kept + 1, k)
         self.draft_is_behind = kept == k
-        self.text_row = kept
+        self.kept_row = kept
         if drawn[kept] < 0:  # the logits overflowed, which the scheduler will report
             return self._hand_over(sequence)
         ids, *lists = [part[: kept + 1] for part in (drawn, *logprobs)]
@@ -167,8 +169,8 @@ class Speculation:
 
     def _guess(self, draft: ModelRunner, rows: Rows, n: int, k: int) -> Tensor:
         """The draft takes the text of n tokens from the target's `rows`, and adds k."""
-        draft.rows.tokens[0, :n] = rows.tokens[self.text_row, :n]
-        draft.rows.ints[:, 0] = rows.ints[:, self.text_row]
+        draft.rows.tokens[0, :n] = rows.tokens[self.kept_row, :n]
+        draft.rows.ints[:, 0] = rows.ints[:, self.kept_row]
         for i in range(k):
             if i == 0 and self.draft_is_behind:
                 draft.extend(tokens=2, n=1)
@@ -177,11 +179,11 @@ class Speculation:
         return draft.rows.tokens[0, n : n + k]
 
     def _check(self, target: ModelRunner, n: int, guesses: Tensor) -> None:
-        """Row i gets the text with i guesses, so its position and key are i further on."""
+        """Every row gets the text and the guesses. Row i is i further on, so it sees i of them."""
         rows = target.rows
         size = len(guesses) + 1
-        rows.tokens[:size, : n + size - 1] = torch.cat([rows.tokens[self.text_row, :n], guesses])
-        rows.ints[:, :size] = rows.ints[:, self.text_row, None].clone()
+        rows.tokens[:size, : n + size - 1] = torch.cat([rows.tokens[self.kept_row, :n], guesses])
+        rows.ints[:, :size] = rows.ints[:, self.kept_row, None].clone()
         further = torch.arange(size, device=target.device)
         rows.pos[:size].add_(further)
         rows.key[:size].add_(further)
@@ -200,7 +202,7 @@ class Speculation:
 
     def _runners(self, sequence: Sequence) -> tuple[ModelRunner, ModelRunner]:
         """The target's and the draft's, with all but the sequence's last token in their caches."""
-        capacity = self.plan.capacity._replace(guesses=max(GUESSES.values()))
+        capacity = self.plan.capacity
         tokens = min(capacity.tokens, self.draft.decoder.model.config.block_size)
         drafts = Capacity(1, tokens, tokens, prefixes=0, prefix_slots=0, top_logprobs=0)
         runners = runner_of(self.target, capacity), runner_of(self.draft.decoder, drafts)
@@ -210,7 +212,7 @@ class Speculation:
             self._admit(sequence, self.target, runners[0], self.requests)
             self._admit(sequence, self.draft.decoder, runners[1], tokens_only)
             self.prefilled = sequence
-            self.text_row = 0
+            self.kept_row = 0
             self.draft_is_behind = False
         for runner in runners:
             runner.cached_ids = array("i")  # until this turn has ended well
@@ -225,9 +227,10 @@ class Speculation:
             runner.cached_ids = self.prefilled.ids[:-1]
         runner.prefill_the_rest(sequence.own)
         vocab_size = runner.model.config.vocab_size
-        size = 1 + runner.capacity.guesses
-        ids, ints, floats = fields_of([sequence] * size, self.tokenizer, vocab_size, parks=False)
-        runner.rows.admit(np.arange(size), ids, ints._replace(left=ints.left + 1), floats)
+        in_each_row = [sequence] * LEAST_ROWS  # so that all have its settings
+        ids, ints, floats = fields_of(in_each_row, self.tokenizer, vocab_size, parks=False)
+        ints = ints._replace(left=ints.left + 1)  # a row that parked itself would lose the text
+        runner.rows.admit(np.arange(LEAST_ROWS), ids, ints, floats)
 
 
 def _is_fused(engine: Engine) -> bool:

@@ -77,7 +77,8 @@ class Scores:
         fields = self._without_results(texts, bounds)
 
         results = wait()
-        sound = self.arrived + int(np.append(np.isfinite(results.logprobs), False).argmin())
+        is_finite = np.append(np.isfinite(results.logprobs), False)
+        sound = self.arrived + int(is_finite.argmin())  # results before the first that overflowed
         self.arrived += count
         self.done = self._complete(sound)
         if sound < self.arrived:

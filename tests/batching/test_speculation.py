@@ -5,6 +5,7 @@ import random
 import warnings
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -23,6 +24,7 @@ from helpers import (
 import sample
 from model import Decoder, Sampling
 from nanogpt_inference import engines, load
+from nanogpt_inference.backends.rows import CHUNK
 from nanogpt_inference.batching import speculation
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
@@ -168,8 +170,28 @@ def test_streams_that_take_turns_with_other_calls_and_a_prompt_that_grows(out_di
             pieces.append(piece)
             if turn == 1:
                 gpt.generate("cd", **options)
+        assert len(pieces) > 1
         assert "".join(pieces) == alone.generate(text, **options)[0].text
         text += "".join(pieces)[: 9 + turn] + "a"
+
+
+def test_the_first_tokens_come_after_one_round_and_the_rest_in_chunks():
+    model = tiny_model(block_size=128)
+    request = Request(1, 120, Sampling(1), stop_at_eot=False, seed=0)
+    job = Job(decoder(FUSED, model), NUMBERS, [[1]], request, draft=draft_for(model, "good"))
+    lengths = [len(made.tokens) for (made,) in job.growing()]
+    assert lengths[0] <= 4 and max(np.diff(lengths)) <= CHUNK + 5
+
+
+@pytest.mark.filterwarnings("ignore:going on without")
+def test_calls_with_one_row_and_with_several_keep_one_cache():
+    model = tiny_model(**SIZES)
+    d, draft = decoder(FUSED, model), draft_for(model, "good")
+    runners = set()
+    for rows in (3, 1, 3, 1):
+        list(Job(d, NUMBERS, [[1]], Request(rows, 9), draft=draft))
+        runners.add(d.attached["runner"])
+    assert len(runners) == 1
 
 
 def test_a_draft_with_other_ids_or_no_fused_engine_is_refused(out_dir):

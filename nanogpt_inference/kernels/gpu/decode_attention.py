@@ -171,7 +171,7 @@ def _attend(
     d = tl.arange(0, BD)[None, :] + tl.zeros((LANES, BD), tl.int32)
     Q = QKV + (row * 3 * H + head % H) * D + d
     q = tl.load(Q, d < D, 0.0).to(tl.float32)
-    if TEXT_ROW is not None:
+    if TEXT_ROW is not None:  # the lane with slot -2 takes the row before this one, and so on
         Q += tl.minimum(s + 1, 0) * (3 * H * D)
     new_k = tl.load(Q + H * D, d < D, 0.0)
     new_v = tl.load(Q + 2 * H * D, d < D, 0.0)

@@ -84,7 +84,9 @@ def _after_attention(
         y = matmul(x, mlp.c_fc, plan.mlp_in, norm=block.ln_2, gelu=gelu, prefetch=mlp.c_proj)
         matmul(y, mlp.c_proj, plan.mlp_out, add_to=x, prefetch=prefetch)
         return Pending()
-    if plan is tiles.ALL_CUBLAS:  # for so many rows, writing x once and not twice saves time
+    if plan is tiles.ALL_CUBLAS:
+        # For so many rows, it pays to write x only once. So the MLP's output is added to
+        # attention's, and the next block's norm adds their sum to x.
         update = matmul(y, attn.c_proj, plan.projection)
         y = add_norm(x, update[None], None, block.ln_2, store=False)
         y = matmul(y, mlp.c_fc, plan.mlp_in, gelu=gelu)
