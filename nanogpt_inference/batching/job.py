@@ -232,9 +232,11 @@ class Job:
         )
 
     def _sequence(self, number: int) -> Sequence:
-        index, sample_index = self.place_of(number)
-        request, ids, prefix = self.request_of(index), self.tokens[index], self._prefixes[index]
-        return Sequence(index, sample_index, self._sample, request, ids, self._keys, prefix)
+        prompt_index, sample_index = self.place_of(number)
+        request = self.request_of(prompt_index)
+        ids = self.tokens[prompt_index]
+        prefix = self._prefixes[prompt_index]
+        return Sequence(prompt_index, sample_index, self._sample, request, ids, self._keys, prefix)
 
     def _sample(self, prompt_index: int, sample_index: int) -> Sample:
         prompt = self.prompts[prompt_index]

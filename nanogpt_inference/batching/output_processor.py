@@ -81,8 +81,8 @@ class OutputProcessor:
         """Hand a sequence's tokens to its sample. If that ends it, remove it and return True."""
         sequence = self.sequences[seq_id]
         sample = sequence.sample
-        gathered = seq_id, slice(self.count.item(seq_id))
-        ids, *logprobs = [buffer[gathered].tolist() for buffer in self.buffers]
+        count = self.count[seq_id]
+        ids, *logprobs = [buffer[seq_id, :count].tolist() for buffer in self.buffers]
         if sample.top_logprobs is not None:
             sample.top_logprobs += logprobs.pop()  # `extend` drops any past the end
         self.count[seq_id] = 0
@@ -139,7 +139,7 @@ def _may_complete(tokenizer: Tokenizer, endings: set[bytes]) -> np.ndarray:
         else:
             ends_a_stop[[ending[0], nothing], ending[1]] = True
 
-    data = np.frombuffer(b"".join(tokenizer.pieces), np.uint8)
+    data = tokenizer.piece_bytes
     token_of_byte = np.arange(len(tokenizer.pieces)).repeat(tokenizer.piece_lengths)
     is_first = np.diff(token_of_byte, prepend=-1) > 0
     before = np.where(is_first, nothing, np.roll(data, 1).astype(np.int64))

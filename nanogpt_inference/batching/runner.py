@@ -33,7 +33,8 @@ from nanogpt_inference.prefix.cache import PrefixCache
 from nanogpt_inference.prefix.finding import common_lengths
 
 Wait = Callable[[], list[np.ndarray]]
-LEAST_ROWS = 6  # for checking a draft's guesses, which needs a cache for the first row only
+# Checking a draft's five guesses takes six rows. They share the first row's cache.
+LEAST_ROWS = 6
 SOME = np.array([1])  # as `Packed.cached`, where only the device knows how many
 
 

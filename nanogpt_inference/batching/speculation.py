@@ -147,7 +147,9 @@ class Speculation:
         """Guess k tokens, check them, and add from 1 to k + 1 tokens to the sample."""
         made = len(sequence.sample.tokens)
         n = len(sequence.ids) + made
-        k = min(self.draft.guesses, sequence.request.max_new_tokens - made - 1, self.window - n)
+        left = sequence.request.max_new_tokens - made
+        room = self.window - n
+        k = min(self.draft.guesses, left - 1, room)  # the target adds one token of its own
         guesses = self._guess(draft, target.rows, n, k)
         self._check(target, n, guesses)
 
@@ -179,7 +181,11 @@ class Speculation:
         return draft.rows.tokens[0, n : n + k]
 
     def _check(self, target: ModelRunner, n: int, guesses: Tensor) -> None:
-        """Every row gets the text and the guesses. Row i is i further on, so it sees i of them."""
+        """Draw the target's token after none of the guesses, after one of them, and so on.
+
+        Every row gets the text and all guesses. Row i stands i positions further on than row 0,
+        so it sees the first i guesses, and draws with that position's key.
+        """
         rows = target.rows
         size = len(guesses) + 1
         rows.tokens[:size, : n + size - 1] = torch.cat([rows.tokens[self.kept_row, :n], guesses])

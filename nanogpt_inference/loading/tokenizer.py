@@ -54,7 +54,7 @@ class Tokenizer:
         return self.to_bytes(ids).decode(errors="replace")
 
     def as_text(self, given: Any) -> Any:
-        """Ids as a string, several times faster than `decode`. A string or None stays."""
+        """Ids as a string. For an array, this is faster than `decode`. A string or None stays."""
         if given is None or isinstance(given, str):
             return given
         return b"".join(self._piece_array.take(given).tolist()).decode(errors="replace")
@@ -66,6 +66,11 @@ class Tokenizer:
     @cached_property
     def piece_lengths(self) -> np.ndarray:
         return np.fromiter(map(len, self.pieces), np.int32)
+
+    @cached_property
+    def piece_bytes(self) -> np.ndarray:
+        """All pieces, end to end."""
+        return np.frombuffer(b"".join(self.pieces), np.uint8)
 
 
 def ids_only(vocab_size: int) -> Tokenizer:

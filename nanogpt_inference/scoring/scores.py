@@ -90,6 +90,7 @@ class Scores:
         self.unused = [results.of(slice(bounds[-1], None))]
         fields |= self._from_results(results.of(slice(bounds[-1])), bounds)
 
+        # Make the first score from each column's first entry, and so on, up to any overflow.
         columns = [fields.get(name, repeat(None)) for name in Score.__dataclass_fields__]
         scores = list(islice(map(Score, *columns), self.done - texts.start))
         if self.options.words:

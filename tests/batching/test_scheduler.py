@@ -441,9 +441,14 @@ def test_a_pass_of_ones_own_finds_no_nan_that_a_rows_last_owner_left():
     assert tokens(d, [[2]], request) == [plain_greedy(model, [2], 4)]
 
 
-@pytest.mark.parametrize(("logprobs", "expected"), [(False, [3, 2, 2, 2]), (True, [6, 2, 1])])
-def test_a_long_chunk_keeps_the_device_busy_while_many_samples_end(logprobs, expected, monkeypatch):
-    monkeypatch.setattr(scheduler, "LISTS_IN_A_STEP", 2)
+@pytest.mark.parametrize(
+    ("lists", "logprobs", "expected"),
+    [(1, False, [6, 2, 1]), (2, False, [3, 2, 2, 2]), (2, True, [6, 2, 1])],
+)
+def test_a_long_chunk_keeps_the_device_busy_while_many_samples_end(
+    lists, logprobs, expected, monkeypatch
+):
+    monkeypatch.setattr(scheduler, "LISTS_IN_A_STEP", lists)
     d = decoder(CACHED[-1], tiny_model())
     backend = backend_of(d)
     backend.policy = backend.policy._replace(steps_between_reads=lambda rows: 2)
