@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import sys
+from concurrent.futures import wait
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -41,6 +42,13 @@ def graphs_and_flashinfer_without_a_gpu(monkeypatch):
     if not CUDA:
         monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_stand_in)
         graph_stand_in.install(monkeypatch.setattr)
+
+
+@pytest.fixture(autouse=True)
+def no_notice_of_compiling(monkeypatch):
+    """It goes by the clock, so it would come in whichever test first needs a kernel."""
+    if compiling := sys.modules.get("nanogpt_inference.kernels.gpu.compiling"):
+        monkeypatch.setattr(compiling, "wait", lambda builds, timeout: wait(builds))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import Mock
@@ -59,6 +59,18 @@ def kernel(monkeypatch):
     monkeypatch.setattr(compiling, "_compilers", ThreadPoolExecutor(6))
     monkeypatch.setattr(compiling, "_queue", ThreadPoolExecutor(4))
     return Kernel()
+
+
+def test_a_slow_build_gets_a_notice_and_is_waited_for(kernel, monkeypatch):
+    def time_out(builds, timeout):
+        so_far = wait(builds, timeout=0)
+        kernel.finish.set()
+        return so_far
+
+    monkeypatch.setattr(compiling, "wait", time_out)
+    with pytest.warns(UserWarning, match="compiling GPU kernels"):
+        compiling.compile_together(partial(kernel.step, torch.zeros(8), 2))
+    assert kernel.compiled == [(2, 0)]
 
 
 def test_a_kernel_for_now_does_not_wait_behind_those_for_later(kernel):
