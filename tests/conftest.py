@@ -46,7 +46,7 @@ def graphs_and_flashinfer_without_a_gpu(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_notice_of_compiling(monkeypatch):
-    """It goes by the clock, so it would come in whichever test first needs a kernel."""
+    """A slow build prints a notice, which would fail any test that counts lines of stderr."""
     if compiling := sys.modules.get("nanogpt_inference.kernels.gpu.compiling"):
         monkeypatch.setattr(compiling, "wait", lambda builds, timeout: wait(builds))
 
