@@ -10,13 +10,10 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from configurator import parse, setting
-from model import GPT, Sampling, device_of
 from nanogpt_inference.benchmark import floor, report
 from nanogpt_inference.benchmark.peak import watch_memory
 from nanogpt_inference.benchmark.profile import profile_step
@@ -29,18 +26,24 @@ from nanogpt_inference.benchmark.setup import (
     fit_workload,
     greedy_tokens_agree,
     load_model,
-    model_for,
     on_gpu,
     plan,
+    store_weights_for,
 )
-from sample import ENGINES
+from nanogpt_inference.common import device_of
+from nanogpt_inference.configurator import parse, setting
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.model import GPT, Sampling
+from nanogpt_inference.sample import ENGINES
+
+NAMES = [*ENGINES, "fused"]  # the first four run in model.py's loop, and fused as sample.py runs it
 
 
 @dataclass
 class Settings:
     """Measure decode speed, time to first token and memory, by engine and batch size."""
 
-    engines: str = setting(",".join(ENGINES), f"also: {', '.join(PEERS)}")
+    engines: str = setting(",".join(NAMES), f"also: {', '.join(PEERS)}")
     batch_sizes: str = setting("auto", "a list; auto: 1,8,32,128,512 on a GPU, else 1,4")
     prompt_length: int = setting(32, "tokens in each prompt")
     max_new_tokens: int = setting(100, "tokens made for each prompt; without a GPU, 32")
@@ -106,9 +109,10 @@ def repeated(run: Runner, prompts: Tensor, s: Settings) -> tuple[list[float], li
     return first_tokens[1:], steps[1:]  # the first was a warm-up: it captured the graphs
 
 
-def measure(name: str, model: GPT, batch_size: int, s: Settings) -> dict[str, Any]:
+def measure(name: str, model: GPT, tokenizer: Tokenizer, batch_size: int, s: Settings) -> dict:
     """The figures of one engine at one batch size, or a status that says why there are none."""
     n = s.max_new_tokens
+    int8 = s.dtype == "int8"
     generator = torch.Generator().manual_seed(0)  # every engine gets the same prompts
     shape = (batch_size, s.prompt_length)
     prompts = torch.randint(model.config.unpadded_vocab_size, shape, generator=generator)
@@ -116,18 +120,18 @@ def measure(name: str, model: GPT, batch_size: int, s: Settings) -> dict[str, An
 
     # Imports and compiling happen once, so they get a figure of their own.
     began_at = time.perf_counter()
-    run = make_runner(name, model, batch_size, s.prompt_length + n)
+    run = make_runner(name, model, tokenizer, s.dtype, batch_size, s.prompt_length + n)
     timed(run, prompts, 2, s.sampling())
     startup = time.perf_counter() - began_at
 
     # An engine that is wrong gets no speed.
     greedy_tokens = run(prompts, min(n, 16), Sampling(temperature=0), lambda: None)
-    if not greedy_tokens_agree(model, prompts, greedy_tokens):
+    if not greedy_tokens_agree(model, int8, prompts, greedy_tokens):
         return {"status": "wrong tokens"}
 
     first_tokens, steps = repeated(run, prompts, s)
     step = statistics.median(steps)  # unlike the mean, it ignores a run that was disturbed
-    step_bytes = floor.step_bytes(model, batch_size, s.prompt_length, n)
+    step_bytes = floor.step_bytes(model, int8, batch_size, s.prompt_length, n)
     peak = peak_memory()
     if peak and name.startswith("transformers"):  # it has a copy of the weights: leave out ours
         peak -= sum(p.nbytes for p in model.parameters())
@@ -152,26 +156,26 @@ def measure(name: str, model: GPT, batch_size: int, s: Settings) -> dict[str, An
 def sweep(s: Settings) -> None:
     names, sizes = plan(s)
     results = report.Results(Path(s.results_dir))
-    model = load_model(s)
+    model, tokenizer = load_model(s)
     fit_workload(s, Settings(), model.config.block_size)
     results.begin(describe(model, s))
     total = len(names) * len(sizes)
     for name in names:
-        model = model_for(name, model, s)
+        store_weights_for(name, model, s)
         for size in sizes:
             command.notice(f"[{len(results.rows) + 1}/{total}] {name}, batch {size}")
             with results.row(name, size, floor.step_us(model, size, results.setup)) as row:
-                row |= measure(name, model, size, s)
+                row |= measure(name, model, tokenizer, size, s)
     if name_for_job := ragged_engine(results, s):
         command.notice(f"the ragged job, on {name_for_job}")
-        model = model_for(name_for_job, model, s)
+        store_weights_for(name_for_job, model, s)
         results.add_ragged(measure_ragged(name_for_job, model, s))
     report.plot(results.path)
 
 
 def ragged_engine(results: report.Results, s: Settings) -> str | None:
     """The fastest engine that ran. Unless the job was asked for, only the fused engine takes it."""
-    ran = [name for name in ENGINES if results.has_figures(name)]
+    ran = [name for name in NAMES if results.has_figures(name)]
     if not ran or s.ragged == 0:
         return None
     return ran[-1] if s.ragged or ran[-1] == "fused" else None

@@ -1,19 +1,10 @@
 """GPT-2 for inference: nanoGPT's model, with a KV cache and CUDA graphs. It needs only torch.
 
-Read it from top to bottom:
-
     1. The model      nanoGPT's classes and methods, in its order
     2. The KV cache   run one token a step instead of the whole text
     3. Sampling       temperature, top-k and top-p; sample.py does the same without a sort
     4. CUDA graphs    record a step once, then launch it with one call
-       The loop       puts those three together
-
-The lesson ends there. After it come guards, tuning, checkpoints and old names.
-
-This is the finished file, so the lesson's part also serves prompts of different lengths and
-`stride`. docs/walkthrough.md teaches it without them, one diff at a time. To get that shorter file:
-
-    python docs/steps/run.py --step=4 --folder=stage4
+       The loop       puts those together. docs/walkthrough.md adds them one diff at a time
 
 Shapes: B rows in the batch, T tokens a row, C channels, H heads of size D, V token ids.
 The cache has S slots a row, one for each position.
@@ -22,17 +13,21 @@ The cache has S slots a row, one for each position.
 from __future__ import annotations
 
 import functools
-import threading
-from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh"}
+# Not cuDNN, torch's first choice on Hopper: it plans for about 0.1 s at every new length.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # ---- 1. The model ----
 #
@@ -57,27 +52,18 @@ class CausalSelfAttention(nn.Module):
         self.c_proj = nn.Linear(config.n_embd, config.n_embd, bias=config.bias)
         self.resid_dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, cache: Tensor | None = None, slots: Slots | None = None) -> Tensor:
-        qkv = self.c_attn(x)  # each token's query, key and value, side by side
-        y = self.attend(qkv, cache, slots)
-        y = self.c_proj(y)
-        if slots is not None and self.training:  # a decode step drops nothing
-            return y
-        return self.resid_dropout(y)
-
-    def attend(self, qkv: Tensor, cache: Tensor | None, slots: Slots | None = None) -> Tensor:
-        """Each token looks at itself and the tokens before it: (B, T, 3C) -> (B, T, C)."""
-        if cache is not None and slots is not None:  # decode: those tokens are in the cache
-            return slots.attend(qkv, cache)
-        B, T, _ = qkv.shape
-        heads = qkv.view(B, T, 3, self.config.n_head, -1)  # (B, T, 3, H, D)
-        q, k, v = heads.permute(2, 0, 3, 1, 4)  # (B, H, T, D) each
-        if cache is not None:  # prefill: keep the keys and values for the steps to come
-            cache[0, :, :, :T] = k  # this layer's cache is (2, B, H, S, D)
-            cache[1, :, :, :T] = v
+    def forward(self, x: Tensor, cache: Any = None, pos: Any = None, mask: Any = None) -> Tensor:
+        """Each token looks at itself and the tokens before it: (B, T, C) -> (B, T, C)."""
+        B, T, C = x.shape
+        qkv = self.c_attn(x).view(B, T, 3, self.config.n_head, -1)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)  # queries, keys and values: (B, H, T, D) each
+        if cache is not None:
+            k, v = remember(cache, pos, k, v)  # now those of all tokens so far
         dropout = self.config.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
-        return y.transpose(1, 2).reshape(B, T, -1)  # the heads side by side again
+        causal = pos is None  # a token that is being decoded is the newest: none comes after it
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout, is_causal=causal)
+        y = y.transpose(1, 2).reshape(B, T, C)  # the heads side by side again
+        return self.resid_dropout(self.c_proj(y))
 
 
 class MLP(nn.Module):
@@ -89,11 +75,11 @@ class MLP(nn.Module):
         self.c_proj = nn.Linear(width, config.n_embd, bias=config.bias)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, dropout: bool = True) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         x = self.c_fc(x)
         x = F.gelu(x, approximate="tanh" if self.config.gelu == "tanh" else "none")
         x = self.c_proj(x)
-        return self.dropout(x) if dropout else x
+        return self.dropout(x)
 
 
 class Block(nn.Module):
@@ -104,10 +90,9 @@ class Block(nn.Module):
         self.ln_2 = LayerNorm(config.n_embd, config.bias, config.eps)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, cache: Tensor | None = None, slots: Slots | None = None) -> Tensor:
-        x = x + self.attn(self.ln_1(x), cache, slots)
-        decoding_in_training = slots is not None and self.training
-        return x + self.mlp(self.ln_2(x), dropout=not decoding_in_training)
+    def forward(self, x: Tensor, **for_attention: Any) -> Tensor:
+        x = x + self.attn(self.ln_1(x), **for_attention)
+        return x + self.mlp(self.ln_2(x))
 
 
 @dataclass
@@ -133,18 +118,20 @@ class GPTConfig:
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        _check_config(config)
+        if config.n_embd % config.n_head:
+            raise ValueError(f"n_embd must be a multiple of n_head: {config}")
+        if config.gelu not in ("exact", "tanh"):
+            raise ValueError(f"gelu must be 'exact' or 'tanh': {config}")
         self.config = config
         self.transformer: Any = nn.ModuleDict()
-        self.transformer.wte = _empty_embedding(config.vocab_size, config.n_embd)  # of token ids
-        self.transformer.wpe = _empty_embedding(config.block_size, config.n_embd)  # of positions
+        self.transformer.wte = nn.Embedding(config.vocab_size, config.n_embd)  # of token ids
+        self.transformer.wpe = nn.Embedding(config.block_size, config.n_embd)  # of positions
         self.transformer.drop = nn.Dropout(config.dropout)
         self.transformer.h = nn.ModuleList(Block(config) for _ in range(config.n_layer))
         self.transformer.ln_f = LayerNorm(config.n_embd, config.bias, config.eps)
         self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
         self.lm_head.weight = self.transformer.wte.weight  # one matrix serves both ends
-        if not self.lm_head.weight.is_meta:  # on the meta device, weights are about to be loaded
-            self._init_weights()
+        self._init_weights()
 
     def get_num_params(self, non_embedding: bool = True) -> int:
         count = sum(p.numel() for p in self.parameters())
@@ -161,36 +148,52 @@ class GPT(nn.Module):
             elif name.endswith("bias"):
                 nn.init.zeros_(p)
 
-    def forward(self, idx: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        x = self.hidden(idx)  # (B, T, C)
-        if targets is None:  # then only the last position's logits are wanted: (B, 1, V)
-            return self.head(x[:, -1:]), None
-        logits = self.head(x)  # (B, T, V)
+    def forward(
+        self, idx: Tensor, targets: Tensor | None = None, last: Tensor | None = None, **cached: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """The logits and the loss. Only `prefill` and `decode` pass more than nanoGPT does."""
+        x = self.hidden(idx, **cached)  # (B, T, C)
+        if targets is None:  # then only the last token's logits are wanted
+            x = x[:, -1:] if last is None else x.take_along_dim(last.view(-1, 1, 1), dim=1)
+        logits = self.head(x)  # (B, T, V), or (B, 1, V)
+        if targets is None:
+            return logits, None
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
         return logits, loss
 
     def crop_block_size(self, block_size: int) -> None:
-        check("block_size", block_size, 1, self.config.block_size)
+        if not 1 <= block_size <= self.config.block_size:
+            raise ValueError(f"block_size must be from 1 to {self.config.block_size}")
         self.config.block_size = block_size
         wpe = self.transformer.wpe
         wpe.weight = nn.Parameter(wpe.weight[:block_size].clone())
 
     @classmethod
     def from_pretrained(cls, model_type: str, override_args: dict[str, Any] | None = None) -> GPT:
-        overrides = override_args or {}
-        if overrides.keys() - {"dropout"}:
+        from transformers import GPT2LMHeadModel
+
+        if set(override_args or {}) - {"dropout"}:
             raise ValueError("override_args may set dropout only")
-        fields, weights = _read_with_transformers(model_type)
-        model = cls(GPTConfig(**fields, **overrides))
+        try:
+            theirs, report = GPT2LMHeadModel.from_pretrained(model_type, output_loading_info=True)
+        except Exception as error:  # the hub and each file format have errors of their own
+            raise ValueError(f"expected a GPT-2 in {model_type}: {error}") from error
+        c = theirs.config
+        tied = torch.equal(theirs.lm_head.weight, theirs.transformer.wte.weight)
+        plain_attention = c.scale_attn_weights and not c.scale_attn_by_inverse_layer_idx
+        if report["missing_keys"] or not tied or not plain_attention:
+            raise ValueError(f"expected all weights, a tied head, plain attention in {model_type}")
+        fields = {"eps": c.layer_norm_epsilon, "n_inner": c.n_inner, **(override_args or {})}
+        fields["gelu"] = GELUS.get(c.activation_function, c.activation_function)
+        config = GPTConfig(c.n_positions, c.vocab_size, c.n_layer, c.n_head, c.n_embd, **fields)
+        model = cls(config)
+        # Their blocks store matrices as (in, out), and nn.Linear wants (out, in).
+        weights = {key: w.t() if ".c_" in key else w for key, w in theirs.state_dict().items()}
         model.load_state_dict(weights)
         return model
 
     def configure_optimizers(
-        self,
-        weight_decay: float,
-        learning_rate: float,
-        betas: tuple[float, float],
-        device_type: str,
+        self, weight_decay: float, learning_rate: float, betas: tuple, device_type: str
     ) -> torch.optim.AdamW:
         """Only matrices decay. A resumed run relies on the order of the parameters."""
         params = [p for p in self.parameters() if p.requires_grad]
@@ -218,113 +221,105 @@ class GPT(nn.Module):
         engine: Engine | None = None,
     ) -> Tensor:
         """The prompts `idx` (B, T), each followed by `max_new_tokens` new tokens."""
+        if idx.numel() == 0 or max_new_tokens < 0:
+            raise ValueError("generate needs a prompt, and max_new_tokens of 0 or more")
         sampling = Sampling(temperature, top_k, top_p)
-        decoder = Decoder(self, engine or Engine(cache=True, graphs=idx.is_cuda))
-        chunks = decoder.stream(idx.tolist(), max_new_tokens, sampling, stride)  # runs the loop
-        return torch.cat([idx.cpu(), *chunks], dim=1).to(idx.device)
+        length = idx.size(1) + max_new_tokens
+        decoder = Decoder(self, engine or default_engine(self, length), len(idx), length)
+        chunks = decoder.loop(idx, max_new_tokens, sampling, stride)
+        return torch.cat([idx, *chunks], dim=1)
 
-    def hidden(self, idx: Tensor, cache: Cache | None = None, slots: Slots | None = None) -> Tensor:
-        """The one pass through the blocks: token ids (B, T) -> vectors (B, T, C)."""
+    def hidden(self, idx: Tensor, cache: Cache | None = None, pos: Tensor | None = None) -> Tensor:
+        """The first half of `forward`: token ids (B, T) -> vectors (B, T, C)."""
         net = self.transformer
         T = idx.size(1)
         if T > self.config.block_size:
             raise ValueError(f"{T} tokens do not fit in block_size {self.config.block_size}")
-        if idx.is_cpu and torch.is_grad_enabled():
-            widen(self)
-        if slots is None:  # whole texts, which begin at position 0
-            x = net.drop(net.wte(idx) + net.wpe(torch.arange(T, device=idx.device)))
-        else:  # decode: one token a row, so the T dimension goes, and x is (B, C)
-            x = net.wte(idx)[:, 0] + net.wpe(slots.pos)
-            x = x if self.training else net.drop(x)
+        positions = torch.arange(T, device=idx.device)[None]  # (1, T)
+        if pos is not None:  # decode: the one token stands at pos, and not at 0
+            positions = positions + pos[:, None]
+        x = net.drop(net.wte(idx) + net.wpe(positions))
+        mask = mask_after(pos, cache) if cache and pos is not None else None
         for layer, block in enumerate(net.h):
-            x = block(x, cache[layer] if cache else None, slots)
+            x = block(x, cache=cache[layer], pos=pos, mask=mask) if cache else block(x)
         return x
 
     def head(self, x: Tensor) -> Tensor:
-        """Vectors (..., C) -> logits (..., V)."""
+        """The second half: vectors (..., C) -> logits (..., V)."""
         logits = self.lm_head(self.transformer.ln_f(x))
         if self.config.n_tokens:
             logits[..., self.config.n_tokens :] = -torch.inf
         return logits
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """nanoGPT's train.py does not save our config fields, but it saves this metadata."""
+        state = super().state_dict(*args, **kwargs)
+        fields = {name: getattr(self.config, name) for name in ("gelu", "eps", "n_inner")}
+        getattr(state, "_metadata", {})["gpt"] = fields
+        return state
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Apply those fields, since train.py builds the model without them when it resumes."""
+        config, net = self.config, self.transformer
+        n_inner = config.n_inner
+        vars(config).update(getattr(state_dict, "_metadata", {}).get("gpt", {}))
+        net.ln_f.eps = config.eps
+        for block in net.h:
+            block.ln_1.eps = block.ln_2.eps = config.eps
+            if config.n_inner != n_inner:
+                block.mlp = MLP(config).to(net.ln_f.weight).train(self.training)
+        return super().load_state_dict(state_dict, *args, **kwargs)
 
     # ---- 2. The KV cache ----
     #
     # A token never looks at later ones, so its key and value never change, and they are all that
     # later tokens need of it. So keep them. The prompt runs once and fills the cache: that is the
     # prefill. From then on each step runs only the newest token: that is decoding.
+    # Both call `forward`, so an edit to the model holds for both.
 
     def new_cache(self, rows: int, length: int) -> Cache:
-        c = self.config
+        c, net = self.config, self.transformer
         S = min(length, c.block_size)
         D = c.n_embd // c.n_head
         # Zeros, not empty: a masked slot gets the weight 0, but 0 * NaN would still be NaN.
-        return list(self.transformer.wpe.weight.new_zeros(c.n_layer, 2, rows, c.n_head, S, D))
+        return list(net.ln_f.weight.new_zeros(len(net.h), 2, rows, c.n_head, S, D))
 
-    def prefill(self, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
+    def prefill(self, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
         """Run whole texts (B, T), fill the cache, and return the last token's logits (B, V).
 
-        Each text ends at its own `pos` (B,). What follows is padding, which no real token looks at.
+        That token stands at `pos` (B,). Any after it are padding, which no real token looks at.
         """
-        rows = torch.arange(len(idx), device=idx.device)
-        x = self.hidden(idx, cache)  # (B, T, C)
-        return self.head(x[rows, pos])
+        logits, _ = self(idx, cache=cache, last=pos)
+        return logits[:, 0]
 
     def decode(self, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
         """Run one token a row (B, 1), which stands at `pos` (B,), and return its logits (B, V)."""
-        rows = torch.arange(len(idx), device=idx.device)
-        # The cache may be wider than the text, so hide the slots that come after the new token.
-        S = cache[0].size(3)  # the same in every layer
-        unwritten = torch.arange(S, device=idx.device) > pos.view(-1, 1, 1, 1)  # (B, 1, 1, S)
-        mask = cache[0].new_zeros(unwritten.shape)
-        mask.masked_fill_(unwritten, -torch.inf)
-        return self.head(self.hidden(idx, cache, Slots(rows, pos, mask)))
-
-    # These are no part of the lesson. Their code is at the end of the file.
-
-    centre = torch.tensor(0.0, device="cpu")  # what `for_inference` took out of wte
-
-    def for_inference(self, device: str | torch.device, dtype: torch.dtype) -> GPT:
-        return _prepare_for_inference(self, torch.device(device), dtype)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return _with_our_fields(self, super().state_dict(*args, **kwargs))
-
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        _take_our_fields(self, state_dict)
-        state_dict, centre = _centred_like(self, state_dict)
-        result = super().load_state_dict(state_dict, *args, **kwargs)
-        self.centre = centre
-        return result
-
-    @classmethod
-    def from_weights(cls, config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
-        from nanogpt_inference.loading.weights import adopt
-
-        return adopt(config, weights, cls)
+        logits, _ = self(idx, cache=cache, pos=pos)
+        return logits[:, 0]
 
 
 Cache = list[Tensor]  # one tensor (2, B, H, S, D) for each layer: its keys, then its values
 
 
-class Slots(NamedTuple):
-    """Where in the cache a decode step puts each row's new key and value."""
+def remember(cache: Tensor, pos: Tensor | None, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Store a layer's new keys and values (B, H, T, D), and return those of all tokens so far."""
+    keys, values = cache.unbind()  # (B, H, S, D) each
+    if pos is None:  # prefill: there are no earlier tokens
+        T = k.size(2)
+        keys[:, :, :T] = k
+        values[:, :, :T] = v
+        return k, v
+    slot = pos.view(-1, 1, 1, 1).expand_as(k)
+    keys.scatter_(2, slot, k)  # for each row b: keys[b, :, pos[b]] = k[b]
+    values.scatter_(2, slot, v)
+    return keys, values  # with the slots after `pos`, which the mask hides
 
-    row: Tensor  # (B,): 0, 1, 2 and so on
-    pos: Tensor  # (B,): the new token's position, which is also its slot
-    mask: Tensor  # (B, 1, 1, S), added to the scores: 0 up to and including pos, -inf beyond
 
-    def attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        """Store the new key and value, and let the new query look at all: (B, 3C) -> (B, C)."""
-        _, B, H, _, D = cache.shape
-        q, new = qkv.view(B, 3, H, D).split_with_sizes([1, 2], dim=1)  # new is (B, 2, H, D)
-        cache[:, self.row, :, self.pos] = new  # for each b: cache[:, b, :, pos[b]] = new[b]
-        q = q.transpose(1, 2)  # (B, H, 1, D)
-        k, v = cache.unbind()  # (B, H, S, D) each
-        if _matmuls_are_faster(q):
-            y = _attend_by_matmuls(q, k, v, self.mask)
-        else:
-            y = F.scaled_dot_product_attention(q, k, v, attn_mask=self.mask)  # (B, H, 1, D)
-        return y.reshape(*qkv.shape[:-1], H * D)
+def mask_after(pos: Tensor, cache: Cache) -> Tensor:
+    """What attention adds to its scores (B, 1, 1, S): 0 up to each row's `pos`, then -inf."""
+    S = cache[0].size(3)
+    is_later = torch.arange(S, device=pos.device) > pos.view(-1, 1, 1, 1)
+    return cache[0].new_zeros(is_later.shape).masked_fill_(is_later, -torch.inf)
 
 
 # ---- 3. Sampling ----
@@ -343,7 +338,8 @@ class Sampling:
     top_p: float | None = None
 
     def __post_init__(self) -> None:
-        _check_sampling(self)
+        if not (self.temperature >= 0 and (self.top_k or 0) >= 0 and 0 <= (self.top_p or 0) <= 1):
+            raise ValueError(f"no setting may be negative, and top_p may not be over 1: {self}")
 
     @property
     def greedy(self) -> bool:
@@ -356,28 +352,22 @@ class Sampling:
         return k, max(p, 1e-30)  # even p = 0 keeps the likeliest token
 
 
-def sample_by_sorting(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
-    """Draw each row's next token from its logits (B, V), and append it to the batch."""
+def sample_by_sorting(logits: Tensor, sampling: Sampling, batch: Batch) -> Tensor:
+    """Draw each row's next token (B,) from its logits (B, V)."""
     if sampling.greedy:
-        return batch.append(logits.argmax(1), logits)
+        return logits.argmax(1)
     V = logits.size(1)
     k, p = sampling.limits(V)
     x = logits.float() / sampling.temperature
     if k < V or p < 1:
         best, ids = x.topk(k)  # (B, k), likeliest first; with k = V this sorts the whole row
         x.masked_fill_(x < best[:, -1:], -torch.inf)
-        if p < 1:
-            x.masked_fill_(x < lowest_in_top_p(x, ids, p), -torch.inf)
-    token = batch.draw(x)
-    batch.append(token, logits)
-
-
-def lowest_in_top_p(x: Tensor, ids: Tensor, p: float | Tensor) -> Tensor:
-    """The lowest of the logits `x` that top-p keeps: (B, 1). `ids` (B, k) are likeliest first."""
-    probs = x.softmax(1).gather(1, ids)  # (B, k), such as 0.5, 0.3, 0.15, 0.05
-    total = probs.cumsum(1)  # 0.5, 0.8, 0.95, 1
-    last = (total[:, :-1] < p).sum(1, keepdim=True)  # for p = 0.9: index 2, the 0.15
-    return x.gather(1, ids.gather(1, last))
+    if p < 1:
+        probs = x.softmax(1).gather(1, ids)  # (B, k), such as 0.5, 0.3, 0.15, 0.05
+        total = probs.cumsum(1)  # 0.5, 0.8, 0.95, 1
+        last = (total[:, :-1] < p).sum(1, keepdim=True)  # for p = 0.9: index 2, the 0.15
+        x.masked_fill_(x < best.gather(1, last), -torch.inf)
+    return batch.draw(x)
 
 
 # ---- 4. CUDA graphs ----
@@ -393,8 +383,6 @@ READ_EVERY = 128  # replays between two reads of the new tokens
 class Batch:
     """What changes from step to step, in tensors that are updated in place."""
 
-    appends = 0  # that Python has made, so without replays
-
     def __init__(self, rows: int, capacity: int, device: torch.device) -> None:
         self.tokens = torch.zeros(rows, capacity, dtype=torch.long, device=device)
         self.length = self.tokens.new_zeros(rows)  # how many of those each row has filled
@@ -402,48 +390,49 @@ class Batch:
         self.pos = self.tokens.new_zeros(rows)  # that token's position in the window
         self.seed = self.tokens.new_zeros(1)  # for FlashInfer's random numbers
 
-    def load(self, prompts: list[list[int]]) -> Tensor:
-        """Begin with these prompts. Return them as a tensor (B, T), padded on the right."""
-        idx, lengths = _padded(prompts)
+    def load(self, idx: Tensor) -> None:
         self.tokens[:, : idx.size(1)] = idx
-        self.length[:] = lengths
-        torch.sub(self.length, 1, out=self.pos)
+        self.length.fill_(idx.size(1))
         self.seed.random_(2**62)
-        return idx
 
-    def read(self, back: Tensor | int, n: int) -> Tensor:
-        """`n` tokens of each row (B, n), beginning `back` tokens before that row's end."""
-        first = self.length - back  # (B,)
-        columns = first[:, None] + torch.arange(n, device=first.device)  # (B, n)
-        columns.clamp_(max=self.tokens.size(1) - 1)  # what lies past a row's end is only padding
+    def newest(self, n: int) -> Tensor:
+        """The last `n` tokens of each row (B, n)."""
+        columns = self.length[:, None] + torch.arange(-n, 0, device=self.tokens.device)
         return self.tokens.gather(1, columns)
 
     def draw(self, x: Tensor) -> Tensor:
-        """A token (B,) for each row of logits. A subclass may seed each row apart."""
-        return _multinomial(x.softmax(1))
+        """A token (B,) for each row of logits: torch.multinomial, without its slow checks.
 
-    def append(self, token: Tensor, logits: Tensor) -> None:
-        """Add a token (B,) to each row. `logits` are those that it was drawn from."""
-        self.appends += 1
-        self.last.copy_(token[:, None])
-        # A graph cannot raise an error, so a row whose logits overflowed records -1 instead.
-        finite = logits.amax(1, keepdim=True).abs() < torch.inf
-        recorded = self.last.where(finite, -1)
-        self.tokens.scatter_(1, self.length[:, None], recorded)  # at tokens[b, length[b]]
+        Divide each probability by an exponential random number. A token's chance of then being
+        the largest is its probability. (sample.py draws likewise, but seeds each row apart.)
+        """
+        probs = x.softmax(1)
+        exponential = -torch.rand_like(probs).clamp_(min=1e-30).log_()
+        return probs.div_(exponential).argmax(1)
+
+    def append(self, token: Tensor) -> None:
+        self.last.copy_(token.view(-1, 1))
+        self.tokens.scatter_(1, self.length[:, None], self.last)  # at tokens[b, length[b]]
         self.length += 1
         self.pos += 1
 
 
-def capture(step: Callable[[], None], stream: torch.cuda.Stream, pool: Any) -> torch.cuda.CUDAGraph:
+def capture(step: Callable[[], None], pool: Any = None) -> torch.cuda.CUDAGraph:
     """Take `step` once, and return a graph that takes it again whenever it is replayed."""
     graph = torch.cuda.CUDAGraph()
-    # A stream is a queue of GPU work. The default one cannot record, so we use another.
+    # A stream is a queue of GPU work. The default one cannot record, so we use a second.
+    stream = _second_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step()  # runs for real and makes a token, while the libraries set themselves up
-        with torch.cuda.graph(graph, pool, stream, CAPTURE_MODE):  # waits for it, then records
+        with torch.cuda.graph(graph, pool, stream, "thread_local"):  # waits for it, then records
             step()  # Python runs, but the kernels are only recorded: no second token is made
     return graph
+
+
+@functools.cache
+def _second_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # always the same one, since cuBLAS keeps memory for each
 
 
 # ---- The loop ----
@@ -454,91 +443,72 @@ class Engine:
     """The parts of the loop that can be swapped. The defaults are nanoGPT's."""
 
     cache: bool = False
-    sampler: Callable[[Tensor, Sampling, Batch], Tensor | None] = sample_by_sorting
+    sampler: Callable[[Tensor, Sampling, Batch], Tensor] = sample_by_sorting
     graphs: bool = False
-    # For fused kernels and torch.compile, which replace the model's two passes:
-    whole_cache: bool = False  # `decode` wants the same cache shape at every length
-    prefill: Callable[[GPT, Tensor, Tensor, Cache | None], Tensor] = GPT.prefill
-    decode: Callable[[GPT, Tensor, Tensor, Cache], Tensor] = GPT.decode
-
-    def sample(self, logits: Tensor, sampling: Sampling, batch: Batch) -> None:
-        """Call the sampler. It appends a token to each row, or returns them for us to append."""
-        appends = batch.appends
-        token = self.sampler(logits, sampling, batch)
-        if token is not None and batch.appends == appends:
-            token = torch.as_tensor(token, device=logits.device).flatten()
-            if len(token) != len(logits) or token.is_floating_point():
-                raise ValueError(f"the sampler must return {len(logits)} token ids, one a row")
-            batch.append(token, logits)
-
-    def new_cache(self, decoder: Decoder, rows: int, length: int) -> Cache:
-        return decoder.model.new_cache(rows, length)
-
-    def for_model(self, model: GPT) -> Engine:
-        """An engine that does not run the model's code may hand a changed model to another."""
-        return self
 
 
 class Decoder:
-    """Generates text with one engine. Keep it: it owns the cache, and the graphs that use it."""
+    """Makes `rows` texts of up to `length` tokens. It owns their cache, and the graphs."""
 
-    batch: Batch
-    cache: Cache  # empty if the engine has none
-    graphs: dict[tuple, torch.cuda.CUDAGraph]  # they point into the batch and the cache
-
-    def __init__(self, model: GPT, engine: Engine) -> None:
+    @torch.inference_mode(False)  # or a graph could not update these tensors
+    def __init__(self, model: GPT, engine: Engine, rows: int, length: int) -> None:
         self.model = model
         self.engine = engine
-        self._set_up_guards()
-        self.release()  # no batch, cache or graphs yet
+        self.device = next(model.parameters()).device
+        slots = 8 * math.ceil(length / 8)  # attention is fastest on a multiple of 8
+        self.cache = model.new_cache(rows, slots) if engine.cache else []
+        self.batch = Batch(rows, length, self.device)
+        self.tops = torch.zeros(rows, dtype=torch.float32, device=self.device)  # see `_add_token`
+        self.graphs: dict[tuple, torch.cuda.CUDAGraph] = {}  # they point into those tensors
 
-    def loop(self, lengths: set[int], n: int, sampling: Sampling, stride: int) -> Iterator[Tensor]:
-        """Yield `n` new tokens a row, in chunks of (B, some). `stream` loads the prompts first.
-
-        `lengths` are those of the rows' windows. The loop keeps count of them itself, because
-        asking the GPU would mean waiting for it. A full window drops its `stride` oldest tokens.
-        """
+    def loop(self, idx: Tensor, n: int, sampling: Sampling, stride: int = 1) -> Iterator[Tensor]:
+        """Yield the `n` tokens that follow the prompts `idx` (B, T), in chunks of (B, some)."""
         block_size = self.model.config.block_size
+        if not 1 <= stride <= block_size:
+            raise ValueError(f"stride must be from 1 to {block_size}")
+        self.batch.load(idx)
+        window = min(idx.size(1), block_size)  # how many of its last tokens a row shows the model
         read_every = READ_EVERY if self.engine.graphs else 1
         unread = 0
         for step in range(n):
-            if self.cache and step > 0 and max(lengths) <= block_size:
-                self.run(self._decode, sampling, self.decode_width(max(lengths)))
+            if self.cache and step > 0 and window <= block_size:
+                # Each width of the cache needs a graph of its own, so have few: 64, 128, 256...
+                width = max(64, 2 ** math.ceil(math.log2(window)))
+                self.run(self._decode, sampling, width)
             else:
-                # The first step, or the window is full and slides. A slide moves every token to a
-                # new position, which changes its key and value, so the whole window runs again.
-                lengths = {t - stride if t > block_size else t for t in lengths}
-                self.run(self._prefill, sampling, self.bucket(max(lengths), least=16), stride)
-            lengths = {t + 1 for t in lengths}
+                # The first step, or a full window drops its `stride` oldest tokens. That gives
+                # every token a new position, and so a new key and value: all of them run again.
+                if window > block_size:
+                    window -= stride
+                self.run(self._prefill, sampling, window)
+            window += 1
             # Reading waits for the GPU, which then idles until the next launch. So read seldom.
             unread += 1
             if step % read_every == 0 or step == n - 1:
-                yield self.batch.read(back=unread, n=unread).cpu()  # the newest: (B, unread)
+                if not self.tops.cpu().isfinite().all():
+                    raise FloatingPointError("the logits overflow: try bfloat16 or float32")
+                yield self.batch.newest(unread)
                 unread = 0
 
-    def _prefill(self, sampling: Sampling, width: int, stride: int) -> None:
-        """Run each row's whole window, padded to `width`, and add a token."""
-        batch = self.batch
-        # A token that has no position left moves back by `stride`, and its window with it.
-        outside = batch.pos == self.model.config.block_size  # (B,)
-        batch.pos -= stride * outside
-        width = min(width, batch.tokens.size(1))
-        idx = batch.read(back=batch.pos + 1, n=width)  # each row's window: (B, width)
-        idx.clamp_(min=0)  # the -1 of a row that overflowed is no token id
-        logits = self.engine.prefill(self.model, idx, batch.pos, self.cache)
-        self.engine.sample(logits, sampling, batch)
+    def _prefill(self, sampling: Sampling, window: int) -> None:
+        """Run each row's whole window, and add a token."""
+        idx = self.batch.newest(window)
+        self.batch.pos.fill_(window - 1)
+        if self.cache:
+            logits = self.model.prefill(idx, self.batch.pos, self.cache)
+        else:
+            logits = self.model(idx)[0][:, -1]  # as in nanoGPT
+        self._add_token(logits, sampling)
 
     def _decode(self, sampling: Sampling, width: int) -> None:
         """Run each row's newest token against the first `width` slots, and add a token."""
         cache = [kv[:, :, :, :width] for kv in self.cache]  # views: writes reach the real cache
-        logits = self.engine.decode(self.model, self.batch.last, self.batch.pos, cache)
-        self.engine.sample(logits, sampling, self.batch)
+        logits = self.model.decode(self.batch.last, self.batch.pos, cache)
+        self._add_token(logits, sampling)
 
-    def bucket(self, width: int, least: int, multiple: int = 1) -> int:
-        """Each width needs a graph of its own, so round up to a power of two to have few."""
-        if self.engine.graphs:
-            width = max(least, 2 ** (width - 1).bit_length())
-        return min(round_up(width, multiple), self.model.config.block_size)
+    def _add_token(self, logits: Tensor, sampling: Sampling) -> None:
+        self.tops += logits.amax(1)  # a graph cannot raise an error, but a NaN stays in this sum
+        self.batch.append(self.engine.sampler(logits, sampling, self.batch))
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
         """Take a step. With graphs, record it the first time, and replay it from then on."""
@@ -548,372 +518,81 @@ class Decoder:
             return
         with generating(self.device, self.engine.graphs):
             if self.engine.graphs:
-                stream = capture_stream(self.device, threading.get_ident())
-                self.graphs[key] = capture(lambda: step(*args), stream, self._room_for_a_graph())
+                pool = next((g.pool() for g in self.graphs.values()), None)  # all share memory
+                self.graphs[key] = capture(lambda: step(*args), pool)
             else:
                 step(*args)
-
-    # ==== The lesson ends here. ====
-
-    # ---- Guards: a Decoder lives long, and its graphs must never point at stale memory ----
-
-    def _set_up_guards(self) -> None:
-        self.owner: Any = None  # marks the stream that is not finished, if there is one
-        self._own_lock = threading.RLock()
-
-    def __reduce__(self) -> tuple:
-        return type(self), (self.model, self.engine)  # locks and graphs cannot be copied
-
-    @property
-    def lock(self) -> threading.RLock:
-        """Threads take turns here. A GPU's decoders share it: a capture needs the GPU to itself."""
-        device = device_of(self.model)
-        if device.type == "cuda":
-            return _GPU_LOCKS.setdefault(device, self._own_lock)
-        return self._own_lock
-
-    def check_model(self) -> None:
-        """Take the engine for the model as it is now, and start afresh if either has changed."""
-        with self.lock:
-            self.engine = self.engine.for_model(self.model)
-            if self.frozen != self._what_graphs_freeze():
-                self.owner = None
-                self.release()
-
-    @contextmanager
-    def claim(self, check_model: bool = True) -> Iterator[None]:
-        """Take a turn with the cache and the graphs."""
-        with self.lock:
-            if self.owner and self.owner[0] != threading.get_ident():
-                raise RuntimeError("a Decoder runs one stream at a time, and another thread has it")
-            self.owner = None
-            if check_model:
-                self.check_model()
-            yield
-
-    def stream(
-        self, prompts: Sequence[Sequence[int]], n: int, sampling: Sampling, stride: int = 1
-    ) -> Iterator[Tensor]:
-        """Load the prompts, which may differ in length, and run `loop` with everything checked."""
-        config = self.model.config
-        check("max_new_tokens", n, 0)
-        check("stride", stride, 1, config.block_size)
-        windows = [list(prompt[-config.block_size :]) for prompt in prompts]
-        if not windows or not all(windows) or not hasattr(windows[0][0], "__index__"):
-            raise ValueError("generation needs at least one prompt, and in each an int or more")
-        lengths = {len(window) for window in windows}
-        with self.claim():
-            self.reserve(len(windows), max(lengths) + n)
-            idx = self.batch.load(windows)
-            for token in idx.aminmax():
-                check("a token id", int(token), 0, config.unpadded_vocab_size - 1)
-            self.owner = me = (threading.get_ident(), object())
-        chunks = self.loop(lengths, n, sampling, stride)
-        try:
-            while n > 0:
-                with self.lock:  # not held while the caller has the chunk
-                    if self.owner is not me:
-                        raise RuntimeError("a Decoder runs one stream at a time, and began another")
-                    chunk = next(chunks)
-                    self._check_finite(chunk)
-                n -= chunk.size(1)
-                yield chunk
-        finally:
-            if self.owner is me:
-                self.owner = None
-
-    def _check_finite(self, tokens: Tensor) -> None:
-        if tokens.min() < 0:
-            self.release()  # the cache may hold NaN
-            raise FloatingPointError(f"the logits overflow {dtype_of(self.model)}: try bfloat16")
-
-    @torch.inference_mode(False)  # or the tensors could not be updated outside that mode
-    def reserve(self, rows: int, length: int) -> None:
-        """Make room for `rows` texts of `length` tokens. What fits is kept, with its graphs."""
-        if rows != len(self.batch.tokens) or length > self.batch.tokens.size(1):
-            self.release()
-            capacity = round_up(length, 8)
-            self.batch = Batch(rows, capacity, self.device)
-            if self.engine.cache:
-                self.cache = self.engine.new_cache(self, rows, capacity)
-
-    def release(self) -> None:
-        """Free the batch and the cache, and with them the graphs that point there."""
-        self.device = device_of(self.model)
-        self.attached: dict[str, Any] = {}  # what others keep here, to go when the graphs go
-        self.graphs = {}
-        self.graph_weights: list[Tensor] = []
-        self.cache = []
-        self.batch = Batch(0, 0, self.device)
-        self.frozen = self._what_graphs_freeze()
-
-    def _what_graphs_freeze(self) -> tuple:
-        addresses = [p.data_ptr() for p in weights_of(self.model)]
-        return addresses, self.engine, self.model.training, repr(self.model.config)
-
-    def _room_for_a_graph(self) -> Any:
-        """Drop the oldest graph if there are too many. Return the memory pool that all share."""
-        if not self.graphs:  # a weight that is replaced must stay for as long as a graph reads it
-            self.graph_weights = [p.data for p in weights_of(self.model)]
-        graphs = list(self.graphs.items())
-        if len(graphs) == MAX_GRAPHS:
-            del self.graphs[graphs[0][0]]
-        return graphs[-1][1].pool() if graphs else None
-
-    def decode_width(self, longest: int) -> int:
-        """How many slots a decode step is shown. Attention is fastest on a multiple of 8."""
-        if self.engine.whole_cache:
-            return self.model.config.block_size
-        return self.bucket(longest, least=64, multiple=8)
-
-
-MAX_GRAPHS = 96  # that one Decoder keeps
-_GPU_LOCKS: dict[torch.device, threading.RLock] = {}
-
-
-def device_of(model: GPT) -> torch.device:
-    return model.transformer.wpe.weight.device
-
-
-def dtype_of(model: GPT) -> torch.dtype:
-    """That of its activations. Its matrices may be stored in a narrower one."""
-    return model.transformer.wpe.weight.dtype
-
-
-def weights_of(model: GPT) -> list[Tensor]:
-    """As model.parameters(), which is slow enough to delay the first token."""
-    modules: list[Any] = [model]
-    for module in modules:
-        modules += module._modules.values()
-    return [p for module in modules for p in module._parameters.values() if p is not None]
-
-
-def widen(model: GPT) -> None:
-    """Store a float32 model's float16 tensors in float32, in place.
-
-    The fused engine keeps a CPU's matrices in float16. torch is slow on those, and an optimizer
-    turns them into NaN.
-    """
-    if dtype_of(model) != torch.float32:
-        return
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.dtype == torch.float16:
-            with torch.inference_mode(False):
-                tensor.data = tensor.data.float()
-
-
-def check(name: str, value: Any, low: float, high: float = torch.inf, whole: bool = True) -> Any:
-    """Refuse a value that is out of range, or no number, or with `whole`, no integer."""
-    is_number = hasattr(value, "__index__" if whole else "__float__")
-    if not is_number or isinstance(value, bool) or not low <= value <= high:
-        kind = "whole number" if whole else "number"
-        raise ValueError(f"{name} must be a {kind} from {low} to {high}, not {value!r}")
-    return value
-
-
-def _check_config(config: GPTConfig) -> None:
-    if config.n_embd % config.n_head:
-        raise ValueError(f"n_embd must be a multiple of n_head: {config}")
-    if config.gelu not in GELUS.values():
-        raise ValueError(f"gelu must be 'exact' or 'tanh': {config}")
-
-
-def _check_sampling(sampling: Sampling) -> None:
-    check("temperature", sampling.temperature, 0, 1e30, whole=False)
-    if sampling.top_k is not None:
-        check("top_k", sampling.top_k, 0)
-    if sampling.top_p is not None:
-        check("top_p", sampling.top_p, 0, 1, whole=False)
-
-
-# ---- Tuning ----
-
-# Not cuDNN, torch's first choice on Hopper: it plans for about 0.1 s at every new length.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-_ATTENTION_LOCK = threading.RLock()
-
-
-@contextmanager
-def _attention_without_cudnn() -> Iterator[None]:
-    """The setting is global, so two threads at once would restore each other's value."""
-    with _ATTENTION_LOCK, sdpa_kernel(ATTENTION):
-        yield
 
 
 @contextmanager
 def generating(device: torch.device, graphs: bool = False) -> Iterator[None]:
     """torch's settings for a step."""
     with (
-        torch.inference_mode(not graphs),
+        torch.inference_mode(not graphs),  # which is a little faster, but is unsafe to capture in
         torch.no_grad(),
-        _attention_without_cudnn() if device.type == "cuda" else nullcontext(),
+        sdpa_kernel(ATTENTION) if device.type == "cuda" else nullcontext(),
         torch.autocast(device.type, enabled=False),  # it would cast every weight at every step
         torch.cuda.device(device if device.type == "cuda" else -1),
     ):
         yield
 
 
-CAPTURE_MODE = "thread_local"  # in the default mode, CUDA calls in other threads spoil a capture
+# ---- The lesson ends here. What follows keeps it right on a model that you have changed. ----
+#
+# An edit can be right for whole texts and wrong for one token: positions that come from
+# arange(T), say, when T is 1. So `generate` tries the cache before it relies on it.
 
 
-@functools.cache
-def capture_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
-    """One for each thread and no more, because cuBLAS keeps memory for every stream."""
-    return torch.cuda.Stream(device)
+def default_engine(model: GPT, length: int) -> Engine:
+    """The fastest engine that gives what `forward` gives, on texts of this length."""
+    device = next(model.parameters()).device
+    T = min(length, model.config.block_size)
+    ids = [1, 0, -1, 50256, *(i**3 for i in range(T))]  # those that are often special, then any
+    text = torch.tensor([ids[:T]], device=device) % model.config.unpadded_vocab_size
+    if T > 2 and cache_is_right(without_hooks(model), text):
+        return Engine(cache=True, graphs=device.type == "cuda" and not runs_other_python(model))
+    if T > 2:
+        warnings.warn("going on without the KV cache: it changes this model's logits", stacklevel=3)
+    return Engine()
 
 
-def _matmuls_are_faster(q: Tensor) -> bool:
-    """torch's attention kernel pads a lone query to 64, which costs much when heads are many."""
-    if not q.is_cuda or q.size(0) * q.size(1) < 1024:
-        return False
-    # Before Ampere, bmm cannot give a float32 result for bfloat16.
-    return q.dtype != torch.bfloat16 or torch.cuda.get_device_capability(q.device) >= (8, 0)
+def cache_is_right(model: GPT, text: Tensor) -> bool:
+    """Compare a cached step with an uncached one, at the last token but one of `text` (1, T)."""
+    pos = text.new_tensor([text.size(1) - 2])
+    with generating(text.device):
+        try:
+            cache = model.new_cache(1, text.size(1))  # the last slot stays empty, to try the mask
+            model.prefill(text[:, :-2], pos - 1, cache)
+            cached = model.decode(text[:, -2:-1], pos, cache)
+        except Exception:  # such as from a layer that takes no cache
+            return False
+        return within_rounding(cached[0], model(text[:, :-1])[0][0, -1])
 
 
-def _attend_by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    B, H, _, D = q.shape
-    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, out_dtype=torch.float32)
-    scores = mask.add(scores.view(B, H, 1, -1), alpha=D**-0.5)  # (B, H, 1, S)
-    return scores.softmax(3).to(v.dtype) @ v
+def within_rounding(logits: Tensor, exact: Tensor) -> bool:
+    """Of one token (V,). Rounding grows with how far the logits spread, and lie from zero."""
+    in_tf32 = exact.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    precision = max(torch.finfo(exact.dtype).eps, 1e-3 if in_tf32 else 2e-5)
+    possible = exact > -torch.inf
+    logits, exact = logits[possible].float(), exact[possible].float()
+    error = (logits - exact).std(correction=0)
+    return bool(error <= precision * (8 * exact.std(correction=0) + exact.mean().abs() / 2))
 
 
-def _multinomial(probs: Tensor) -> Tensor:
-    """A draw (B,) from each row, without the checks that cost torch.multinomial several kernels.
-
-    Divide each probability by its own exponential random number. The chance that a token then has
-    the largest value is exactly its probability.
-    """
-    uniform = torch.rand_like(probs).clamp_(min=1e-30)
-    exponential = uniform.log_().neg_()
-    return probs.div_(exponential).argmax(1)
+def without_hooks(module: Any) -> Any:
+    """A twin with the same weights, in which no hook and no dropout runs."""
+    twin = object.__new__(type(module))
+    children = {name: without_hooks(m) for name, m in module._modules.items() if m is not None}
+    vars(twin).update(vars(module), _modules=module._modules | children, training=False)
+    twin._call_impl = twin.forward  # torch's own calls the hooks around it
+    return twin
 
 
-def _padded(prompts: list[list[int]]) -> tuple[Tensor, Tensor]:
-    """The prompts (B, T) and their lengths (B,). An array is faster than torch.tensor on lists."""
-    width = max(map(len, prompts))
-    flat = array("q")
-    for prompt in prompts:
-        padding = [0] * (width - len(prompt))
-        flat.fromlist(prompt + padding + [len(prompt)])
-    table = torch.frombuffer(flat, dtype=torch.long).view(len(prompts), width + 1)
-    return table[:, :width], table[:, width]
-
-
-def round_up(n: Any, multiple: int) -> Any:
-    return (n + multiple - 1) // multiple * multiple
-
-
-def _prepare_for_inference(model: GPT, device: torch.device, dtype: torch.dtype) -> GPT:
-    """Move and cast in place, with logits near zero and a vocabulary of aligned length."""
-    config = model.config
-    wte = model.transformer.wte.weight
-    wpe = model.transformer.wpe.weight
-    # GPT-2's logits lie near -100, where 16-bit floats are coarse. Taking the mean out of wte
-    # shifts all logits alike, which softmax ignores. Adding it to wpe keeps wte + wpe the same.
-    mean = wte.data[: config.n_tokens].mean(0)
-    wte.data = wte.data - mean
-    wpe.data = wpe.data + mean
-    model.centre = model.centre + mean.cpu()
-    if device.type == "cuda":  # whose kernels are faster on rows of logits that are aligned
-        config.n_tokens = config.unpadded_vocab_size
-        config.vocab_size = round_up(len(wte), 64)
-        wte.data = F.pad(wte.data, (0, 0, 0, config.vocab_size - len(wte)))
-    return model.to(device, dtype).eval()
-
-
-# ---- Checkpoints ----
-
-GELUS: dict[str, str] = {
-    "gelu": "exact",
-    "gelu_new": "tanh",
-    "gelu_fast": "tanh",
-    "gelu_pytorch_tanh": "tanh",
-}
-
-
-def _empty_embedding(rows: int, width: int) -> nn.Embedding:
-    """nn.Embedding's own constructor would fill it with random numbers, only to be overwritten."""
-    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
-
-
-def _read_with_transformers(name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """GPTConfig's fields, and a state dict."""
-    from transformers import GPT2LMHeadModel
-
-    try:
-        theirs, report = GPT2LMHeadModel.from_pretrained(name, output_loading_info=True)
-    except Exception as error:  # the hub and each file format have errors of their own
-        raise ValueError(f"expected a GPT-2 in {name}: {error}") from error
-    c = theirs.config
-    tied = torch.equal(theirs.lm_head.weight, theirs.transformer.wte.weight)
-    plain_attention = c.scale_attn_weights and not c.scale_attn_by_inverse_layer_idx
-    if report["missing_keys"] or not tied or not plain_attention:
-        raise ValueError(f"expected a GPT-2 in {name}: all weights, a tied head, plain attention")
-    fields = {
-        "block_size": c.n_positions,
-        "vocab_size": c.vocab_size,
-        "n_layer": c.n_layer,
-        "n_head": c.n_head,
-        "n_embd": c.n_embd,
-        "gelu": GELUS.get(c.activation_function, c.activation_function),
-        "eps": c.layer_norm_epsilon,
-        "n_inner": c.n_inner,
-    }
-    # Their blocks store matrices as (in, out), and nn.Linear wants (out, in).
-    weights = {key: w.t() if ".c_" in key else w for key, w in theirs.state_dict().items()}
-    return fields, weights
-
-
-def _with_our_fields(model: GPT, state: Any) -> Any:
-    """nanoGPT's train.py does not save our config fields, but it saves a state dict's metadata."""
-    fields = {name: getattr(model.config, name) for name in ("gelu", "eps", "n_inner")}
-    getattr(state, "_metadata", {})["gpt"] = fields
-    return state
-
-
-def _take_our_fields(model: GPT, state: Any) -> None:
-    """Apply what `_with_our_fields` noted, to a model that train.py built without it."""
-    config = model.config
-    n_inner = config.n_inner
-    vars(config).update(getattr(state, "_metadata", {}).get("gpt", {}))
-    model.transformer.ln_f.eps = config.eps
-    for block in model.transformer.h:
-        block.ln_1.eps = block.ln_2.eps = config.eps
-        if config.n_inner != n_inner:
-            block.mlp = MLP(config).to(device_of(model), dtype_of(model)).train(model.training)
-
-
-def _centred_like(model: GPT, state: Any) -> tuple[Any, Tensor]:
-    """New weights as `for_inference` would leave them, if it was applied to the model.
-
-    Also returns the model's new centre.
-    """
-    wte_key, wpe_key = "transformer.wte.weight", "transformer.wpe.weight"
-    config = model.config
-    if model.centre.dim() == 0 or wte_key not in state or wpe_key not in state:
-        return state, model.centre
-    wte = state[wte_key].float()
-    if wte.shape[1:] != model.centre.shape or len(wte) < config.unpadded_vocab_size:
-        return state, model.centre  # torch will say what does not fit
-    mean = wte[: config.n_tokens].mean(0)
-    rounding = max(torch.finfo(state[wte_key].dtype).eps, torch.finfo(torch.float16).eps) / 2
-    is_centred = mean.norm() < rounding * wte.norm() / len(wte) ** 0.5
-    own = model.transformer.wte.weight  # which is off centre after training, or rounding to 8 bits
-    if is_centred or (wte.shape == own.shape and torch.equal(wte.to(own), own)):
-        return state, model.centre
-    wte = wte - mean
-    if round_up(len(wte), 64) == config.vocab_size:
-        wte = F.pad(wte, (0, 0, 0, config.vocab_size - len(wte)))
-    centred = {wte_key: wte, "lm_head.weight": wte, wpe_key: state[wpe_key] + mean}
-    return {**state, **centred}, mean.cpu()
-
-
-# ---- Old names ----
-
-with suppress(ImportError):  # this file also works alone
-    from nanogpt_inference.old_names import moved_out_of, open_old_pickles
-
-    __getattr__ = functools.partial(moved_out_of, "model")
-    open_old_pickles(GPT, LayerNorm)
+def runs_other_python(model: GPT) -> bool:
+    """Has it a hook, or a layer that is neither ours nor torch's? A replay would skip those."""
+    for m in model.modules():
+        sources = {type(m).__module__, m.forward.__module__} - {__name__}
+        if m._forward_hooks or m._forward_pre_hooks or any("torch.nn." not in s for s in sources):
+            return True
+    everywhere = nn.modules.module
+    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)

@@ -1,25 +1,36 @@
-"""The front door: `load`, and what it returns."""
+"""The front door: `load`, and the `LanguageModel` that it returns."""
 
 from __future__ import annotations
 
+import operator
 import os
+import threading
+import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from nanogpt_inference import engines
-from nanogpt_inference.backends.quantization import int8_of, update_twin
+from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.outputs import Sample, TextStream
-from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.runner import drop_cached_tokens
+from nanogpt_inference.batching.plan import Capacity
+from nanogpt_inference.batching.request import request_for
+from nanogpt_inference.batching.runner import ModelRunner
+from nanogpt_inference.checks import Unavailable
+from nanogpt_inference.common import device_of
+from nanogpt_inference.engines.choice import Choice, Wishes, backend_for
+from nanogpt_inference.engines.tracker import Tracker
 from nanogpt_inference.loading import checkpoint, half, live
 from nanogpt_inference.loading.texts import Text, is_list, is_tokenised, one_text, without_padding
-from nanogpt_inference.model import Decoder, Sampling
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.model import GPT, Engine
 from nanogpt_inference.scoring.scoring import Score, Scoring
-from nanogpt_inference.terminal.progress import results_of
+from nanogpt_inference.terminal.progress import batches_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,6 +39,9 @@ __all__ = ["LanguageModel", "Sample", "Score", "load"]
 
 Path = str | os.PathLike[str]
 Processor = Callable[[Tensor, Tensor], Tensor]  # (input_ids, scores) -> scores
+
+_GPU_LOCKS: dict[torch.device, threading.RLock] = {}
+IN_A_CALL = "a hook or a `logits_processor` may not generate with, or change, its own model"
 
 
 class Options(TypedDict, total=False):
@@ -59,9 +73,10 @@ def load(
     *,
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
-    engine: str = "auto",
+    engine: str | Engine = "auto",
     tokenizer: Path | None = None,
     draft: Path | nn.Module | None = None,
+    compile: bool = False,
 ) -> LanguageModel:
     """A GPT-2 by its hub name, any folder or file that sample.py takes, or a copy of a live model.
 
@@ -69,72 +84,89 @@ def load(
     `draft` is a smaller model with the same token ids, for speculative decoding.
     """
     dtype = str(dtype).removeprefix("torch.")
-    return LanguageModel(name, str(device), dtype, engine, tokenizer, draft)
+    model, its_tokenizer, val_loss = checkpoint.load(name, str(device), dtype, tokenizer)
+    if dtype in ("auto", "int8") and not compile:
+        half.use_half_weights(model)
+    gpt = LanguageModel(model, its_tokenizer, Wishes(dtype, engine, compile))
+    gpt.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else str(name)
+    gpt.val_loss = val_loss
+    gpt.follow_model(quietly=True)
+    if draft is not None:
+        gpt.draft = _load_draft(draft, gpt)
+    return gpt
+
+
+def _load_draft(name: Path | nn.Module, target: LanguageModel) -> LanguageModel:
+    """A model that guesses the target's tokens. It is in int8: its errors cost only speed."""
+    if not target.backend.is_fused:
+        raise Unavailable("`draft` needs the fused engine, and plain GPT-2: leave it out")
+    try:
+        draft = load(name, device=target.backend.device, dtype="int8")
+    except ValueError as error:
+        raise ValueError(f"`draft`: {error}") from error
+    ours, its = target.tokenizer.pieces, draft.tokenizer.pieces
+    has_as_many = draft.model.config.unpadded_vocab_size == target.model.config.unpadded_vocab_size
+    if not has_as_many or (any(ours) and any(its) and ours != its):
+        raise ValueError("`draft` has other token ids than the model: give one with its tokenizer")
+    return draft
 
 
 class LanguageModel:
-    """A model with its tokenizer and engine. It keeps its cache and graphs between calls."""
+    """The one owner of a model and its tokenizer, and of all that runs them.
 
-    _draft: Decoder | None = None
+    The back end has the graphs, and the runner has the KV cache. Both last from call to call, for
+    as long as they suit the model. So each call begins with `follow_model`.
+    """
 
-    def __init__(
-        self,
-        name: Path | nn.Module,
-        device: str,
-        dtype: str,
-        engine: str,
-        tokenizer: Path | None = None,
-        draft: Path | nn.Module | None = None,
-    ) -> None:
-        self.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else name
-        self.model, self.tokenizer = checkpoint.load(name, None, device, dtype, tokenizer)
-        self._chosen, parts = engines.choose(engine, self.model)
-        self._dtype = dtype
-        if dtype == "auto":
-            half.use_half_weights(self.model, store=self._chosen == "fused")
-        self.decoder = Decoder(self.model, parts)
-        if draft is not None:
-            self._draft = engines.load_draft(draft, self.model, self.tokenizer, parts)
+    backend: Backend
+
+    def __init__(self, model: GPT, tokenizer: Tokenizer, wishes: Wishes) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.wishes = wishes
+        self.name = "GPT"
+        self.val_loss: float | None = None  # that training recorded
+        self.draft: LanguageModel | None = None
+        self.engine = "none yet"  # the name of the one that ran last
+
+        self.runner: ModelRunner | None = None
+        self._tracker = Tracker(wishes)
+        self._choice: Choice | None = None  # that the back end was made for
+        self._last_notice = ""
+        self._own_lock = threading.RLock()
+        self._is_running = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """None of the machinery: the next call makes it again."""
+        kept = ("model", "tokenizer", "name", "val_loss", "draft", "engine")
+        return {name: getattr(self, name) for name in kept} | {"options": self.wishes._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _chosen=state.get("_chosen") or state["engine"])  # as in 0.3.0
-
-    @property
-    def engine(self) -> str:
-        """The name of the engine that ran last."""
-        return engines.name_of(self.decoder.engine, self._chosen)
+        wishes = Wishes(**state.pop("options"))
+        vars(self).update(vars(LanguageModel(state["model"], state["tokenizer"], wishes)), **state)
 
     def __repr__(self) -> str:
-        device = str(self.decoder.device)
-        return f"LanguageModel({str(self.name)!r}, device={device!r}, engine={self.engine!r})"
-
-    def update(self, model: nn.Module | Mapping[str, Tensor]) -> None:
-        """Take new weights from a model or a state dict, in place: the graphs stay."""
-        with self.decoder.lock:
-            if int8_of(self.model):
-                self.decoder.check_model()  # which refuses one that is no longer plain
-            if not (isinstance(model, nn.Module) and live.unwrapped(model) is self.model):
-                live.update(self.model, model)
-                if self._dtype == "auto":
-                    half.use_half_weights(self.model, store=False)
-            elif int8_of(self.model):
-                update_twin(self.model, round_model=True)
-            drop_cached_tokens(self.decoder)
+        device = str(device_of(self.model))
+        return f"LanguageModel({self.name!r}, device={device!r}, engine={self.engine!r})"
 
     def generate(
         self, prompts: Text | Sequence[Text], *, progress: bool = True, **options: Unpack[Options]
     ) -> list[Sample]:
         """`num_samples` samples for each prompt, in order."""
-        job = self._job(_as_list(prompts), {**options})
-        return list(results_of(job, progress))
+        job = self._job(_as_list(prompts), options)
+        with self.lock:
+            job.plan()
+            return list(chain.from_iterable(batches_of(job, progress)))
 
     def iterate(
         self, prompts: Text | Sequence[Text], *, progress: bool = False, **options: Unpack[Options]
     ) -> Iterator[Sample]:
         """The samples of `generate`, each as soon as it and those before it have ended."""
-        job = self._job(_as_list(prompts), {**options})
-        job.plan()  # so that a refusal comes now, and not with the first sample
-        return results_of(job, progress)
+        job = self._job(_as_list(prompts), options)
+        with self.lock:
+            job.plan()  # so that a refusal comes now, and not with the first sample
+        with_samples = filter(None, batches_of(job, progress))
+        return (sample for batch in job.in_turns(with_samples) for sample in batch)
 
     def stream(self, prompt: Text, **options: Unpack[Options]) -> Iterator[str]:
         """One sample's text, in pieces as it is made."""
@@ -142,10 +174,11 @@ class LanguageModel:
             kind = type(prompt).__name__
             raise ValueError(f"stream's prompt must be a string or one text's ids, not this {kind}")
         self.tokenizer.encode("")  # which fails if there is no tokenizer
-        job = self._job([prompt], {**options})
-        job.plan()  # so that a refusal comes now, and not with the first piece
+        job = self._job([prompt], options)
         if job.total > 1:
             raise ValueError("stream makes one sample: use generate for `num_samples`")
+        with self.lock:
+            job.plan()
         return _pieces(job)
 
     def score(
@@ -167,8 +200,7 @@ class LanguageModel:
         A list in the place of one continuation holds choices, and each of those gets a score.
         """
         scoring = Scoring(
-            self.decoder,
-            self.tokenizer,
+            self,
             _as_list(prompts),
             _for_each_prompt(continuations, one_prompt=one_text(prompts) is not None),
             window=window,
@@ -179,17 +211,114 @@ class LanguageModel:
             entropy=entropy,
             delimiter=delimiter,
         )
-        return list(results_of(scoring, progress))
+        with self.lock:
+            scoring.plan()
+            return list(chain.from_iterable(batches_of(scoring, progress)))
 
-    def _job(self, prompts: Any, options: dict[str, Any]) -> Job:
+    def update(self, model: nn.Module | Mapping[str, Tensor]) -> None:
+        """Take new weights from a model or a state dict, in place: the graphs stay."""
+        with self.lock:
+            if self._is_running:
+                raise ValueError(IN_A_CALL)
+            if not (isinstance(model, nn.Module) and live.unwrapped(model) is self.model):
+                live.update(self.model, model)
+                if self.wishes.dtype == "auto":
+                    half.use_half_weights(self.model, store=False)
+            self._tracker.distrust_the_weights()
+
+    def _job(self, prompts: Any, options: Mapping[str, Any]) -> Job:
         known = Options.__annotations__.keys()
         if unknown := options.keys() - known:
             raise TypeError(f"unknown keyword {min(unknown)!r}: choose from {', '.join(known)}")
-        sampling = Sampling(
-            options.pop("temperature", 0.8), options.pop("top_k", 200), options.pop("top_p", None)
-        )
-        request = Request(sampling=sampling, **options)
-        return Job(self.decoder, self.tokenizer, prompts, request, plan=False, draft=self._draft)
+        return Job(self, prompts, request_for(**options))
+
+    # ---- For the rest of the package ----
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Threads take turns here. A GPU's models share it: a capture needs the GPU to itself."""
+        device = device_of(self.model)
+        if device.type == "cuda":
+            return _GPU_LOCKS.setdefault(device, self._own_lock)
+        return self._own_lock
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Within this, a user's hook or function may call us. It can score, and nothing else."""
+        was_running, self._is_running = self._is_running, True
+        try:
+            yield
+        finally:
+            self._is_running = was_running
+
+    @property
+    def version(self) -> int:
+        """It rises whenever the model is found changed."""
+        return self._tracker.version
+
+    @property
+    def setup_seconds(self) -> float:
+        return self.backend.setup_seconds + (self.draft.setup_seconds if self.draft else 0)
+
+    def follow_model(
+        self, length: int = 0, since: int | None = None, quietly: bool = False
+    ) -> None:
+        """Take the engine for the model as it is now, and drop whatever has gone stale.
+
+        A job gives the `length` of its longest text, and the version that it last ran on.
+        """
+        tracker = self._tracker
+        if self._is_running:
+            if length or tracker.has_changed(self.model):
+                raise ValueError(IN_A_CALL)
+            return
+        news = tracker.look_at(self.model)
+        if news.moved:
+            self._choice = None
+        elif news.edited and self._choice:
+            self.backend.follow_weights()
+            if self.runner:
+                self.runner.drop_cached_tokens()
+
+        if length and since != tracker.version and tracker.seen.change:
+            self._drop_runner()  # changed code may depend on anything, so nothing of it is kept
+            with self.running():
+                tracker.try_the_cache(self.model, length, self.tokenizer.ends)
+        if (choice := tracker.choice()) != self._choice:
+            self._use(choice)
+        # Whether a changed model keeps the cache is known only once it has a job.
+        if choice.why != self._last_notice and not (quietly and tracker.seen.change):
+            self._last_notice = choice.why
+            if choice.why:
+                warnings.warn(f"using engine {choice.name}: {choice.why}", stacklevel=2)
+
+    def _use(self, choice: Choice) -> None:
+        self._drop_runner()
+        if choice.engine:
+            half.widen(self.model)
+            self._tracker.accept(self.model)
+        elif self.draft:
+            self.draft.follow_model()
+        self.backend = backend_for(choice, self.model, self.wishes)
+        self._choice = choice
+        self.engine = choice.name
+
+    def runner_for(self, capacity: Capacity) -> ModelRunner:
+        """The present one, if it has this capacity, or else a new one."""
+        if self.runner and all(map(operator.ge, self.runner.capacity, capacity)):
+            return self.runner
+        began_at = time.perf_counter()
+        self._drop_runner()
+        torch.cuda.empty_cache()  # or small tensors would settle in the old cache, and pin it
+        self.runner = ModelRunner(self.model, self.backend, capacity)
+        self.backend.use_caches(self.runner.caches)
+        self.backend.setup_seconds += time.perf_counter() - began_at
+        return self.runner
+
+    def _drop_runner(self) -> None:
+        if self.runner:
+            self.runner = None
+            self.backend.use_caches([])  # its graphs point into the runner
 
 
 def _as_list(texts: Any) -> Any:
@@ -207,7 +336,8 @@ def _for_each_prompt(continuations: Any, one_prompt: bool) -> Any:
 
 def _pieces(job: Job) -> Iterator[str]:
     stream = None
-    for (sample,) in job.growing():
+    for ended in job.in_turns(job.batches(range(1), is_shown=True)):
+        (sample,) = ended or job.running
         stream = stream or TextStream(sample, job.request)
         if piece := stream.read():
             yield piece

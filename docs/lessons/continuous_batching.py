@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # where model.py is
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone
 
-from model import GPT
-from nanogpt_inference.loading.checkpoint import load
+from nanogpt_inference import load
+from nanogpt_inference.model import GPT
 
 ROWS = 3
 # A prompt, and how many tokens follow it. In real use a text ends when the model says so, and so
@@ -84,7 +84,8 @@ def serve(model: GPT, sequences: list[Sequence], continuous: bool) -> list[str]:
 
 
 def main() -> None:
-    model, tokenizer = load("gpt2", device="cpu")
+    gpt = load("gpt2", device="cpu", dtype="float32", engine="kv_cache")
+    model, tokenizer = gpt.model, gpt.tokenizer
     results = []
     for continuous in (False, True):
         sequences = [

@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # where model.py is
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone
 
-from model import Block
-from nanogpt_inference.loading.checkpoint import load
+from nanogpt_inference import load
+from nanogpt_inference.model import Block
 
 GPU = torch.cuda.is_available()
 TRITON = find_spec("triton") is not None
@@ -101,7 +101,8 @@ class Kernels(TorchDispatchMode):
 @torch.no_grad()
 def main() -> None:
     device = "cuda" if GPU else "cpu"
-    model, tokenizer = load("gpt2", device=device, dtype="float32")
+    gpt = load("gpt2", device=device, dtype="float32", engine="kv_cache")
+    model, tokenizer = gpt.model, gpt.tokenizer
     idx = torch.tensor([tokenizer.encode("Hello")], device=device)  # (1, 1)
     pos = idx.new_zeros(1)
     cache = model.new_cache(1, 8)

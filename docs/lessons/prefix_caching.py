@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # where model.py is
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone
 
-from model import GPT
-from nanogpt_inference.loading.checkpoint import load
+from nanogpt_inference import load
+from nanogpt_inference.model import GPT
 
 # Every question comes after the same examples, which show the model what kind of answer is wanted.
 EXAMPLES = {
@@ -75,7 +75,8 @@ def with_shared_prefix(model: GPT, prompts: list[list[int]]) -> tuple[Tensor, in
 
 
 def main() -> None:
-    model, tokenizer = load("gpt2", device="cpu")
+    gpt = load("gpt2", device="cpu", dtype="float32", engine="kv_cache")
+    model, tokenizer = gpt.model, gpt.tokenizer
     examples = "".join(f"The capital of {name} is {city}.\n" for name, city in EXAMPLES.items())
     prompts = [tokenizer.encode(f"{examples}The capital of {name} is") for name in QUESTIONS]
     print(f"{len(prompts)} prompts have their first {prefix_length(prompts)} tokens in common")

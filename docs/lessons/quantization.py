@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # where model.py is
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone
 
-from model import GPT
-from nanogpt_inference.loading.checkpoint import load
+from nanogpt_inference import load
+from nanogpt_inference.model import GPT
 
 LARGEST = 127  # a weight becomes a whole number from -127 to 127, which is 8 bits
 TEXT = (
@@ -68,7 +68,8 @@ def bytes_read(model: GPT) -> int:
 
 @torch.no_grad()
 def main() -> None:
-    model, tokenizer = load("gpt2", device="cpu")
+    gpt = load("gpt2", device="cpu", dtype="float32", engine="kv_cache")
+    model, tokenizer = gpt.model, gpt.tokenizer
     idx = torch.tensor([tokenizer.encode(TEXT)])
 
     # Do not compare generated texts: after one different token, all the rest differs. Give both

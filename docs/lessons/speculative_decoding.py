@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # where model.py is
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the clone
 
-from model import GPT, Cache
-from nanogpt_inference.loading.checkpoint import load
+from nanogpt_inference import load
+from nanogpt_inference.model import GPT, Cache
 
 PROMPT = "The best way to learn is"
 NEW_TOKENS = 60
@@ -76,7 +76,8 @@ def speculate(model: GPT, prompt: list[int], n: int) -> list[list[int]]:
 
 
 def main() -> None:
-    model, tokenizer = load("gpt2", device="cpu")
+    gpt = load("gpt2", device="cpu", dtype="float32", engine="kv_cache")
+    model, tokenizer = gpt.model, gpt.tokenizer
     prompt = tokenizer.encode(PROMPT)
 
     began = time.perf_counter()

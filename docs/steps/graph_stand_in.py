@@ -65,4 +65,5 @@ def install(replace: Callable[[Any, str, Any], None] = setattr) -> None:
     replace(torch.cuda, "graph", lambda graph, *_, **__: graph)
     replace(torch.cuda, "Stream", Stream)
     replace(torch.cuda, "current_stream", Stream)
+    replace(torch.cuda, "current_device", lambda: 0)
     replace(torch.cuda, "stream", nullcontext)

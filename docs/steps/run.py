@@ -25,12 +25,14 @@ sys.path.insert(0, str(ROOT))
 import flashinfer_stand_in  # noqa: E402
 import graph_stand_in  # noqa: E402
 
-from configurator import parse, setting  # noqa: E402
-from model import GPT, Sampling, check, device_of  # noqa: E402
-from nanogpt_inference import engines  # noqa: E402
 from nanogpt_inference.benchmark.peak import watch_memory  # noqa: E402
+from nanogpt_inference.checks import check, checked_sampling  # noqa: E402
+from nanogpt_inference.common import device_of  # noqa: E402
+from nanogpt_inference.configurator import parse, setting  # noqa: E402
+from nanogpt_inference.engines import choice  # noqa: E402
 from nanogpt_inference.loading import checkpoint  # noqa: E402
 from nanogpt_inference.loading.tokenizer import Tokenizer  # noqa: E402
+from nanogpt_inference.model import GPT  # noqa: E402
 from nanogpt_inference.terminal import command  # noqa: E402
 
 DIFFS = ["2-kv-cache.diff", "3-flashinfer.diff", "4-cuda-graphs.diff"]
@@ -81,26 +83,30 @@ def stage_in(folder: Path, step: int) -> None:
 
 
 def engine_options(s: Settings) -> dict[str, Any]:
-    """The arguments that the stage's `generate` has gained since step 1."""
-    if s.step < 3:
+    """The arguments that the stage's `generate` has gained since step 1.
+
+    Its default engine would go around a mistake in the cache, which an exercise wants to show.
+    """
+    if s.step == 1:
         return {}
-    parts = {"sampler": importlib.import_module("sample").sample_by_rejection}
+    options: dict[str, Any] = {}
+    parts: dict[str, Any] = {"cache": True}
+    if s.step >= 3:
+        options["top_p"] = s.top_p
+        parts["sampler"] = importlib.import_module("sample").sample_by_rejection
     if s.step == 4:
         parts["graphs"] = True
-    return {"top_p": s.top_p, "engine": importlib.import_module("model").Engine(**parts)}
+    return options | {"engine": importlib.import_module("model").Engine(**parts)}
 
 
 def install_stand_ins(step: int, model: GPT) -> list[str]:
     """Stand in for what the step needs and this machine lacks. Return the names of those."""
     lacking = []
-    if step >= 3:
-        try:
-            engines.choose("sampling", model)
-        except engines.Unavailable as why:
-            cause = str(why).removesuffix("; choose another")
-            command.notice(f"FlashInfer cannot run here: {cause}")
-            sys.modules["flashinfer"] = flashinfer_stand_in
-            lacking.append("FlashInfer")
+    sampling = choice.table()["sampling"]
+    if step >= 3 and (why := choice.obstacle(sampling, model, choice.Wishes(engine="sampling"))):
+        command.notice(f"FlashInfer cannot run here: it {why}")
+        sys.modules["flashinfer"] = flashinfer_stand_in
+        lacking.append("FlashInfer")
     if step == 4 and device_of(model).type != "cuda":
         graph_stand_in.install()
         lacking.append("CUDA graphs")
@@ -108,17 +114,11 @@ def install_stand_ins(step: int, model: GPT) -> list[str]:
 
 
 def as_stage(model: GPT) -> Any:
-    """The stage's GPT, with this model's weights. A stage knows no padding of the vocabulary."""
+    """The stage's GPT, with this model's weights."""
     stage = importlib.import_module("model")
-    V = model.config.unpadded_vocab_size
-    fields = vars(model.config) | {"vocab_size": V}
-    del fields["n_tokens"]
-    weights = model.state_dict()
-    for name in ("transformer.wte.weight", "lm_head.weight"):
-        weights[name] = weights[name][:V]
     with torch.device("meta"):
-        staged = stage.GPT(stage.GPTConfig(**fields))
-    staged.load_state_dict(weights, assign=True)
+        staged = stage.GPT(stage.GPTConfig(**vars(model.config)))
+    staged.load_state_dict(model.state_dict(), assign=True)
     return staged.eval()
 
 
@@ -131,7 +131,6 @@ def timed(generate: Callable[[int], torch.Tensor], n: int) -> tuple[list[int], f
 def run(s: Settings, model: GPT, tokenizer: Tokenizer, prompt: list[int]) -> None:
     device = device_of(model)
     lacking = install_stand_ins(s.step, model)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan for 0.1 s at every new length
 
     prompts = torch.tensor([prompt] * s.batch_size, device=device)
     staged = as_stage(model)
@@ -164,7 +163,7 @@ def read_settings() -> Settings:
     check("`step`", s.step, 1, 4)
     check("`max_new_tokens`", s.max_new_tokens, 1)
     check("`batch_size`", s.batch_size, 1)
-    Sampling(s.temperature, s.top_k, s.top_p)  # which checks them
+    checked_sampling(s.temperature, s.top_k, s.top_p)
     if not s.start:
         raise ValueError("`start` is empty: give it text")
     if s.top_p is not None and s.step < 3:
@@ -177,7 +176,7 @@ def main() -> None:
         with command.one_line_errors():
             s = read_settings()
             stage_in(Path(s.folder or scratch), s.step)
-            model, tokenizer = checkpoint.load(s.init_from, device=s.device)
+            model, tokenizer, _ = checkpoint.load(s.init_from, s.device, "auto")
             prompt = tokenizer.encode(s.start)
         run(s, model, tokenizer, prompt)  # a mistake in an edited stage gets its traceback
 

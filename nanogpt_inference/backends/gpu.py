@@ -5,25 +5,23 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.choice import FusedEngine
+from nanogpt_inference.backends.fused import FusedBackend
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.logprobs import Logprobs, Targets
 from nanogpt_inference.backends.packed import Packed, Prefixes
 from nanogpt_inference.backends.policy import GRAPH_SIZES, PREFILL_TOKENS, SMALL_BATCH
-from nanogpt_inference.backends.pytorch import ROW_SAMPLERS, TorchBackend
-from nanogpt_inference.backends.rows import Rows, values_of
+from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.backends.transfers import put
-from nanogpt_inference.kernels import int8_of
-from nanogpt_inference.kernels.gpu import forward, logprobs, sampler, tiles
-from nanogpt_inference.kernels.gpu.arithmetic import INTERPRETED
+from nanogpt_inference.common import device_of, generating
+from nanogpt_inference.kernels.gpu import forward, logprobs, tiles
 from nanogpt_inference.kernels.gpu.compiling import compile_ahead, compile_together
 from nanogpt_inference.kernels.gpu.forward import obstacle as obstacle
 from nanogpt_inference.kernels.gpu.head import head_logprobs
-from nanogpt_inference.model import GPT, Batch, Decoder, Sampling, dtype_of, generating
+from nanogpt_inference.kernels.gpu.sampler import sample
+from nanogpt_inference.model import GPT
 
 # A prefill is padded to one of these numbers of tokens, and each has a graph.
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
@@ -32,49 +30,21 @@ FEW_TOKENS = 8  # up to so many tokens of one text run as the rows of a decode s
 LEAST_SAVING = 4096  # prefixes add a kernel to each layer, which fewer tokens would not pay for
 
 
-def engine() -> FusedEngine:
-    return FusedEngine(
-        cache=True,
-        sampler=sample,
-        graphs=True,
-        whole_cache=True,
-        prefill=forward.prefill,
-        decode=forward.decode,
-        backend=GpuBackend,
-        original=engine,
-    )
+class GpuBackend(FusedBackend):
+    sampler = staticmethod(sample)
 
-
-def sample(logits: Tensor, sampling: Sampling, batch: Batch) -> None:
-    """The distribution of `sample_by_sorting`, with other random numbers."""
-    batch.appends += 1
-    if isinstance(batch, Rows):  # a user's own sampler calls this in a job
-        sampler.sample_rows(logits, batch.with_sampling(sampling, logits.size(1)))
-    else:
-        sampler.sample(logits, *values_of(sampling, logits.size(1)), batch)
-
-
-ROW_SAMPLERS[sample] = sampler.sample_rows
-
-
-class GpuBackend(TorchBackend):
-    device_type = "cpu" if INTERPRETED.value else "cuda"
-    dtypes = (torch.float16, torch.bfloat16, torch.float32)
-
-    def __init__(self, decoder: Decoder, model: GPT) -> None:
-        super().__init__(decoder, model)
-        self.cache_spec = cache_spec(model, int8=int8_of(model) is not None)
+    def __init__(self, model: GPT, int8: bool) -> None:
+        on_a_gpu = device_of(model).type == "cuda"  # and not in Triton's interpreter
+        super().__init__(model, int8, graphs=on_a_gpu)
+        self.cache_spec = cache_spec(model, int8)
         self.policy = self.policy._replace(
             least_saving=LEAST_SAVING,
-            batch_sizes=GRAPH_SIZES if self.engine.graphs else None,
             # Attention picks its tiles by the width, so that must not depend on an earlier job.
             cache_widths=(tiles.SHORT, model.config.block_size),
             sorts_rows=True,
             most_added=math.inf,
-            fuses_head=dtype_of(model).itemsize == 2,
+            fuses_head=self.dtype.itemsize == 2,
         )
-        # To compile ahead, a step is rehearsed. A user's own sampler would not expect that.
-        self.compiles_ahead = self.device.type == "cuda" and self.engine.sampler is sample
         self.compiled_passes: set[tuple] = set()
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
@@ -82,7 +52,7 @@ class GpuBackend(TorchBackend):
         if is_few and cache is not None and wanted is not None:
             ids, pos, row = tokens[:3]
             with generating(self.device):
-                logits = forward.decode(self.model, ids, pos, list(cache), text_row=row)
+                logits = forward.decode(self.model, self.twin, ids, pos, list(cache), text_row=row)
             return logits if len(wanted) == len(ids) else logits[wanted]
         if wanted is not None:
             return self._pass(tokens, cache, wanted, partial(forward.head, self.model))
@@ -96,8 +66,7 @@ class GpuBackend(TorchBackend):
         if targets.top or not self.policy.fuses_head:
             return super().score(tokens, cache, targets)
         weight = self.model.lm_head.weight
-        V = self.model.config.unpadded_vocab_size
-        ending = partial(head_logprobs, weight=weight, tokens=targets.ids, V=V)
+        ending = partial(head_logprobs, weight=weight, tokens=targets.ids, V=self.vocab_size)
         return Logprobs(*self._pass(tokens, cache, targets.wanted, ending))
 
     def _pass(
@@ -126,8 +95,7 @@ class GpuBackend(TorchBackend):
         return prefixes
 
     def _may_capture(self, cache: Tensor) -> bool:
-        """A graph may point only at memory that the decoder keeps for as long."""
-        return self.engine.graphs and cache.data_ptr() in map(Tensor.data_ptr, self.decoder.cache)
+        return self.engine.graphs and self.graphs.may_use(cache)
 
     @cached_property
     @torch.inference_mode(False)
@@ -167,10 +135,8 @@ class GpuBackend(TorchBackend):
         if rows.prefix_cache is not None:
             length = rows.prefix_len.minimum(rows.pos)  # which is 0 once a row has parked itself
             prefixes = Prefixes(rows.prefix_cache, rows.prefix_row, length)
-        return forward.decode(self.model, rows.last, rows.pos, list(cache), prefixes, rows.order)
-
-    def forget(self, cache: Tensor, rows: np.ndarray) -> None:
-        """These kernels read only the slots that a row has written."""
+        weights = self.model, self.twin
+        return forward.decode(*weights, rows.last, rows.pos, list(cache), prefixes, rows.order)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
         return Logprobs(*logprobs.logprobs(logits, tokens, top))
@@ -178,7 +144,7 @@ class GpuBackend(TorchBackend):
     def prepare(self, step: Callable[[int], None], rows: Rows, cache: Tensor) -> None:
         """As a job ends, its batch shrinks through sizes that each have kernels of their own."""
         n = len(rows.pos)
-        if not self.compiles_ahead or not self.engine.graphs or n <= SMALL_BATCH:
+        if not self.engine.graphs or n <= SMALL_BATCH:
             return
         prefill = partial(self._prefill_inputs, cache=cache, prefix_cache=rows.prefix_cache)
         later = [partial(prefill, size) for size in PACKED_VARIANTS]
@@ -187,6 +153,6 @@ class GpuBackend(TorchBackend):
             compile_ahead(partial(step, n), later)
 
     def compile(self, step: Callable[[], Any]) -> None:
-        if self.compiles_ahead:
+        if self.engine.graphs:
             with generating(self.device):
                 compile_together(step)

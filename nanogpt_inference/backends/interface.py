@@ -1,7 +1,7 @@
 """The model's work: all that the scheduler and the scorer ask of a machine."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,19 +14,21 @@ from nanogpt_inference.backends.policy import Policy
 from nanogpt_inference.backends.rows import Rows
 
 
-class Settings(NamedTuple):
-    """For each row of logits, as in `Rows`."""
-
-    temperature: Tensor
-    top_k: Tensor
-    top_p: Tensor
-
-
 class Backend(Protocol):
+    """Logits (B, V) are the model's own. Any columns past its token ids hold -inf."""
+
+    is_fused: bool
     device: torch.device
+    dtype: torch.dtype  # of the activations
     cache_spec: KVCacheSpec
     policy: Policy
     setup_seconds: float  # spent so far on compiling, capture and allocating
+
+    def use_caches(self, caches: Sequence[Tensor]) -> None:
+        """Drop the graphs. Those that are captured from now on may point at these caches."""
+
+    def follow_weights(self) -> None:
+        """The model's weights have new values, in the same places."""
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         """Run texts that lie end to end, each after what its row already has in the cache.
@@ -38,14 +40,11 @@ class Backend(Protocol):
     def decode(self, rows: Rows, cache: Tensor) -> Tensor:
         """Run each row's newest token, and return the logits (B, V)."""
 
-    def recompute(self, idx: Tensor, pos: Tensor) -> Tensor:
-        """Run whole windows (B, T) with no cache, and return the logits (B, V) at `pos`."""
+    def recompute(self, idx: Tensor) -> Tensor:
+        """Run whole windows (B, T) with no cache, and return the last token's logits (B, V)."""
 
     def forget(self, cache: Tensor, rows: np.ndarray) -> None:
         """Clear these rows of a cache, if `decode` could read what their last owners left."""
-
-    def draw(self, logits: Tensor, keys: Tensor, settings: Settings) -> Tensor:
-        """The token (B,) that `sample` would give rows with these keys. It changes nothing."""
 
     def sample(self, logits: Tensor, rows: Rows) -> None:
         """Draw each row's next token, and append it. The logits stay as they are."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nanogpt_inference.model import GPT, dtype_of, round_up
+from nanogpt_inference.common import dtype_of, round_up
+from nanogpt_inference.model import GPT
 
 
 class KVCacheSpec(NamedTuple):

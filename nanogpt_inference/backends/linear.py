@@ -1,15 +1,20 @@
-"""The linear layer of a model on a CPU."""
+"""The layers of a model on a CPU, whose matrices may be float16 where its activations are float32.
+
+An optimizer would turn such a matrix into NaN. So a pass that records gradients widens it for good.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nanogpt_inference.common import dtype_of
+
 WIDE = 512  # on a narrower matrix, oneDNN gains nothing
 
 
 class Linear(nn.Linear):
-    """nn.Linear for torch's own pass on a CPU. Its weight may be float16 where `x` is float32."""
-
     onednn = (
         torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
     )
@@ -17,12 +22,29 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if weight.dtype == torch.float16 and x.dtype == torch.float32:
+            _widen_for_gradients(weight)
             weight = weight.float()
         inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
         suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and min(weight.shape) >= WIDE
         if self.onednn and inference and suits:
             return _onednn_matmul(x, weight, self.bias)
         return F.linear(x, weight, self.bias)
+
+
+class Embedding(nn.Embedding):
+    """wte, whose matrix is also the head's."""
+
+    like: Tensor  # a buffer, which has the dtype of the activations even after `model.to`
+
+    def forward(self, idx: Tensor) -> Tensor:
+        if self.weight.dtype == torch.float16 and self.like.dtype == torch.float32:
+            _widen_for_gradients(self.weight)
+        return super().forward(idx).to(self.like.dtype)
+
+
+def _widen_for_gradients(weight: Tensor) -> None:
+    if torch.is_grad_enabled():
+        weight.data = weight.data.float()
 
 
 def _onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -39,7 +61,10 @@ def _onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y[:n].view(*x.shape[:-1], len(weight))
 
 
-def use_onednn(model: nn.Module) -> None:
+def use_cpu_layers(model: Any) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu:
+        if type(module) is nn.Linear:
             module.__class__ = Linear
+    if type(wte := model.transformer.wte) is nn.Embedding:
+        wte.__class__ = Embedding
+        wte.register_buffer("like", torch.zeros((), dtype=dtype_of(model)), persistent=False)

@@ -7,6 +7,10 @@ from pathlib import Path
 import torch
 
 
+class DoesNotFit(ValueError):
+    """A refusal for want of memory."""
+
+
 def free_memory(device: torch.device) -> float:
     if device.type == "cuda":
         stats = torch.cuda.memory_stats_as_nested_dict(device)  # flat ones delay the first token
@@ -26,7 +30,7 @@ def free_memory(device: torch.device) -> float:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has an error class for this on a GPU only."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError | DoesNotFit):
         return True
     words = "allocate memory|not enough memory|out of memory|bad_alloc"
     return isinstance(error, RuntimeError) and bool(re.search(words, str(error)))

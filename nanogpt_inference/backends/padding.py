@@ -1,10 +1,9 @@
 """Run texts of mixed lengths as rectangles, so that a long one costs its neighbours nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.policy import PREFILL_TOKENS
@@ -33,17 +32,10 @@ def groups(lengths: np.ndarray, budget: int, device: torch.device) -> Iterator[n
         order = order[count:]
 
 
-def in_groups(
-    lengths: np.ndarray, budget: int, device: torch.device, run: Callable[[np.ndarray, int], Tensor]
-) -> None:
-    """Call `run(indices, width)` on each group. Its result is finite unless something overflowed.
-
-    A NaN spreads even from masked padding, so the texts of such a group run again one by one.
-    """
-    for group in groups(lengths, budget, device):
-        width = int(lengths[group[0]])
-        result = run(group, width)
-        padded = lengths[group[-1]] < width
-        if padded and not result.amax().isfinite():
-            for text in group:
-                run(np.array([text]), int(lengths[text]))
+def of_one_length(lengths: np.ndarray, budget: int) -> Iterator[tuple[np.ndarray, int]]:
+    """The indices of texts that need no padding, within `budget` tokens, with their length."""
+    for length in np.unique(lengths).tolist():
+        texts = np.flatnonzero(lengths == length)
+        most = max(1, budget // length)
+        for first in range(0, len(texts), most):
+            yield texts[first : first + most], length

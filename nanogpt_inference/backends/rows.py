@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.packed import ranges
-from nanogpt_inference.backends.sampling import Filters, draw_by_key
+from nanogpt_inference.backends.sampling import draw_by_key
 from nanogpt_inference.backends.transfers import put, put_together
-from nanogpt_inference.model import Batch, Sampling, round_up
+from nanogpt_inference.common import round_up
+from nanogpt_inference.model import Batch, Sampling
 
 CHUNK = 32  # the most steps between two reads
 
@@ -28,6 +29,8 @@ class Ints(NamedTuple):
     top_k: Any
     end: Any
     cursor: Any
+    sampling: Any
+    is_new: Any
 
 
 class Floats(NamedTuple):
@@ -39,9 +42,9 @@ class Floats(NamedTuple):
 ZERO_WHEN_PARKED = slice(Ints._fields.index("prefix_len") + 1)  # the fields up to that one
 
 
-def values_of(sampling: Sampling, vocab_size: int) -> tuple[float, int, float]:
+def values_of(sampling: Sampling) -> tuple[float, int, float]:
     """Its temperature, top_k and top_p, as a row holds them."""
-    k, p = sampling.limits(vocab_size)
+    k, p = sampling.limits(2**30)  # more than any vocabulary, however it is padded
     return 0.0 if sampling.greedy else float(sampling.temperature), int(k), float(p)
 
 
@@ -62,10 +65,12 @@ class Rows(Batch):
     top_p: Tensor
     penalty: Tensor
     cursor: Tensor  # where in `made` the next token goes
+    sampling: Tensor  # its settings again, as a place in `samplings`
+    is_new: Tensor  # 1 if its window has just come or slid; only whole_texts.py clears and reads it
 
     # The same for all rows of a job:
     prefix_cache: Tensor | None = None
-    filters = Filters()
+    samplings: tuple[Sampling, ...] = ()  # for a sampler in Python
 
     def __init__(self, size: int, capacity: int, device: torch.device, top: int = 0) -> None:
         self.device = device
@@ -96,15 +101,6 @@ class Rows(Batch):
         rows._name_the_fields(slice(None))
         return rows
 
-    def with_sampling(self, sampling: Sampling, vocab_size: int) -> "Rows":
-        """A view in which all rows have these settings."""
-        view = copy.copy(self)
-        temperature, k, p = values_of(sampling, vocab_size)
-        view.temperature = torch.full_like(self.temperature, temperature)
-        view.top_k = torch.full_like(self.top_k, k)
-        view.top_p = torch.full_like(self.top_p, p)
-        return view
-
     def admit(self, rows: np.ndarray, ids: np.ndarray, ints: Ints, floats: Floats) -> None:
         """Give these rows new owners, whose tokens after any prefix lie end to end in `ids`."""
         firsts = rows * self.tokens.size(1) + ints.prefix_len
@@ -128,8 +124,10 @@ class Rows(Batch):
     def slide(self, block_size: int, stride: int) -> None:
         """Each window that has outgrown the block drops its oldest tokens and its prefix."""
         dropped = (self.pos == block_size) * stride
-        kept = self.read(back=self.length - dropped, n=self.tokens.size(1))
-        self.tokens.copy_(kept)
+        capacity = self.tokens.size(1)
+        columns = dropped[:, None] + torch.arange(capacity, device=self.device)
+        self.tokens.copy_(self.tokens.gather(1, columns.clamp_(max=capacity - 1)))
+        self.is_new.masked_fill_(dropped > 0, 1)
         self.pos -= dropped
         self.length -= dropped
         self.prefix_len *= dropped == 0
@@ -137,10 +135,10 @@ class Rows(Batch):
     def draw(self, x: Tensor) -> Tensor:
         return draw_by_key(x, self.key)
 
-    def append(self, token: Tensor, logits: Tensor) -> None:
-        self.appends += 1
+    def advance(self, token: Tensor, logits: Tensor) -> None:
+        """Add a token (B,) to each row, or -1 if the `logits` that it came from overflowed."""
         finite = logits.amax(1).abs() < torch.inf
-        token = token.long().where(finite, -1)
+        token = token.where(finite, -1)
         self.made.scatter_(1, self.cursor[:, None], token[:, None])
         self.cursor += 1
         self.key += 1

@@ -1,34 +1,10 @@
-"""Sampling in torch, for rows that each have their own settings and random numbers."""
-
-from typing import NamedTuple
+"""Drawing in torch, for rows that each have their own random numbers."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nanogpt_inference.model import Sampling, lowest_in_top_p
-
 GROUP = 256  # ids
-
-
-class Filters(NamedTuple):
-    """What a sampler in Python must know of a job's settings, and so what a graph freezes."""
-
-    sampling: Sampling | None = None  # if it is the same for all rows
-    ranks: int = 0  # otherwise, for our samplers: how many of the best logits the filters need
-    groups: tuple[Sampling, ...] = ()  # and for a user's: the settings, which get a call each
-
-
-def filtered(logits: Tensor, temperature: Tensor, k: Tensor, p: Tensor, ranks: int) -> Tensor:
-    """Logits after each row's own settings (B, 1). No row needs more than the best `ranks`."""
-    x = logits.float() / temperature.where(temperature > 0, 1.0)
-    if ranks:
-        best, ids = x.topk(ranks)
-        kth = best.gather(1, k.clamp(1, ranks) - 1)
-        x.masked_fill_((x < kth) & (k < x.size(1)), -torch.inf)
-        x.masked_fill_((x < lowest_in_top_p(x, ids, p)) & (p < 1), -torch.inf)
-    is_not_best = torch.arange(x.size(1), device=x.device) != x.argmax(1, keepdim=True)
-    return x.masked_fill_(is_not_best & (temperature == 0), -torch.inf)
 
 
 def draw_by_key(x: Tensor, key: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ LogitsProcessor = Callable[[Tensor, Rows], Tensor]
 
 
 def add_bias(bias: Tensor, logits: Tensor, rows: Rows) -> Tensor:
-    return logits + bias
+    return logits + bias[: logits.size(1)]
 
 
 def penalise_repetition(logits: Tensor, rows: Rows) -> Tensor:

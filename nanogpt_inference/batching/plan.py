@@ -4,18 +4,21 @@ import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from nanogpt_inference.backends import memory
-from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.backends.padding import SCRATCH_BYTES
 from nanogpt_inference.backends.policy import PREFILL_TOKENS
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.model import Decoder, dtype_of
+from nanogpt_inference.model import GPTConfig
 from nanogpt_inference.prefix.cache import Demand
 from nanogpt_inference.prefix.finding import Prefix, Worth, shared_prefixes
+
+if TYPE_CHECKING:
+    from nanogpt_inference.api import LanguageModel
 
 # A longer prefix is read at every step, with its parent's part, so it must save as much as that.
 WORTH = Worth(least_length=32, parent_cost=1)
@@ -32,7 +35,7 @@ class Capacity(NamedTuple):
     top_logprobs: int
 
 
-class Plan(NamedTuple):
+class JobPlan(NamedTuple):
     batch_size: int
     window: int  # the most tokens that the model sees
     longest_own: int  # the most tokens that a row has after its prefix
@@ -44,20 +47,25 @@ class Plan(NamedTuple):
         """One more row keeps a prompt's cache for its later samples."""
         return self.capacity.rows > self.batch_size
 
-    def without_prefixes(self) -> "Plan":
+    def without_prefixes(self) -> "JobPlan":
         capacity = self.capacity._replace(slots=self.capacity.tokens, prefixes=0, prefix_slots=0)
         return self._replace(longest_own=capacity.tokens, capacity=capacity)
 
-    def with_rows(self, rows: int, spare: bool) -> "Plan":
+    def with_rows(self, rows: int, spare: bool) -> "JobPlan":
         return self._replace(batch_size=rows, capacity=self.capacity._replace(rows=rows + spare))
 
 
 def plan_job(
-    decoder: Decoder, prompts: Sequence[array], lengths: np.ndarray, request: Request, window: int
-) -> tuple[Plan, list[Prefix | None]]:
+    gpt: "LanguageModel",
+    prompts: Sequence[array],
+    lengths: np.ndarray,
+    request: Request,
+    window: int,
+) -> tuple[JobPlan, list[Prefix | None]]:
     """The plan, and each prompt's prefix. `lengths` are those of the finished texts."""
-    backend = backend_of(decoder)
-    block_size = decoder.model.config.block_size
+    backend = gpt.backend
+    config = gpt.model.config
+    block_size = config.block_size
     copies = request.num_samples
     samples = copies * len(prompts)
     work = copies * int(lengths.sum())
@@ -72,17 +80,19 @@ def plan_job(
 
     def bytes_for(rows: int) -> float:
         spare = copies > 1 and rows < samples
-        return bytes_of_rows(decoder, rows + spare, longest_own) + prefixes_for(rows) * demand.bytes
+        own = bytes_of_rows(backend, config, rows + spare, longest_own)
+        return own + prefixes_for(rows) * demand.bytes
 
     # Take the rows that were asked for, or else as many as fit.
-    free = usable_bytes(decoder)
+    free = usable_bytes(gpt)
     rows = asked = min(request.batch_size or backend.policy.batch_size, samples)
     if bytes_for(asked) > free:
         rows = bisect_right(range(1, asked), free, key=bytes_for)
     if rows == 0:
-        raise ValueError("not even one sample fits in memory: lower `max_new_tokens`")
+        raise memory.DoesNotFit("not even one sample fits in memory: lower `max_new_tokens`")
     if request.batch_size and rows < asked:
-        raise ValueError(f"{asked} samples do not fit in memory: lower `batch_size` to {rows}")
+        problem = f"{asked} samples do not fit in memory"
+        raise memory.DoesNotFit(f"{problem}: lower `batch_size` to {rows}")
     if not request.batch_size and rows > copies:
         rows -= rows % copies  # so that a prompt's samples begin together
 
@@ -98,21 +108,20 @@ def plan_job(
         prefix_slots=demand.slots,
         top_logprobs=request.top_logprobs,
     )
-    return Plan(rows, window, longest_own, capacity, caches_prompt), prefixes
+    return JobPlan(rows, window, longest_own, capacity, caches_prompt), prefixes
 
 
-def usable_bytes(decoder: Decoder) -> float:
-    """For a new cache, which would replace the decoder's present one."""
-    return 0.9 * memory.free_memory(decoder.device) + sum(kv.nbytes for kv in decoder.cache)
+def usable_bytes(gpt: "LanguageModel") -> float:
+    """For a new cache, which would replace the present one."""
+    present = gpt.runner.caches if gpt.runner else []
+    return 0.9 * memory.free_memory(gpt.backend.device) + sum(cache.nbytes for cache in present)
 
 
-def bytes_of_rows(decoder: Decoder, rows: int, length: int) -> int:
+def bytes_of_rows(backend: Backend, config: GPTConfig, rows: int, length: int) -> int:
     """A cautious estimate for rows of `length` slots, with their prefill and their sampling."""
-    config = decoder.model.config
-    backend = backend_of(decoder)
     tokens = rows * backend.policy.slots_for(length, config.block_size)
     slot_bytes = backend.cache_spec.token_bytes + 8  # with its token's id
-    activations = 16 * config.n_embd * dtype_of(decoder.model).itemsize  # of a token, in one block
+    activations = 16 * config.n_embd * backend.dtype.itemsize  # of a token, in one block
     largest_pass = 2 * (PREFILL_TOKENS * activations + SCRATCH_BYTES)
     prefill = min(tokens * (activations + slot_bytes), largest_pass)
     sampling = rows * 32 * config.vocab_size  # the sampler copies the logits

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
-from nanogpt_inference.checks import MAX_TOP_LOGPROBS, check_switches, check_text
+from nanogpt_inference.checks import (
+    MAX_TOP_LOGPROBS,
+    check,
+    check_switches,
+    check_text,
+    checked_sampling,
+)
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import Sampling, check
-from nanogpt_inference.old_names import moved_out_of
+from nanogpt_inference.model import Sampling
 
 MAX_NEW_TOKENS = 1_000_000
 MAX_BATCH_SIZE = 16_384
@@ -49,8 +54,6 @@ class Request:
         if self.seed is not None:
             check("seed", self.seed, -(2**63), 2**63 - 1)
         check("repetition_penalty", self.repetition_penalty, 1e-6, 1e6, whole=False)
-        if not hasattr(self.sampling, "limits"):
-            raise ValueError(f"sampling must be a Sampling, not {self.sampling!r}")
         check_switches(self)
         if isinstance(self.stop, list):  # so that a request can be hashed
             object.__setattr__(self, "stop", tuple(self.stop))
@@ -74,6 +77,13 @@ class Request:
     @cached_property
     def stops(self) -> tuple[bytes, ...]:
         return tuple(stop.encode() for stop in self._stop_strings() if stop)
+
+
+def request_for(
+    temperature: float = 0.8, top_k: int | None = 200, top_p: float | None = None, **others: Any
+) -> Request:
+    """From the keywords of `generate`."""
+    return Request(sampling=checked_sampling(temperature, top_k, top_p), **others)
 
 
 def _as_sorted_pairs(logit_bias: Any) -> tuple[tuple[int, float], ...]:
@@ -103,6 +113,3 @@ def _as_functions(processor: Any) -> tuple[Callable, ...]:
         expected = "a function (input_ids, scores) -> scores, or a list of them"
         raise ValueError(f"`logits_processor` must be {expected}, not {processor!r}")
     return functions
-
-
-__getattr__ = partial(moved_out_of, "request")

@@ -1,8 +1,5 @@
 """The rows and the cache on the device, and the steps that run on them. It decides nothing."""
 
-import operator
-import time
-import weakref
 from array import array
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends import padding, policy, shift
-from nanogpt_inference.backends.choice import FusedEngine, backend_of, new_backend
+from nanogpt_inference.backends import padding, policy
+from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.backends.kv_cache import for_copying
 from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs
-from nanogpt_inference.backends.pytorch import filters_for
 from nanogpt_inference.backends.rows import Rows
-from nanogpt_inference.backends.sampling import Filters
 from nanogpt_inference.backends.transfers import fetch_later, put
 from nanogpt_inference.batching.logits_processors import (
     LogitsProcessor,
@@ -26,9 +21,10 @@ from nanogpt_inference.batching.logits_processors import (
     call_users,
     penalise_repetition,
 )
-from nanogpt_inference.batching.plan import Capacity, Plan
+from nanogpt_inference.batching.plan import Capacity, JobPlan
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.model import GPT, Decoder, generating
+from nanogpt_inference.common import generating, round_up
+from nanogpt_inference.model import GPT, Sampling
 from nanogpt_inference.prefix.cache import PrefixCache
 from nanogpt_inference.prefix.finding import common_lengths
 
@@ -41,7 +37,7 @@ SOME = np.array([1])  # as `Packed.cached`, where only the device knows how many
 class Mode(NamedTuple):
     """What all rows of a job have in common, and so what a graph may freeze."""
 
-    filters: Filters
+    samplings: tuple[Sampling, ...]  # none if the sampler reads each row's own
     window: int
     has_prefixes: bool
     processors: tuple[LogitsProcessor, ...]
@@ -53,26 +49,26 @@ class Mode(NamedTuple):
 class ModelRunner:
     """It outlives a job, and so do the graphs that point at its tensors."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity) -> None:
-        self.decoder = weakref.proxy(decoder)  # which owns us
-        self.model = decoder.model
+    @torch.inference_mode(False)  # or its tensors could not be updated outside that mode
+    def __init__(self, model: GPT, backend: Backend, capacity: Capacity) -> None:
+        self.model = model
+        self.backend = backend
         self.capacity = capacity
-        self.backend = backend_of(decoder)
         self.device = self.backend.device
         rows = max(capacity.rows, LEAST_ROWS)
         self.rows = Rows(rows, capacity.tokens, self.device, capacity.top_logprobs)
         self.cache = self.backend.cache_spec.zeros(capacity.rows, capacity.slots, self.device)
         self.prefixes = PrefixCache(self.backend, capacity.prefixes, capacity.prefix_slots)
+        self.caches = [self.cache, self.prefixes.cache]
         self.written = np.zeros(capacity.rows, np.int64)  # how many slots of each row were used
-        self.bias = self.rows.floats.new_zeros(self.model.config.vocab_size)
+        self.bias = self.rows.floats.new_zeros(round_up(model.config.vocab_size, 64))
         self.add_bias = partial(add_bias, self.bias)
-        self.shifted_model: GPT | None = None
         self.between_graphs: Any = None  # the model's logits, and the scores for a user's function
         self.prepared: set[tuple[int, Mode]] = set()
         self.cached_ids = array("i")  # of the first row's cache, for `cache_prompt`
         self.owner: object = None  # marks the scheduler whose rows these are
 
-    def reset(self, decoder: Decoder, owner: object, requests: list[Request], plan: Plan) -> None:
+    def reset(self, owner: object, requests: list[Request], plan: JobPlan) -> None:
         """Start afresh, for a job with these requests."""
         self.owner = owner
         self.plan = plan
@@ -82,10 +78,10 @@ class ModelRunner:
         self.view: Any = None  # of the rows and the cache, as the latest step used them
         self.rows.ints.zero_()
         self.rows.prefix_cache = self.prefixes.cache if plan.capacity.prefixes else None
-        samplings = dict.fromkeys(request.sampling for request in requests)
-        self.rows.filters = filters_for(decoder.engine, samplings, self.model.config.vocab_size)
+        self.rows.samplings = samplings = tuple(dict.fromkeys(r.sampling for r in requests))
+        self.sampling_numbers = {sampling: number for number, sampling in enumerate(samplings)}
         self.mode = Mode(
-            filters=self.rows.filters,
+            samplings=() if self.backend.policy.reads_row_settings else samplings,
             window=plan.window,
             has_prefixes=plan.capacity.prefixes > 0,
             processors=tuple(self._logits_processors(requests)),
@@ -93,19 +89,16 @@ class ModelRunner:
             logprobs=requests[0].wants_logprobs,
             top_logprobs=requests[0].top_logprobs,
         )
-        self.logits_from = self.backend
-        if penalise_repetition in self.mode.processors or self.mode.has_function:
-            for_kernels = (
-                isinstance(decoder.engine, FusedEngine) and not decoder.engine.stands_in_for
-            )
-            self.shifted_model = shift.with_shift_columns(
-                self.model, self.shifted_model, for_kernels
-            )
-            self.logits_from = new_backend(decoder, self.shifted_model)
         if self.mode.has_function and self.between_graphs is None:
             with torch.inference_mode(False):
-                self.between_graphs = self.bias.new_zeros(2, self.capacity.rows, len(self.bias))
+                V = self.model.config.unpadded_vocab_size
+                self.between_graphs = self.bias.new_zeros(2, self.capacity.rows, V)
         self._compile_ahead()
+
+    def drop_cached_tokens(self) -> None:
+        """After new weights. A job that goes on then prefills its samples again."""
+        self.owner = None
+        self.cached_ids = array("i")
 
     def _logits_processors(self, requests: list[Request]) -> list[LogitsProcessor]:
         processors: list[LogitsProcessor] = []
@@ -210,24 +203,20 @@ class ModelRunner:
         self._run(self._extend_rows, tokens, n, self._width(self.plan.window), self.mode)
 
     def _run(self, step: Callable[..., None], *args: Any) -> None:
-        if not self.mode.filters.groups:
+        if len(self.mode.samplings) < 2:
             return self.backend.run(step, *args)
         with generating(self.device):  # the groups change from step to step, so no graph will do
             step(*args)
 
     def _width(self, longest: int) -> int:
-        """How many slots of each row a decode step is shown."""
-        widths = self.backend.policy.cache_widths
-        if not widths:
-            return min(self.decoder.decode_width(longest), self.capacity.slots)
-        width = next((width for width in widths if width >= self.plan.longest_own), widths[-1])
+        width = self.backend.policy.width_for(longest, self.plan.longest_own)
         return min(width, self.capacity.slots)
 
     def _decode_rows(self, n: int, width: int, mode: Mode) -> None:
         if not self.view or self.view[0] != (n, width):  # a CPU would feel making it at each step
             self.view = (n, width), self.rows[:n], self.cache[:, :, :n, :, :width]
         _, rows, cache = self.view
-        self._sample(self.logits_from.decode(rows, cache), rows, mode)
+        self._sample(self.backend.decode(rows, cache), rows, mode)
 
     def _extend_rows(self, tokens: int, n: int, width: int, mode: Mode) -> None:
         rows = self.rows[:n]
@@ -242,7 +231,7 @@ class ModelRunner:
             cached=SOME,
         )
         wanted = torch.arange(tokens - n, tokens, device=self.device)
-        logits = self.logits_from.extend(text, self.cache[:, :, :, :, :width], wanted)
+        logits = self.backend.extend(text, self.cache[:, :, :, :, :width], wanted)
         assert logits is not None
         self._sample(logits, rows, mode)
 
@@ -251,18 +240,17 @@ class ModelRunner:
         rows.slide(mode.window, 1)
         windows = rows.tokens[:, : mode.window]
         some = packs(np.full(n, mode.window), policy.PREFILL_TOKENS)
-        parts = [self.logits_from.recompute(windows[pack], rows.pos[pack]) for pack in some]
+        parts = [self.backend.recompute(windows[pack]) for pack in some]
         self._sample(torch.cat(parts), rows, mode)
 
     def _sample(self, logits: Tensor, rows: Rows, mode: Mode) -> None:
-        if self.logits_from is not self.backend:
-            logits = shift.uncentred(logits, self.model.config)
-        scores = logits
+        scores = logits.float() if mode.processors else logits
         for process in mode.processors:
             scores = process(scores, rows)
         if mode.has_function:
-            self.between_graphs[0, : len(logits)] = logits
-            self.between_graphs[1, : len(logits)] = scores
+            V = self.between_graphs.size(2)
+            self.between_graphs[0, : len(logits)] = logits[:, :V]
+            self.between_graphs[1, : len(logits)] = scores[:, :V]
         else:
             self._draw(logits, scores, rows, mode)
 
@@ -270,11 +258,7 @@ class ModelRunner:
         self, functions: tuple[Callable, ...], n: int, rows: np.ndarray, lengths: np.ndarray
     ) -> None:
         """Call a user's functions on these rows, whose windows have these lengths, and draw."""
-        owner = self.owner
-        scores = self.between_graphs[1, :, : self.model.config.unpadded_vocab_size]
-        call_users(functions, scores, self.rows.tokens, rows, lengths)
-        if self.owner is not owner or self.decoder.attached.get("runner") is not self:
-            raise ValueError("`logits_processor` may not generate with, or update, its own model")
+        call_users(functions, self.between_graphs[1], self.rows.tokens, rows, lengths)
         self._run(self._draw_rows, n, self.mode)
 
     def _draw_rows(self, n: int, mode: Mode) -> None:
@@ -311,28 +295,3 @@ class ModelRunner:
         wait = fetch_later(wanted)
         self.rows.cursor.zero_()
         return lambda: [array[:, :steps] for array in wait()]
-
-
-def runner_of(decoder: Decoder, capacity: Capacity) -> ModelRunner:
-    """The decoder's runner, if it has this capacity, or else a new one."""
-    runner = decoder.attached.get("runner")
-    if runner and all(map(operator.ge, runner.capacity, capacity)):
-        return runner
-    began_at = time.perf_counter()
-    del runner
-    backend = backend_of(decoder)
-    decoder.release()
-    decoder.attached["backend"] = backend
-    torch.cuda.empty_cache()  # or small tensors would settle in the old cache's place, and pin it
-    with torch.inference_mode(False):
-        runner = decoder.attached["runner"] = ModelRunner(decoder, capacity)
-    decoder.cache = [*runner.cache, *runner.prefixes.cache]
-    backend.setup_seconds += time.perf_counter() - began_at
-    return runner
-
-
-def drop_cached_tokens(decoder: Decoder) -> None:
-    """After new weights. A job that goes on then prefills its samples again."""
-    if runner := decoder.attached.get("runner"):
-        runner.owner = None
-        runner.cached_ids = array("i")

@@ -18,7 +18,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterator
 from itertools import compress, islice
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -26,19 +26,27 @@ from nanogpt_inference.backends.packed import Prefixes
 from nanogpt_inference.backends.rows import CHUNK
 from nanogpt_inference.batching.output_processor import FREE, OutputProcessor
 from nanogpt_inference.batching.outputs import Sample
-from nanogpt_inference.batching.plan import Plan
+from nanogpt_inference.batching.plan import JobPlan
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.runner import ModelRunner, Wait, runner_of
+from nanogpt_inference.batching.runner import ModelRunner, Wait
 from nanogpt_inference.batching.sequence import Sequence, fields_of
-from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import Decoder
 from nanogpt_inference.prefix.cache import NO_PREFIX
+
+if TYPE_CHECKING:
+    from nanogpt_inference.api import LanguageModel
 
 BUSY_CHUNK = 4  # the most steps between reads while sequences wait for a row
 BACKLOG = 64  # samples that may wait for an earlier one, for each row or as if there were 64 rows
 # A sample that ends gets a list of tokens, and up to two of log-probabilities.
 LISTS_IN_A_STEP = 64  # that the host fills in the time of one step with many rows
 MADE_AHEAD = 128  # sequences; making so many takes the host less time than a chunk takes the device
+
+
+class Shape(NamedTuple):
+    """Of the next chunk."""
+
+    rows: int  # the first so many
+    steps: int  # at most
 
 
 class Chunk(NamedTuple):
@@ -51,30 +59,29 @@ class Chunk(NamedTuple):
 class Scheduler:
     def __init__(
         self,
-        decoder: Decoder,
-        tokenizer: Tokenizer,
+        gpt: "LanguageModel",
         sequences: Iterator[Sequence],
         requests: list[Request],
-        plan: Plan,
+        plan: JobPlan,
+        is_shown: bool = False,
     ) -> None:
-        """`requests` are those of all sequences."""
-        self.decoder = decoder
-        self.tokenizer = tokenizer
+        """`requests` are those of all sequences. Text that `is_shown` cannot be taken back."""
+        self.gpt = gpt
+        self.version = gpt.version  # of the model that made the tokens so far
+        self.is_shown = is_shown
         self.requests = requests
         self.plan = plan
-        self.planned_for = decoder.engine
         self.stride = requests[0].stride
         self.functions = requests[0].logits_processor
         self.left_no_token: set[int] = set()  # the id() of samples, for which those functions did
         self.row_steps = 0  # the steps taken, times the rows in each
-        self.setup_seconds = 0.0
 
         self.sequences = sequences  # are made only when they are soon needed
         self.waiting = deque(islice(sequences, 1))  # empty only if no sequences are left
         self.preempted: deque[Sequence] = deque()  # by another job, or their prefix found no room
-        self.begun: list[Sequence] = []  # in this turn, and not yet among the running
+        self.begun: list[Sequence] = []  # in this step, and not yet among the running
         self.running: deque[Sample] = deque()  # in order, with those that ended out of turn
-        self.outputs = OutputProcessor(2 * plan.batch_size, tokenizer, requests)
+        self.outputs = OutputProcessor(2 * plan.batch_size, gpt.tokenizer, requests)
         self.unread: Chunk | None = None
         self.mark = object()  # shows that the runner is still ours
         self.in_spare_row: Sequence | None = None  # whose cache is there
@@ -92,34 +99,13 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
-    def turn(self, show_all: bool) -> None:
-        """What vLLM calls `step`: admit sequences, queue a chunk of decode steps, and read one.
-
-        Afterwards the first running sample is up to date, or with `show_all` every one.
-        """
-        with self.decoder.claim(check_model=False):  # the job checks it after each yield
-            runner = self._take_runner()
-            # A GPU only queues the steps. So overlap: the device runs the new chunk while the
-            # host reads the one before. But read the very first at once, to show a token soon.
-            reads_late = runner.backend.policy.reads_late and self.row_steps > 0
-            reads_late &= not self.functions  # which must never see a sample that has ended
-            admitted = self._admit(runner)
-            self.running.extend(sequence.sample for sequence in self.begun)
-            self.begun.clear()
-            runner.cached_ids = array("i")  # until this turn has ended well
-            chunk = self._queue_chunk(runner, admitted)
-            if reads_late:
-                chunk, self.unread = self.unread, chunk
-            if chunk:
-                self._read(runner, chunk, show_all)
-            if self.plan.caches_prompt:
-                runner.cached_ids = self._cached_ids()
-            self.setup_seconds += runner.backend.setup_seconds
-            runner.backend.setup_seconds = 0.0
-
-        # If many rows end together, the device should not wait while their successors are made.
-        missing = self.plan.batch_size - len(self.waiting)
-        self.waiting.extend(islice(self.sequences, min(missing, MADE_AHEAD)))
+    def step(self) -> None:
+        """Add a chunk of tokens to the running samples. The first of them is then up to date."""
+        runner = self._take_runner()
+        is_first = self.row_steps == 0
+        shape = self._schedule(runner)
+        chunk = self._run(runner, shape) if shape.rows else None
+        self._postprocess(runner, chunk, is_first)
 
     def ready(self) -> list[Sample]:
         """The samples that can leave, now that all before them have."""
@@ -136,21 +122,43 @@ class Scheduler:
 
     def _take_runner(self) -> ModelRunner:
         """If the runner is new, or another job has used it, our sequences there are preempted."""
-        if self.plan.capacity.prefixes and self.decoder.engine is not self.planned_for:
-            self.plan = self.plan.without_prefixes()  # which not every engine can cache
+        if self.plan.capacity.prefixes and not self.gpt.backend.is_fused:  # it has stepped aside
+            self.plan = self.plan.without_prefixes()
             self.mark = object()
-        runner = runner_of(self.decoder, self.plan.capacity)
+        runner = self.gpt.runner_for(self.plan.capacity)
         if runner.owner is not self.mark:
-            runner.reset(self.decoder, self.mark, self.requests, self.plan)
+            runner.reset(self.mark, self.requests, self.plan)
             self.in_spare_row = None
             self.seq_id[:] = FREE
             if self.unread:
                 self.outputs.absorb(self.unread.seq_ids, self.unread.wait(), shown=None)
                 self.unread = None
             self.preempted.extend(self.outputs.remove_all())
+        if self.version != self.gpt.version and not self.is_shown:
+            self.version = self.gpt.version
+            for sequence in self.preempted:  # so that each sample comes from one model
+                sequence.start_again()
         return runner
 
-    # ---- Admitting ----
+    # ---- Scheduling ----
+
+    def _schedule(self, runner: ModelRunner) -> Shape:
+        """Give the free rows to waiting sequences, and decide on the next chunk."""
+        policy = runner.backend.policy
+        admitted = self._admit(runner)
+        self.running.extend(sequence.sample for sequence in self.begun)
+        self.begun.clear()
+        runner.cached_ids = array("i")  # until this step has ended well
+
+        live = int((self.seq_id != FREE).sum())
+        if live == 0:
+            return Shape(rows=0, steps=0)
+        n = policy.batch_size_for(live, self.plan.batch_size)
+        self._shrink_to(runner, n)
+        if policy.sorts_rows:
+            lengths = np.where(self.seq_id[:n] == FREE, 0, self._own_length(slice(n)))
+            runner.sort_rows(self.prefix_row[:n], lengths)
+        return Shape(rows=n, steps=self._most_steps(policy.steps_between_reads(live), admitted))
 
     def _admit(self, runner: ModelRunner) -> int:
         """Returns how many."""
@@ -173,8 +181,7 @@ class Scheduler:
 
         # The device is busy with that, while the host gets the rows' other fields ready.
         parks = not self.plan.caches_prompt  # a parked row's steps overwrite its first slot
-        vocab_size = runner.model.config.vocab_size
-        ids, ints, floats = fields_of(sequences, self.tokenizer, vocab_size, parks)
+        ids, ints, floats = fields_of(sequences, self.gpt.tokenizer, runner.sampling_numbers, parks)
         self.seq_id[rows] = self.outputs.add(sequences, ints.left)
         self.left[rows] = ints.left
         runner.rows.admit(rows, ids, ints, floats)
@@ -244,21 +251,32 @@ class Scheduler:
         """How many tokens these rows have after their prefixes."""
         return self.length[rows] - self.prefix_len[rows]
 
-    # ---- Stepping ----
+    def _shrink_to(self, runner: ModelRunner, n: int) -> None:
+        """Rows beyond the first `n` move into free ones there."""
+        sources = n + np.flatnonzero(self.seq_id[n:] != FREE)
+        if len(sources) == 0:
+            return
+        targets = np.flatnonzero(self.seq_id == FREE)[: len(sources)]
+        runner.rows.move(sources, targets)
+        runner.copy(sources, targets, self._own_length(sources) - 1)
+        for field in (self.seq_id, self.length, self.left, self.prefix_row, self.prefix_len):
+            field[targets] = field[sources]
+        self.seq_id[sources] = FREE
 
-    def _queue_chunk(self, runner: ModelRunner, admitted: int) -> Chunk | None:
-        """Queue a few steps for the first `n` rows, and a copy of their tokens to the host."""
-        policy = runner.backend.policy
-        live = int((self.seq_id != FREE).sum())
-        if live == 0:
-            return None
-        n = policy.batch_size_for(live, self.plan.batch_size)
-        self._shrink_to(runner, n)
-        if policy.sorts_rows:
-            lengths = np.where(self.seq_id[:n] == FREE, 0, self._own_length(slice(n)))
-            runner.sort_rows(self.prefix_row[:n], lengths)
+    def _most_steps(self, between_reads: int, admitted: int) -> int:
+        """In this chunk. A row that ends within it stays idle until the chunk is read."""
+        if self.row_steps == 0:
+            return 1
+        usual = min(between_reads, BUSY_CHUNK if self.waiting or self.preempted else CHUNK)
+        # As many have just ended as were admitted. Keep the device busy while the host ends them.
+        lists = admitted * len(self.outputs.buffers)
+        return max(usual, min(CHUNK, lists // LISTS_IN_A_STEP))
 
-        most = self._most_steps(policy.steps_between_reads(live), admitted)
+    # ---- Running ----
+
+    def _run(self, runner: ModelRunner, shape: Shape) -> Chunk:
+        """Queue the chunk's decode steps, and a copy of their tokens to the host."""
+        n, most = shape
         steps = 0
         while steps < most and len(active := self._active_rows()):
             taken = self._take_steps(runner, n, active, 1 if self.functions else most - steps)
@@ -285,29 +303,8 @@ class Scheduler:
                 self.left_no_token.add(id(self.outputs.sequences[self.seq_id[row]].sample))
         return True
 
-    def _most_steps(self, between_reads: int, admitted: int) -> int:
-        """In this chunk. A row that ends within it stays idle until the chunk is read."""
-        if self.row_steps == 0:
-            return 1
-        usual = min(between_reads, BUSY_CHUNK if self.waiting or self.preempted else CHUNK)
-        # As many have just ended as were admitted. Keep the device busy while the host ends them.
-        lists = admitted * len(self.outputs.buffers)
-        return max(usual, min(CHUNK, lists // LISTS_IN_A_STEP))
-
     def _active_rows(self) -> np.ndarray:
         return np.flatnonzero((self.seq_id != FREE) & (self.left > 0))
-
-    def _shrink_to(self, runner: ModelRunner, n: int) -> None:
-        """Rows beyond the first `n` move into free ones there."""
-        sources = n + np.flatnonzero(self.seq_id[n:] != FREE)
-        if len(sources) == 0:
-            return
-        targets = np.flatnonzero(self.seq_id == FREE)[: len(sources)]
-        runner.rows.move(sources, targets)
-        runner.copy(sources, targets, self._own_length(sources) - 1)
-        for field in (self.seq_id, self.length, self.left, self.prefix_row, self.prefix_len):
-            field[targets] = field[sources]
-        self.seq_id[sources] = FREE
 
     def _take_steps(self, runner: ModelRunner, n: int, active: np.ndarray, most: int) -> int:
         """Queue decode steps until a window is full, or `most` are taken. Return how many."""
@@ -337,13 +334,27 @@ class Scheduler:
             runner.decode(n, longest + step)
         return steps
 
-    # ---- Reading ----
+    # ---- Postprocessing ----
 
-    def _read(self, runner: ModelRunner, chunk: Chunk, show_all: bool) -> None:
+    def _postprocess(self, runner: ModelRunner, chunk: Chunk | None, is_first: bool) -> None:
+        # A GPU only queues the steps. So overlap: the device runs the new chunk while the host
+        # reads the one before. But read the very first at once, to show a token soon. And a user's
+        # function must never see a sample that has ended.
+        if runner.backend.policy.reads_late and not is_first and not self.functions:
+            chunk, self.unread = self.unread, chunk
+        if chunk:
+            self._read(runner, chunk)
+        if self.plan.caches_prompt:
+            runner.cached_ids = self._cached_ids()
+
+        # If many rows end together, the device should not wait while their successors are made.
+        missing = self.plan.batch_size - len(self.waiting)
+        self.waiting.extend(islice(self.sequences, min(missing, MADE_AHEAD)))
+
+    def _read(self, runner: ModelRunner, chunk: Chunk) -> None:
         if not self.running:  # the chunk's rows all ended in the one before it
             return
-        shown = None if show_all else self.running[0]
-        ended = self.outputs.absorb(chunk.seq_ids, chunk.wait(), shown)
+        ended = self.outputs.absorb(chunk.seq_ids, chunk.wait(), shown=self.running[0])
         if not ended:
             return
         has_ended = np.zeros(self.outputs.size + 1, bool)  # by seq_id, and lastly for FREE

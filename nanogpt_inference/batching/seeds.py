@@ -42,11 +42,3 @@ class Keys:
 
 def seed_from_torch() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
-
-
-def torch_was_seeded_since(initial_seed: int) -> bool:
-    """Has `torch.manual_seed` been called, since `torch.initial_seed()` gave this and we drew?"""
-    if torch.initial_seed() != initial_seed:
-        return True
-    untouched = torch.Generator().manual_seed(initial_seed).get_state()
-    return torch.equal(torch.get_rng_state(), untouched)

@@ -11,8 +11,9 @@ from nanogpt_inference.backends.rows import Floats, Ints, values_of
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.seeds import Keys
+from nanogpt_inference.common import round_up
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import round_up
+from nanogpt_inference.model import Sampling
 from nanogpt_inference.prefix.cache import NO_PREFIX, PrefixCache
 from nanogpt_inference.prefix.finding import Prefix
 
@@ -58,6 +59,10 @@ class Sequence:
         """Of the random number generator, for its first token. Each step adds one."""
         return self.keys.key(self.prompt_index, self.sample_index)
 
+    def start_again(self) -> None:
+        """Drop what was made so far. The sample stays the same object, as others hold it."""
+        vars(self.sample).update(vars(self.new_sample(self.prompt_index, self.sample_index)))
+
     def place(self, prefixes: PrefixCache | None, window: int, stride: int) -> bool:
         """Divide its window between its prefix and its row. False if the prefix finds no room."""
         text = self.text
@@ -79,17 +84,19 @@ class Sequence:
 
 
 def fields_of(
-    sequences: list[Sequence], tokenizer: Tokenizer, vocab_size: int, parks: bool
+    sequences: list[Sequence], tokenizer: Tokenizer, samplings: dict[Sampling, int], parks: bool
 ) -> tuple[np.ndarray, Ints, Floats]:
-    """Their own tokens end to end, and their rows' fields."""
+    """Their own tokens end to end, and their rows' fields. `samplings` numbers the job's."""
     requests = [s.request for s in sequences]
     different = {id(request): request for request in requests}  # most jobs have only one
     settings = {}
     for key, request in different.items():
         # The device parks a row at the first of the end tokens. The host finds any others.
         end_tokens = request.end_tokens(tokenizer) if parks else ()
-        settings[key] = *values_of(request.sampling, vocab_size), next(iter(end_tokens), -1)
-    temperature, top_k, top_p, end = zip(*[settings[id(r)] for r in requests], strict=True)
+        end = next(iter(end_tokens), -1)
+        settings[key] = *values_of(request.sampling), samplings[request.sampling], end
+    of_rows = [settings[id(request)] for request in requests]
+    temperature, top_k, top_p, sampling, ends = zip(*of_rows, strict=True)
     made = np.array([len(s.sample.tokens) for s in sequences])
     prefix_len = np.array([s.prefix_len for s in sequences])
     own_length = np.array([len(s.own) for s in sequences])
@@ -104,7 +111,9 @@ def fields_of(
         length=prefix_len + own_length,
         key=np.array([s.key for s in sequences]) + made,
         top_k=np.array(top_k),
-        end=np.array(end),
+        end=np.array(ends),
         cursor=np.zeros_like(made),
+        sampling=np.array(sampling),
+        is_new=np.ones_like(made),
     )
     return ids, ints, Floats(temperature, top_p, [r.repetition_penalty for r in requests])

@@ -18,22 +18,23 @@ from array import array
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanogpt_inference.backends.choice import FusedEngine
 from nanogpt_inference.backends.rows import CHUNK, Rows
 from nanogpt_inference.backends.transfers import fetch_later
 from nanogpt_inference.batching.outputs import Sample
-from nanogpt_inference.batching.plan import Capacity, Plan
+from nanogpt_inference.batching.plan import Capacity, JobPlan
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.runner import LEAST_ROWS, ModelRunner, runner_of
+from nanogpt_inference.batching.runner import LEAST_ROWS, ModelRunner
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.batching.sequence import Sequence, fields_of
-from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import Decoder, Engine
+
+if TYPE_CHECKING:
+    from nanogpt_inference.api import LanguageModel
 
 # The guesses in a round: 5 if at least 0.8 of those so far were kept, and so on.
 GUESSES = {0.8: 5, 0.6: 3, 0.45: 2}
@@ -45,7 +46,7 @@ PRIOR = (16, 24)
 class Draft:
     """A job's draft model, and how it has fared."""
 
-    decoder: Decoder
+    gpt: "LanguageModel"
     kept: int = 0
     checked: int = 0  # guesses after a wrong one do not count
     has_stood_down: bool = False
@@ -67,19 +68,20 @@ class Speculation:
 
     def __init__(
         self,
-        target: Decoder,
+        target: "LanguageModel",
         draft: Draft,
-        tokenizer: Tokenizer,
         sequences: Iterator[Sequence],
         requests: list[Request],
-        plan: Plan,
+        plan: JobPlan,
+        is_shown: bool,
     ) -> None:
         self.target = target
         self.draft = draft
-        self.tokenizer = tokenizer
+        self.tokenizer = target.tokenizer
+        self.is_shown = is_shown
         self.requests = requests
         self.plan = plan.with_rows(1, spare=False).without_prefixes()
-        self.window = min(plan.window, draft.decoder.model.config.block_size)
+        self.window = min(plan.window, draft.gpt.model.config.block_size)
 
         self.sequences = sequences
         self.sequence = next(sequences, None)
@@ -90,13 +92,12 @@ class Speculation:
         self.kept_row = 0  # the target's row that has the sample so far
         self.draft_is_behind = False  # it has not run its last guess, which was kept
         self.row_steps = 0
-        self.setup_seconds = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self.sequence or self.running)
 
-    def turn(self, show_all: bool) -> None:
+    def step(self) -> None:
         sequence = self.sequence
         assert sequence
         if not self.running or self.running[-1] is not sequence.sample:
@@ -104,12 +105,11 @@ class Speculation:
         if not self.scheduler:
             self._speculate(sequence)
         if scheduler := self.scheduler:
-            scheduler.turn(show_all)
+            scheduler.step()
         if sequence.sample.finish_reason:
             self.sequence = next(self.sequences, None)
             if scheduler:
                 self.row_steps += scheduler.row_steps
-                self.setup_seconds += scheduler.setup_seconds
                 self.scheduler = None
 
     def ready(self) -> list[Sample]:
@@ -120,28 +120,23 @@ class Speculation:
 
     def _speculate(self, sequence: Sequence) -> None:
         """Take a few rounds, or else hand the sample over."""
-        is_fused = _is_fused(self.target.engine)
-        obstacle = self._obstacle(sequence) if is_fused else "it needs the fused engine"
+        obstacle = self._obstacle(sequence)
         if obstacle:
             self.draft.stand_down(obstacle)
         if obstacle or sequence.request.max_new_tokens == 0:
             return self._hand_over(sequence)
 
-        with self.target.claim(check_model=False), self.draft.decoder.lock:
-            target, draft = runners = self._runners(sequence)
-            sample = sequence.sample
-            usual = min(CHUNK, target.backend.policy.steps_between_reads(1))
-            enough = len(sample.tokens) + (usual if sample.tokens else 1)  # show a token soon
-            while len(sample.tokens) < enough and not self._obstacle(sequence):
-                self._round(sequence, target, draft)
-                if sample.finish_reason or self.scheduler:
-                    break
-            for runner in runners:
-                if self.plan.caches_prompt:
-                    # The newest token has not run, and the draft may be one more behind.
-                    runner.cached_ids = sequence.text[:-2]
-                self.setup_seconds += runner.backend.setup_seconds
-                runner.backend.setup_seconds = 0.0
+        target, draft = runners = self._runners(sequence)
+        sample = sequence.sample
+        usual = min(CHUNK, target.backend.policy.steps_between_reads(1))
+        enough = len(sample.tokens) + (usual if sample.tokens else 1)  # show a token soon
+        while len(sample.tokens) < enough and not self._obstacle(sequence):
+            self._round(sequence, target, draft)
+            if sample.finish_reason or self.scheduler:
+                break
+        if self.plan.caches_prompt:
+            for runner in runners:  # the newest token has not run, and the draft may be one behind
+                runner.cached_ids = sequence.text[:-2]
 
     def _round(self, sequence: Sequence, target: ModelRunner, draft: ModelRunner) -> None:
         """Guess k tokens, check them, and add from 1 to k + 1 tokens to the sample."""
@@ -197,9 +192,13 @@ class Speculation:
 
     def _hand_over(self, sequence: Sequence) -> None:
         alone = iter([sequence])
-        self.scheduler = Scheduler(self.target, self.tokenizer, alone, self.requests, self.plan)
+        self.scheduler = Scheduler(self.target, alone, self.requests, self.plan, self.is_shown)
 
     def _obstacle(self, sequence: Sequence) -> str | None:
+        if not self.target.backend.is_fused:
+            return "it needs the fused engine"
+        if self.target.backend.device != self.draft.gpt.backend.device:
+            return "the model has moved to another device"
         if len(sequence.ids) + len(sequence.sample.tokens) > self.window:
             return f"the text is past a window of {self.window} tokens"
         if not self.draft.guesses:
@@ -209,37 +208,29 @@ class Speculation:
     def _runners(self, sequence: Sequence) -> tuple[ModelRunner, ModelRunner]:
         """The target's and the draft's, with all but the sequence's last token in their caches."""
         capacity = self.plan.capacity
-        tokens = min(capacity.tokens, self.draft.decoder.model.config.block_size)
+        tokens = min(capacity.tokens, self.draft.gpt.model.config.block_size)
         drafts = Capacity(1, tokens, tokens, prefixes=0, prefix_slots=0, top_logprobs=0)
-        runners = runner_of(self.target, capacity), runner_of(self.draft.decoder, drafts)
+        runners = self.target.runner_for(capacity), self.draft.gpt.runner_for(drafts)
         if sequence is not self.prefilled or any(r.owner is not self.mark for r in runners):
             sequence.place(None, self.window, stride=1)
             tokens_only = [replace(r, logprobs=False, top_logprobs=0) for r in self.requests]
-            self._admit(sequence, self.target, runners[0], self.requests)
-            self._admit(sequence, self.draft.decoder, runners[1], tokens_only)
+            self._admit(sequence, runners[0], self.requests)
+            self._admit(sequence, runners[1], tokens_only)
             self.prefilled = sequence
             self.kept_row = 0
             self.draft_is_behind = False
         for runner in runners:
-            runner.cached_ids = array("i")  # until this turn has ended well
+            runner.cached_ids = array("i")  # until this step has ended well
         return runners
 
-    def _admit(
-        self, sequence: Sequence, decoder: Decoder, runner: ModelRunner, requests: list[Request]
-    ) -> None:
+    def _admit(self, sequence: Sequence, runner: ModelRunner, requests: list[Request]) -> None:
         if runner.owner is not self.mark:
-            runner.reset(decoder, self.mark, requests, self.plan)
+            runner.reset(self.mark, requests, self.plan)
         elif self.prefilled:  # samples of one prompt, or with one prefix, share that
             runner.cached_ids = self.prefilled.ids[:-1]
         runner.prefill_the_rest(sequence.own)
-        vocab_size = runner.model.config.vocab_size
         in_each_row = [sequence] * LEAST_ROWS  # so that all have its settings
-        ids, ints, floats = fields_of(in_each_row, self.tokenizer, vocab_size, parks=False)
+        samplings = runner.sampling_numbers
+        ids, ints, floats = fields_of(in_each_row, self.tokenizer, samplings, parks=False)
         ints = ints._replace(left=ints.left + 1)  # a row that parked itself would lose the text
         runner.rows.admit(np.arange(LEAST_ROWS), ids, ints, floats)
-
-
-def _is_fused(engine: Engine) -> bool:
-    if not isinstance(engine, FusedEngine) or engine.stands_in_for:
-        return False
-    return engine.has_its_own_passes and not engine.is_users("sampler")

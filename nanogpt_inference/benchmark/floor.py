@@ -12,8 +12,8 @@ from torch import Tensor
 
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.linear import Linear
-from nanogpt_inference.backends.quantization import int8_of
-from nanogpt_inference.model import GPT, device_of
+from nanogpt_inference.common import device_of
+from nanogpt_inference.model import GPT
 
 
 def device_name(device: torch.device) -> str:
@@ -47,14 +47,13 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     return {"bytes_per_s": bytes_per_s, "flops_per_s": 2 * n**3 / fastest(lambda: layer(square))}
 
 
-def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: int) -> float:
+def step_bytes(
+    model: GPT, int8: bool, batch_size: int, prompt_length: int, max_new_tokens: int
+) -> float:
     """What a step must read: each weight, and the cache that is live on average."""
-    read = int8_of(model) or model
-    unread = [model.transformer.wpe.weight]
-    if read.lm_head.weight is not model.transformer.wte.weight:
-        unread.append(model.transformer.wte.weight)
-    weights = sum(p.nbytes for p in read.parameters()) - sum(p.nbytes for p in unread)
-    spec = cache_spec(model, int8=int8_of(model) is not None and device_of(model).type == "cuda")
+    read = [p for p in model.parameters() if p is not model.transformer.wpe.weight]
+    weights = sum(p.numel() if int8 and p.dim() == 2 else p.nbytes for p in read)
+    spec = cache_spec(model, int8=int8 and device_of(model).type == "cuda")
     live_tokens = batch_size * (prompt_length + max_new_tokens / 2)
     return weights + live_tokens * spec.token_bytes
 
@@ -62,6 +61,7 @@ def step_bytes(model: GPT, batch_size: int, prompt_length: int, max_new_tokens: 
 def step_us(model: GPT, batch_size: int, setup: dict[str, Any]) -> float:
     """Every step reads its bytes, and does two FLOPs a weight and row."""
     work, limits = setup["workload"], setup["ceilings"]
-    moved = step_bytes(model, batch_size, work["prompt_length"], work["max_new_tokens"])
+    int8 = setup["dtype"] == "int8"
+    moved = step_bytes(model, int8, batch_size, work["prompt_length"], work["max_new_tokens"])
     flops = 2 * model.get_num_params() * batch_size
     return 1e6 * max(moved / limits["bytes_per_s"], flops / limits["flops_per_s"])

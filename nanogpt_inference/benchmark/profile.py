@@ -8,7 +8,8 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from nanogpt_inference.benchmark.runners import Runner
-from nanogpt_inference.model import GPT, Sampling, device_of
+from nanogpt_inference.common import device_of
+from nanogpt_inference.model import GPT, Sampling
 
 
 def profile_step(

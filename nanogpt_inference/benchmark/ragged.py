@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nanogpt_inference import engines
+from nanogpt_inference.api import LanguageModel
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.common import device_of
+from nanogpt_inference.engines.choice import Wishes
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import GPT, Decoder, device_of
+from nanogpt_inference.model import GPT
 
 if TYPE_CHECKING:
-    from bench import Settings
+    from nanogpt_inference.bench import Settings
 
 
 def measure_ragged(name: str, model: GPT, s: Settings) -> dict[str, Any]:
@@ -32,12 +34,12 @@ def measure_ragged(name: str, model: GPT, s: Settings) -> dict[str, Any]:
     tokenizer = Tokenizer(lambda text: ids[int(text)], [b"word"] * vocab)  # a prompt is its number
     request = Request(sampling=s.sampling(), seed=0)
     own = {i: replace(request, max_new_tokens=n) for i, n in enumerate(lengths[1].tolist())}
-    decoder = Decoder(model, engines.choose(name, model)[1])
+    gpt = LanguageModel(model, tokenizer, Wishes(s.dtype, name))
 
     runs: list[float] = []
     while not runs or (len(runs) <= s.repeats and sum(runs) < s.seconds):
         began = time.perf_counter()
-        job = Job(decoder, tokenizer, [str(i) for i in range(count)], request, own)
+        job = Job(gpt, [str(i) for i in range(count)], request, own)
         tokens = sum(len(sample.tokens) for sample in job)
         runs.append(time.perf_counter() - began)
     # The first run is warm-up, unless it used up the time.

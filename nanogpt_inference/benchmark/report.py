@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nanogpt_inference.backends.memory import is_out_of_memory
-from nanogpt_inference.engines import Unavailable
+from nanogpt_inference.checks import Unavailable
 
 COLUMNS = {  # key: heading, format
     "decode_tokens_per_s": ("tokens/s", ",.1f"),

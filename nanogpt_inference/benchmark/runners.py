@@ -8,33 +8,59 @@ import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from nanogpt_inference import engines
-from nanogpt_inference.backends.quantization import int8_of
-from nanogpt_inference.model import ATTENTION, GPT, Decoder, Sampling, device_of, dtype_of
+from nanogpt_inference.api import LanguageModel
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.checks import Unavailable
+from nanogpt_inference.common import device_of, dtype_of
+from nanogpt_inference.engines.choice import Wishes, for_machine
+from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.model import ATTENTION, GPT, Decoder, Engine, Sampling
 
-# (prompts (B, T), n, sampling, a function to call once the first token is made) -> tokens (B, n)
-Runner = Callable[[Tensor, int, Sampling, Callable[[], Any]], Tensor]
+# (prompts (B, T), n, sampling, a function to call once the first token is made) -> n tokens a row
+Runner = Callable[[Tensor, int, Sampling, Callable[[], Any]], list[list[int]]]
 PEERS = ("compiled", "transformers", "transformers_static")
 
 
-def make_runner(name: str, model: GPT, rows: int, length: int) -> Runner:
+def make_runner(
+    name: str, model: GPT, tokenizer: Tokenizer, dtype: str, rows: int, length: int
+) -> Runner:
     if name in PEERS:
         torch.compiler.reset()  # so that each row compiles for its own shape, as a user's run does
-        if int8_of(model):
-            raise engines.Unavailable(f"{name} cannot run int8, as only fused can")
+        if dtype == "int8":
+            raise Unavailable(f"{name} cannot run int8, as only fused can")
     if name.startswith("transformers"):
         return _transformers(model, length if name == "transformers_static" else None)
-    compiled = name == "compiled"
-    decoder = Decoder(
-        model, engines.choose("cuda_graphs" if compiled else name, model, compiled)[1]
-    )
-    decoder.reserve(rows, length)
+    if name == "compiled":
+        return _package(LanguageModel(model, tokenizer, Wishes(dtype, "cuda_graphs", compile=True)))
+    if engine := for_machine(model, Wishes(dtype, name)).engine:
+        return _lesson(model, engine, rows, length)
+    return _package(LanguageModel(model, tokenizer, Wishes(dtype, name)))
 
-    def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> Tensor:
-        chunks = decoder.stream(prompts.tolist(), n, sampling)
+
+def _lesson(model: GPT, engine: Engine, rows: int, length: int) -> Runner:
+    """model.py's loop. One `Decoder` serves every run, and so do its graphs."""
+    decoder = Decoder(model, engine, rows, length)
+
+    def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> list:
+        chunks = decoder.loop(prompts, n, sampling)
         first = next(chunks)
         first_token()
-        return torch.cat([first, *chunks], dim=1)
+        return torch.cat([first, *chunks], dim=1).tolist()
+
+    return run
+
+
+def _package(gpt: LanguageModel) -> Runner:
+    """What `gpt.generate` and sample.py run, from the checks to the finished samples."""
+
+    def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> list:
+        request = Request(1, n, sampling, stop_at_eot=False, batch_size=len(prompts))
+        job = Job(gpt, prompts, request)
+        batches = job.batches(range(job.total))
+        first = next(batches)  # which follows the first step
+        first_token()
+        return [sample.tokens for batch in (first, *batches) for sample in batch]
 
     return run
 
@@ -76,12 +102,12 @@ def _transformers(model: GPT, static_length: int | None) -> Runner:
 
     device = device_of(model)
     if static_length and device.type != "cuda":
-        raise engines.Unavailable("transformers_static needs a CUDA GPU")
+        raise Unavailable("transformers_static needs a CUDA GPU")
     peer = as_transformers(model)
     cache = StaticCache(peer.config, max_cache_len=static_length) if static_length else None
     cache_keyword = "cache" if "cache" in signature(peer.forward).parameters else "past_key_values"
 
-    def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> Tensor:
+    def run(prompts: Tensor, n: int, sampling: Sampling, first_token: Callable[[], Any]) -> list:
         def after_token(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             if ids.size(1) == prompts.size(1) + 1:
                 ids[:, -1].cpu()
@@ -99,12 +125,10 @@ def _transformers(model: GPT, static_length: int | None) -> Runner:
             cache.reset()
             options[cache_keyword] = cache
         ids = prompts.to(device)
-        with sdpa_kernel(
-            ATTENTION
-        ):  # spare it cuDNN's planning at every length, as we do ourselves
+        with sdpa_kernel(ATTENTION):  # spare it cuDNN's planning, as we do ourselves
             out = peer.generate(
                 ids, attention_mask=torch.ones_like(ids), max_new_tokens=n, **options
             )
-        return out[:, prompts.size(1) :].cpu()
+        return out[:, prompts.size(1) :].tolist()
 
     return run

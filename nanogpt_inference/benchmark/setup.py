@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,15 +13,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from nanogpt_inference import engines
-from nanogpt_inference.backends.quantization import int8_of
 from nanogpt_inference.benchmark import floor
 from nanogpt_inference.benchmark.runners import PEERS
-from nanogpt_inference.loading import checkpoint, half, int8
-from nanogpt_inference.model import GPT, GPTConfig, check, device_of, dtype_of
+from nanogpt_inference.checks import check, checked_sampling
+from nanogpt_inference.common import device_of, dtype_of
+from nanogpt_inference.engines import choice
+from nanogpt_inference.loading import checkpoint, half
+from nanogpt_inference.loading.devices import dtype_name, placement
+from nanogpt_inference.loading.tokenizer import Tokenizer, ids_only
+from nanogpt_inference.model import GPT, GPTConfig
 
 if TYPE_CHECKING:
-    from bench import Settings
+    from nanogpt_inference.bench import Settings
 
 CPU_DEFAULTS = {"max_new_tokens": 32, "seconds": 5.0}  # so that a sweep ends within two minutes
 SIZES = {  # n_layer, n_head, n_embd
@@ -32,13 +36,13 @@ SIZES = {  # n_layer, n_head, n_embd
 
 
 def on_gpu(s: Settings) -> bool:
-    return checkpoint.placement(s.device, s.dtype)[0].type == "cuda"
+    return placement(s.device, s.dtype)[0].type == "cuda"
 
 
 def plan(s: Settings) -> tuple[list[str], list[int]]:
     """The engines and batch sizes, with every setting checked before the model loads."""
     names = [name.strip() for name in s.engines.split(",")]
-    known = [*engines.table(), *PEERS]
+    known = [*choice.names(), *PEERS]
     if unknown := set(names) - set(known):
         raise ValueError(f"unknown `engines` {unknown}: use {', '.join(known)}")
     sizes = ("1,8,32,128,512" if on_gpu(s) else "1,4") if s.batch_sizes == "auto" else s.batch_sizes
@@ -47,28 +51,32 @@ def plan(s: Settings) -> tuple[list[str], list[int]]:
     if s.prompt_length < 1 or s.max_new_tokens < 2 or s.repeats < 1:
         raise ValueError("`prompt_length` and `repeats` must be at least 1, `max_new_tokens` 2")
     check("ragged", s.ragged or 0, 0)
-    s.sampling()
+    checked_sampling(1, s.top_k, s.top_p)
     return names, [int(size) for size in sizes.split(",")]
 
 
-def load_model(s: Settings) -> GPT:
+def load_model(s: Settings) -> tuple[GPT, Tokenizer]:
+    """The tokenizer has no end-of-text, which random prompts would hold by chance."""
     if not s.random_weights:
-        return checkpoint.load(s.init_from, s.out_dir, s.device, s.dtype)[0]
+        source = checkpoint.source_of(s.init_from, s.out_dir)
+        model, tokenizer, _ = checkpoint.load(source, s.device, s.dtype)
+        return model, replace(tokenizer, eot=None)
     if s.init_from not in SIZES:
         raise ValueError(f"with `random_weights`, `init_from` must be one of {', '.join(SIZES)}")
-    device, dtype = checkpoint.placement(s.device, s.dtype)
+    device, dtype = placement(s.device, s.dtype)
     torch.manual_seed(0)
     with device:
         model = GPT(GPTConfig(1024, 50257, *SIZES[s.init_from], gelu="tanh"))
-    checkpoint.prepare(model, device, dtype, s.dtype)
-    return model
+    checkpoint.prepare(model, device, dtype)
+    return model, ids_only(50257)
 
 
-def model_for(name: str, model: GPT, s: Settings) -> GPT:
+def store_weights_for(name: str, model: GPT, s: Settings) -> None:
     """On a CPU, the fused engine gets float16 matrices, as in sample.py. The others get float32."""
-    if s.dtype == "auto" and device_of(model).type == "cpu":
-        half.use_half_weights(model.float(), store=name == "fused")
-    return model
+    if s.dtype in ("auto", "int8"):
+        half.use_half_weights(model)
+    if name != "fused":
+        half.widen(model)
 
 
 def fit_workload(s: Settings, defaults: Settings, block_size: int) -> None:
@@ -85,14 +93,19 @@ def fit_workload(s: Settings, defaults: Settings, block_size: int) -> None:
 
 
 @torch.no_grad()
-def greedy_tokens_agree(model: GPT, prompts: Tensor, tokens: Tensor) -> bool:
+def greedy_tokens_agree(model: GPT, int8: bool, prompts: Tensor, tokens: list[list[int]]) -> bool:
     """Is each token the best by a plain forward pass over the text before it, up to rounding?"""
     for row in {0, len(prompts) // 2, len(prompts) - 1}:
-        text = torch.cat([prompts[row], tokens[row]]).to(device_of(model))[None]
-        logits = model(text[:, :-1], text[:, 1:])[0][0, -tokens.size(1) :, : model.config.n_tokens]
-        shortfall = logits.amax(1) - logits.gather(1, text[0, -tokens.size(1) :, None])[:, 0]
-        precision = 1 / 127 if int8_of(model) else torch.finfo(logits.dtype).eps
-        rounding = max(4 * precision, 2e-5) * logits.abs().amax(1)
+        n = len(tokens[row])
+        text = torch.tensor([prompts[row].tolist() + tokens[row]], device=device_of(model))
+        logits = model(text[:, :-1], text[:, 1:])[0][0, -n:, : model.config.n_tokens]
+        eps = max(torch.finfo(logits.dtype).eps, 5e-6)
+        logits = logits.float()
+        best = logits.amax(1)
+        shortfall = best - logits.gather(1, text[0, -n:, None])[:, 0]
+        # Rounding the weights blurs the logits' differences, and rounding the logits their size.
+        spread = best - logits.mean(1)
+        rounding = 4 * (1 / 127 if int8 else eps) * spread + 2 * eps * best.abs()
         if not (shortfall <= rounding).all():
             return False
     return True
@@ -110,7 +123,7 @@ def describe(model: GPT, s: Settings) -> dict[str, Any]:
         "device_name": floor.device_name(device),
         "model": Path(s.out_dir if s.init_from == "resume" else s.init_from).name,
         "random_weights": s.random_weights,
-        "dtype": int8.dtype_name(model),
+        "dtype": dtype_name(model, s.dtype),
         "half_weights": s.dtype == "auto" and device.type == "cpu",
         "versions": versions,
         "workload": workload | {"temperature": 1.0},

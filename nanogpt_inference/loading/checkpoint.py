@@ -9,16 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from nanogpt_inference.backends import plain_code
-from nanogpt_inference.backends.linear import use_onednn
-from nanogpt_inference.loading import half, int8, live
+from nanogpt_inference.backends.linear import use_cpu_layers
+from nanogpt_inference.common import device_of
+from nanogpt_inference.loading import half, live
 from nanogpt_inference.loading import tokenizer as tokenizers
-from nanogpt_inference.loading.devices import DTYPES as DTYPES
-from nanogpt_inference.loading.devices import placement as placement
+from nanogpt_inference.loading.devices import placement
 from nanogpt_inference.loading.hub import WEIGHTS, MissingFile, has_their_config, read_model
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.loading.training import read_checkpoint
-from nanogpt_inference.model import GPT, device_of
+from nanogpt_inference.model import GPT
 
 CHECKPOINTS = (".pt", ".pth", ".ckpt")
 OTHER_WEIGHTS = (".safetensors", ".bin")
@@ -33,56 +32,43 @@ class Loaded(NamedTuple):
     val_loss: float | None = None  # that training recorded
 
 
-def load(
-    init_from: Source | nn.Module | None = None,
-    out_dir: Source | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    tokenizer: Source | None = None,
-) -> tuple[GPT, Tokenizer]:
-    """`init_from` is a hub name, a folder, a file or a live model. "resume" means `out_dir`.
-
-    Given neither, it loads gpt2.
-    """
-    loaded = load_with_loss(init_from, out_dir, device, dtype, tokenizer)
-    return loaded.model, loaded.tokenizer
-
-
 @torch.inference_mode(False)  # or the weights could not be changed outside that mode
-def load_with_loss(
-    init_from: Source | nn.Module | None,
-    out_dir: Source | None,
-    device: str,
-    dtype: str,
-    tokenizer: Source | None = None,
+def load(
+    source: Source | nn.Module, device: str, dtype: str, tokenizer: Source | None = None
 ) -> Loaded:
+    """From a hub name, a folder, a file or a live model. The weights keep their values."""
     where = placement(device, dtype)
-    if isinstance(init_from, nn.Module):
-        loaded = _from_memory(init_from, tokenizer)
-        if str(device) == "auto" and device_of(loaded.model).type == "cuda":  # on its own card
+    if isinstance(source, nn.Module):
+        loaded = _from_memory(source, tokenizer)
+        if device == "auto" and device_of(loaded.model).type == "cuda":  # on its own card
             where = placement(str(device_of(loaded.model)), dtype)
     else:
-        loaded = _from_files(init_from, out_dir, tokenizer)
+        loaded = _from_files(source, tokenizer)
     config = loaded.model.config
     if len(loaded.tokenizer.pieces) < config.unpadded_vocab_size:
         config.n_tokens = len(loaded.tokenizer.pieces)
-    prepare(loaded.model, *where, dtype)
+    prepare(loaded.model, *where)
     return loaded
 
 
-def prepare(model: GPT, device: torch.device, activations: torch.dtype, dtype: str) -> None:
-    """`device` and `activations` are what `placement` gave for this `dtype`."""
-    if any(method.startswith("GPT.") for method in plain_code.EDITS):
-        model.to(
-            device, activations
-        ).eval()  # centring relies on how wte, wpe and the head are used
-    else:
-        model.for_inference(device, activations)
+def prepare(model: GPT, device: torch.device, activations: torch.dtype) -> None:
+    model.to(device, activations).eval()
     if device.type == "cpu":
-        use_onednn(model)
+        use_cpu_layers(model)
         half.use_one_thread_after_a_fork()
-    if str(dtype).removeprefix("torch.") == "int8":
-        int8.use_int8(model)
+
+
+def source_of(init_from: str, out_dir: str) -> Source:
+    """What nanoGPT's two flags name. "resume" means `out_dir`, which is never on the hub."""
+    if init_from != "resume":
+        if out_dir != "out":
+            message = f"loading {init_from}, not {out_dir}: `init_from` overrides `out_dir`"
+            warnings.warn(message, stacklevel=2)
+        return init_from
+    if not out_dir or not Path(out_dir).exists():
+        raise ValueError(f"there is no folder or file {out_dir}: check the path")
+    checkpoint = Path(out_dir, "ckpt.pt")  # even beside Hugging Face's weights
+    return checkpoint if checkpoint.is_file() else out_dir
 
 
 def _from_memory(module: nn.Module, tokenizer: Source | None) -> Loaded:
@@ -101,25 +87,15 @@ def _from_memory(module: nn.Module, tokenizer: Source | None) -> Loaded:
     return Loaded(model, tokenizers.ids_only(V))
 
 
-def _from_files(
-    init_from: Source | None, out_dir: Source | None, tokenizer: Source | None
-) -> Loaded:
-    resume = init_from == "resume" or (init_from is None and out_dir is not None)
-    if resume:
-        given = "out" if out_dir is None else out_dir
-    else:
-        given = "gpt2" if init_from is None else init_from
+def _from_files(given: Source, tokenizer: Source | None) -> Loaded:
     if not isinstance(given, str | os.PathLike) or not given:
         raise ValueError(f"the model must be given as a name or a path, not {given!r}")
     path = Path(given).expanduser()
-    could_be_on_the_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(given)) and not resume
+    could_be_on_the_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(given))
     if not path.exists() and (path.suffix in CHECKPOINTS or not could_be_on_the_hub):
         raise ValueError(f"there is no folder or file {given}: check the path")
-    if not resume and out_dir not in (None, "out"):
-        message = f"loading {init_from}, not {out_dir}: `init_from` overrides `out_dir`"
-        warnings.warn(message, stacklevel=4)
 
-    if file := _checkpoint_at(path, resume):
+    if file := _checkpoint_at(path):
         model, dataset, val_loss = read_checkpoint(file)
         V = model.config.vocab_size
         if tokenizer is not None:
@@ -146,14 +122,14 @@ def _tokenizer_beside(name: str, vocab_size: int) -> Tokenizer:
     return tokenizers.from_pretrained("gpt2")
 
 
-def _checkpoint_at(path: Path, resume: bool) -> Path | None:
+def _checkpoint_at(path: Path) -> Path | None:
     """The training checkpoint that a path means, or None if it means a Hugging Face model."""
     if path.is_file():
         named_like_theirs = path.suffix == ".safetensors" or path.name.startswith("pytorch_model")
         theirs = path.suffix == ".json" or (named_like_theirs and has_their_config(path.parent))
         return None if theirs else path
     has_theirs = has_their_config(path) and any((path / name).is_file() for name in WEIGHTS)
-    if (path / "ckpt.pt").is_file() and (resume or not has_theirs):
+    if (path / "ckpt.pt").is_file() and not has_theirs:
         return path / "ckpt.pt"
     if has_theirs or not path.is_dir():
         return None

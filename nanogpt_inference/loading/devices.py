@@ -4,6 +4,9 @@ import re
 import warnings
 
 import torch
+from torch import nn
+
+from nanogpt_inference.common import dtype_of
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 
@@ -66,3 +69,8 @@ def _cuda_obstacle(device: torch.device) -> str | None:
     if not builds:  # as on ROCm, which names its cards otherwise
         return None
     return f"this torch has no code for a GPU of compute capability {major}.{minor}"
+
+
+def dtype_name(model: nn.Module, dtype: str) -> str:
+    """What this `dtype` came to, for a model that was loaded with it."""
+    return "int8" if dtype == "int8" else str(dtype_of(model)).removeprefix("torch.")

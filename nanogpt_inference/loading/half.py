@@ -6,21 +6,24 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from nanogpt_inference.backends.linear import use_onednn
-from nanogpt_inference.backends.quantization import int8_of
-from nanogpt_inference.model import GPT, device_of, dtype_of
+from nanogpt_inference.backends.linear import use_cpu_layers
+from nanogpt_inference.common import device_of, dtype_of
+from nanogpt_inference.model import GPT
+
+
+def _computes_in_float32_on_a_cpu(model: GPT) -> bool:
+    return device_of(model).type == "cpu" and dtype_of(model) == torch.float32
 
 
 @torch.inference_mode(False)
 def use_half_weights(model: GPT, store: bool = True) -> None:
     """Round a CPU model's matrices to float16. One that float16 cannot hold stays as it is.
 
-    Only the fused engine reads float16 quickly. For another, `store` is False: the matrices get
-    the same values, so that a seed gives the same text, and stay in float32 tensors.
+    Without `store`, a matrix that is float32 gets the same values, and stays where it is.
     """
-    if device_of(model).type != "cpu" or dtype_of(model) != torch.float32:
+    if not _computes_in_float32_on_a_cpu(model):
         return
-    use_onednn(model)
+    use_cpu_layers(model)
     for layer in matrices(model):
         weight = layer.weight
         if weight.dtype == torch.float32 and fits_float16(weight.data):
@@ -29,6 +32,15 @@ def use_half_weights(model: GPT, store: bool = True) -> None:
             else:
                 for rows in weight.data.split(256):  # in pieces that stay in the CPU's cache
                     rows.copy_(rows.half())
+
+
+@torch.inference_mode(False)
+def widen(model: GPT) -> None:
+    """Store a float32 model's float16 matrices in float32. Only fused reads float16 quickly."""
+    if dtype_of(model) == torch.float32:
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.dtype == torch.float16:
+                tensor.data = tensor.data.float()
 
 
 def fits_float16(matrix: Tensor) -> bool:
@@ -51,11 +63,11 @@ def matrices(model: nn.Module) -> list[nn.Linear]:
     return [module for module in model.modules() if isinstance(module, nn.Linear)]
 
 
-def remarks(model: GPT) -> list[str]:
+def remarks(model: GPT, dtype: str) -> list[str]:
     """For a command's last line: how a CPU model's matrices are stored."""
-    if device_of(model).type != "cpu" or dtype_of(model) != torch.float32:
+    if not _computes_in_float32_on_a_cpu(model):
         return []
-    if int8_of(model):
+    if dtype == "int8":
         return ["int8 weights"]
     layers = matrices(model)
     half = sum(layer.weight.dtype == torch.float16 for layer in layers)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from nanogpt_inference.common import device_of, dtype_of, round_up
 from nanogpt_inference.loading import half, hub
 from nanogpt_inference.loading.weights import (
     adopt,
@@ -15,7 +17,7 @@ from nanogpt_inference.loading.weights import (
     sizes_of,
     unwrapped_weights,
 )
-from nanogpt_inference.model import GELUS, GPT, GPTConfig, device_of, dtype_of
+from nanogpt_inference.model import GELUS, GPT, GPTConfig
 
 PROBE_TOKENS = 512
 
@@ -62,8 +64,6 @@ def copy_of(module: nn.Module) -> GPT:
     weights = unwrapped_weights(theirs.state_dict(), _name_of(theirs))
     n_tokens = getattr(theirs.config, "n_tokens", None)
     model = adopt(GPTConfig(**sizes_of(weights), **settings, n_tokens=n_tokens), copies(weights))
-    if isinstance(theirs, GPT):
-        model.centre = theirs.centre
     _match(model.eval(), theirs, [settings["gelu"]] if "gelu" in settings else ["exact", "tanh"])
     return model
 
@@ -89,7 +89,7 @@ def _match(model: GPT, theirs: nn.Module, gelus: list[str]) -> None:
     with torch.autocast(device.type, enabled=False):
         expected = centred(_logits_of(theirs, probe))
         for config.gelu in gelus:
-            ours = centred(model.head(model.hidden(probe)[:, -expected.size(1) :]))
+            ours = centred(model(probe, probe)[0][:, -expected.size(1) :])
             errors[config.gelu] = ((ours - expected).norm() / expected.norm()).item()
     config.gelu = min(errors, key=errors.__getitem__)
 
@@ -153,15 +153,12 @@ def update(model: GPT, source: nn.Module | Mapping[str, Tensor]) -> None:
         copy_of(theirs)  # which compares its logits with ours
 
     wte = weights["transformer.wte.weight"]
-    mean = wte[: model.config.n_tokens].float().mean(0).to(wte)  # which centring turns into zeros
-    wte = torch.cat([wte, mean.expand(model.config.vocab_size - len(wte), -1)])
+    if missing := model.config.vocab_size - len(wte):  # rows of padding; if negative, they are cut
+        wte = F.pad(wte, (0, 0, 0, missing))
     weights["transformer.wte.weight"] = weights["lm_head.weight"] = wte
     _widen_what_would_not_fit(model, weights)
-    old_centre = model.centre
     with torch.inference_mode():  # in which tensors of either mode may be changed
         model.load_state_dict(weights)
-    if isinstance(theirs, GPT) and theirs.centre.dim():  # its weights were centred once before
-        model.centre = theirs.centre + (0 if model.centre is old_centre else model.centre)
 
 
 def _check_shapes(model: GPT, weights: dict[str, Tensor]) -> None:
@@ -171,7 +168,8 @@ def _check_shapes(model: GPT, weights: dict[str, Tensor]) -> None:
     for name, p in ours.items():
         fits = name in weights and weights[name].shape == p.shape
         if name == "transformer.wte.weight" and weights[name].shape[1:] == p.shape[1:]:
-            fits = config.unpadded_vocab_size <= len(weights[name]) <= len(p)  # padding may differ
+            rows = len(weights[name])  # whose padding may differ
+            fits = config.unpadded_vocab_size <= rows <= len(p) or rows == round_up(len(p), 64)
         if not fits:
             raise ValueError(f"expected new weights with {name} of shape {tuple(p.shape)}")
     if extra := weights.keys() - ours.keys() - {"lm_head.weight"}:

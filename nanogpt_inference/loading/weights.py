@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nanogpt_inference.loading.stand_ins import SavedConfig as SavedConfig
 from nanogpt_inference.loading.stand_ins import stand_ins_for
@@ -163,13 +164,27 @@ def sizes_of(weights: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def adopt(config: GPTConfig, weights: dict[str, Tensor], kind: type[GPT] = GPT) -> GPT:
-    """A model that takes over the tensors of a state dict, without first filling random ones."""
+class _NoInitialWeights(TorchFunctionMode):
+    """Even on the meta device, drawing them makes torch import its compiler, for seconds."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        return function(*args, **(kwargs or {}))
+
+
+def empty_gpt(config: GPTConfig) -> GPT:
+    """Its weights have shapes, but no memory."""
     try:
-        with torch.device("meta"):
-            model = kind(config)
+        with torch.device("meta"), _NoInitialWeights():
+            return GPT(config)
     except (TypeError, RuntimeError, ZeroDivisionError) as error:
         raise ValueError(f"expected the sizes of a GPT-2, not {config}") from error
+
+
+def adopt(config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
+    """A model that takes over the tensors of a state dict."""
+    model = empty_gpt(config)
     for name, p in model.named_parameters():
         if name not in weights or weights[name].shape != p.shape:
             raise ValueError(f"expected GPT-2 weights with {name} of shape {tuple(p.shape)}")

@@ -25,7 +25,7 @@ from nanogpt_inference.scoring import slips
 from nanogpt_inference.scoring.options import ScoringOptions
 
 
-class Requests(NamedTuple):
+class Pairs(NamedTuple):
     """A list for each field, since an object for each of many short texts would cost too much."""
 
     name: list[str]  # of the prompt, for messages
@@ -34,15 +34,15 @@ class Requests(NamedTuple):
     continuation: list[Any]  # the same, or None if the prompt itself is scored
     choice_index: list[int | None]
 
-    def of(self, numbers: list[int]) -> "Requests":
+    def of(self, numbers: list[int]) -> "Pairs":
         fields: list[Any] = [[field[number] for number in numbers] for field in self]
-        return Requests(*fields)
+        return Pairs(*fields)
 
 
 class Group(NamedTuple):
     """Some requests that are tokenised together. A text is a prompt with its continuation."""
 
-    requests: Requests
+    requests: Pairs
     ids: np.ndarray  # the texts, end to end
     lengths: np.ndarray
     given: np.ndarray  # how many of each text's first tokens are not scored
@@ -121,7 +121,7 @@ class TextRequests:
         given = np.where(is_whole, 1, _lengths(prompts))
         return Group(requests, ids, _lengths(prompts) + _lengths(endings), given)
 
-    def _encode(self, requests: Requests) -> tuple[list[array], list[array]]:
+    def _encode(self, requests: Pairs) -> tuple[list[array], list[array]]:
         """For each request: the ids of its prompt, and of its continuation."""
         tokenizer = self.tokenizer
         prompts = dict(zip(requests.name, requests.prompt, strict=True))
@@ -139,7 +139,7 @@ class TextRequests:
             spelled[i] = _spelling(tokenizer, name, ending, ids, requests.prompt[i])
         return [ids_of[name] for name in requests.name], spelled
 
-    def _put_eot_first(self, requests: Requests, ids_of: dict[str, array]) -> None:
+    def _put_eot_first(self, requests: Pairs, ids_of: dict[str, array]) -> None:
         """In each text that is scored whole. Some tokenizers put a token there themselves."""
         eot = array("i", [self.tokenizer.eot or 0])
         tokenizer_does = bool(self.tokenizer.encode(""))
@@ -151,13 +151,13 @@ class TextRequests:
 
 def _requests(
     tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any, delimiter: str
-) -> Requests:
+) -> Pairs:
     if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
         kind = type(continuations).__name__
         raise ValueError(f"continuations must be a list of strings, not {kind}")
     n = len(prompts)
     given = list(as_given(tokenizer, prompts).values())
-    alone = Requests(list(prompts), list(range(n)), given, [None] * n, [None] * n)
+    alone = Pairs(list(prompts), list(range(n)), given, [None] * n, [None] * n)
     if continuations is None:
         return alone
     continuations = list(continuations)
@@ -196,7 +196,7 @@ def _choices(continuation: Any) -> Iterable[tuple[int | None, Any]]:
     return [(None, continuation)]
 
 
-def _endings(requests: Requests) -> tuple[list[int], dict[str, Any]]:
+def _endings(requests: Pairs) -> tuple[list[int], dict[str, Any]]:
     """Which requests have a continuation, and each of those under its name."""
     continued = []
     endings = {}
@@ -213,7 +213,7 @@ def _lengths(texts: Iterable[Any]) -> np.ndarray:
     return np.fromiter(map(len, texts), np.int64)
 
 
-def _characters(requests: Requests) -> np.ndarray:
+def _characters(requests: Pairs) -> np.ndarray:
     """Or ids, for each request. A prompt that repeats the one before it is no more work."""
     prompts = requests.prompt
     is_new = [True, *map(operator.ne, prompts[1:], prompts)]

@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from nanogpt_inference.backends import memory, policy
-from nanogpt_inference.backends.choice import backend_of
+from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.backends.logprobs import Logprobs, Targets, joined
 from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs, ranges
 from nanogpt_inference.backends.transfers import fetch_later, put_together
-from nanogpt_inference.model import Decoder, dtype_of, generating, weights_of
+from nanogpt_inference.common import generating
+from nanogpt_inference.model import GPTConfig
 from nanogpt_inference.prefix.cache import NO_PREFIX, Demand, PrefixCache
 from nanogpt_inference.prefix.finding import Prefix, Worth, shared_prefixes
 from nanogpt_inference.scoring.options import ScoringOptions
@@ -23,9 +24,9 @@ Wait = Callable[[], Logprobs]
 
 
 class Scorer:
-    def __init__(self, decoder: Decoder, options: ScoringOptions) -> None:
-        self.decoder = decoder
-        self.backend = backend_of(decoder)
+    def __init__(self, backend: Backend, config: GPTConfig, options: ScoringOptions) -> None:
+        self.backend = backend
+        self.config = config
         self.device = self.backend.device
         self.options = options
 
@@ -36,13 +37,11 @@ class Scorer:
 
     def _pass_tokens(self) -> int:
         """As many as have room for their activations, and for any logits."""
-        config = self.decoder.model.config
-        itemsize = dtype_of(self.decoder.model).itemsize
         room = min(self.backend.policy.pass_bytes, self.free_bytes / 4)
-        numbers = 16 * config.n_embd
+        token_bytes = 16 * self.config.n_embd * self.backend.dtype.itemsize
         if self.options.top_logprobs or not self.backend.policy.fuses_head:
-            numbers = max(numbers, config.vocab_size)
-        return min(int(room // (numbers * itemsize)), policy.SCORING_TOKENS)
+            token_bytes = max(token_bytes, 4 * self.config.vocab_size)
+        return min(int(room // token_bytes), policy.SCORING_TOKENS)
 
     def passes(self, group: Group) -> Iterator[tuple[int, Wait]]:
         """Queue one pass at a time. Yield how many results it has, and how to wait for them.
@@ -59,7 +58,7 @@ class Scorer:
         for pack in packs(windows.length, self.pass_tokens):
             rest = windows.of(pack)
             while len(rest.text):
-                with self.decoder.lock, generating(self.device):
+                with generating(self.device):
                     rows = self._lock_prefixes(rest.text, prefixes, prefix_len)
                     some, rest = rest.of(slice(len(rows))), rest.of(slice(len(rows), None))
                     in_prefix |= self._fill_prefixes(scores_prefixes)
@@ -75,7 +74,8 @@ class Scorer:
 
         Where the device is fast, short texts are not even searched: that too takes the host time.
         """
-        token_flops = 2 * sum(weight.numel() for weight in weights_of(self.decoder.model))
+        c = self.config
+        token_flops = 2 * (12 * c.n_layer * c.n_embd + 2 * c.vocab_size) * c.n_embd
         cost = int(self.backend.policy.prefix_flops / token_flops)
         return Worth(least_length=max(8, cost // 16), parent_cost=0.1, own_cost=cost)
 
@@ -89,11 +89,11 @@ class Scorer:
         return shared_prefixes(group.texts(shareable), 1, self.worth, len(group.ids), least_saving)
 
     def _make_room_for(self, prefixes: list[Prefix | None]) -> None:
-        demand = Demand(self.backend, prefixes, self.decoder.model.config.block_size)
+        demand = Demand(self.backend, prefixes, self.config.block_size)
         rows = demand.with_spare(demand.depth, self.backend.policy.batch_size, self.free_bytes / 2)
         if rows > self.prefix_cache.size or demand.slots > self.prefix_cache.tokens.size(1):
             del self.prefix_cache  # first, or both would need memory
-            with self.decoder.lock, generating(self.device):
+            with generating(self.device):
                 self.prefix_cache = PrefixCache(self.backend, rows, demand.slots)
         self.prefix_cache.clear()
 
@@ -157,11 +157,7 @@ class Scorer:
         numbers, ids = put_together([wanted, targets], self.device)
         scored = Targets(numbers, ids, self.options.top_logprobs, self.options.entropy)
         wait = fetch_later(self.backend.score(tokens, cache, scored))
-        return functools.partial(self._results, wait)
-
-    def _results(self, wait: Callable[[], list[np.ndarray]]) -> Logprobs:
-        with self.decoder.lock:
-            return Logprobs(*wait())
+        return lambda: Logprobs(*wait())
 
 
 def _part(wait: Wait, some: slice | np.ndarray) -> Logprobs:

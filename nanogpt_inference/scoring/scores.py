@@ -52,7 +52,7 @@ class Score:
         return f"Score({text}, {total}, greedy={self.greedy})"
 
 
-class Scores:
+class ScoreMaker:
     """Takes the results of a group's passes in order, and hands out each score once it is whole."""
 
     def __init__(self, group: Group, tokenizer: Tokenizer, options: ScoringOptions) -> None:

@@ -7,24 +7,24 @@ makes scores from the passes that have ended.
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, tee
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
-from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.backends.logprobs import NO_LOGPROBS
 from nanogpt_inference.backends.packed import packs
-from nanogpt_inference.checks import check_top, overflow, window_for
+from nanogpt_inference.checks import check, check_top, overflow, window_for
 from nanogpt_inference.loading.texts import Text, mention, named
-from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.model import Decoder, check
 from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.requests import Group, TextRequests
 from nanogpt_inference.scoring.scorer import Scorer, Wait
 from nanogpt_inference.scoring.scores import Score as Score
-from nanogpt_inference.scoring.scores import Scores
+from nanogpt_inference.scoring.scores import ScoreMaker
 from nanogpt_inference.scoring.token_file import FileRequests, TokenFile
+
+if TYPE_CHECKING:
+    from nanogpt_inference.api import LanguageModel
 
 PASSES_AHEAD = 8  # about as many as a GPU's queue of launches holds
 # In one group:
@@ -42,8 +42,7 @@ class Scoring:
 
     def __init__(
         self,
-        decoder: Decoder,
-        tokenizer: Tokenizer,
+        gpt: "LanguageModel",
         prompts: Sequence[Text] | Mapping[str, Text] | TokenFile,
         continuations: Sequence[Text | Sequence[Text] | None] | None = None,
         *,
@@ -53,9 +52,9 @@ class Scoring:
         **more: Any,
     ) -> None:
         """`more` has any other fields of `ScoringOptions`."""
-        config = decoder.model.config
-        self.decoder = decoder
-        self.tokenizer = tokenizer
+        config = gpt.model.config
+        self.gpt = gpt
+        self.tokenizer = gpt.tokenizer
         self.window = window_for(config, window)
         if overlap is None:  # a file of ids is scored as nanoGPT's train.py does it
             half = min(self.window - 1, math.ceil(self.window / 2))
@@ -69,38 +68,32 @@ class Scoring:
             self.requests = FileRequests(config, prompts, options)
         else:
             texts = named(prompts)
-            self.requests = TextRequests(decoder.model, tokenizer, texts, continuations, options)
+            self.requests = TextRequests(gpt.model, gpt.tokenizer, texts, continuations, options)
         self.total = len(self.requests)
         self.setup_seconds = 0.0
-        self.batch_size = 4 * backend_of(decoder).policy.batch_size  # that a rank takes at once
+        self.running = ()  # no score is seen before it is whole
+
+    def plan(self) -> None:
+        self.gpt.follow_model()
+        self.batch_size = 4 * self.gpt.backend.policy.batch_size  # that a rank takes at once
 
     def place_of(self, number: int) -> tuple[int, int]:
         return self.requests.place_of(number)
 
     def __iter__(self) -> Iterator[Score]:
+        self.plan()
         for batch in self.batches(range(self.total)):
             yield from batch
 
-    def batches(
-        self, numbers: Iterable[int], watch: Callable[[Sequence[Any]], None] | None = None
-    ) -> Iterator[list[Score]]:
-        """The scores with these rising numbers, as they become ready."""
-        self.decoder.check_model()
-        scorer = Scorer(self.decoder, self.options)
-        numbers, not_handed_out = tee(numbers)
+    def batches(self, numbers: Iterable[int]) -> Iterator[list[Score]]:
+        """After each pass: those scores with these rising numbers that are ready."""
+        scorer = Scorer(self.gpt.backend, self.gpt.model.config, self.options)
         ahead = PASSES_AHEAD if scorer.backend.policy.reads_late else 0
-        for scores, count, wait in _late(self._passes(scorer, numbers), ahead):
-            batch = scores.add(count, wait)
-            list(islice(not_handed_out, len(batch)))
-            yield batch
-            if scores.overflowed:
-                raise overflow(self.decoder.model, scores.overflowed)
-            if watch:
-                watch(())
-            self.decoder.check_model()  # the caller may have changed it
-            if backend_of(self.decoder) is not scorer.backend:
-                yield from self.batches(not_handed_out, watch)
-                return
+        with self.gpt.running():
+            for scores, count, wait in _late(self._passes(scorer, numbers), ahead):
+                yield scores.add(count, wait)
+                if scores.overflowed:
+                    raise overflow(self.gpt.model, scores.overflowed)
 
     def groups(self, numbers: Iterable[int]) -> Iterator[Group]:
         """While the caller has one group, a thread tokenises the next."""
@@ -111,7 +104,7 @@ class Scoring:
 
     def _grouped(self, numbers: Iterable[int]) -> Iterator[list[int]]:
         """A small group gets the device going. Later ones grow, to find more shared prefixes."""
-        size = backend_of(self.decoder).policy.first_group
+        size = self.gpt.backend.policy.first_group
         numbers = iter(numbers)
         waiting: list[int] = []
         while waiting := waiting + list(islice(numbers, MOST_REQUESTS - len(waiting))):
@@ -120,11 +113,13 @@ class Scoring:
             del waiting[pack]
             size = min(GROWTH * size, MOST_CHARACTERS)
 
-    def _passes(self, scorer: Scorer, numbers: Iterable[int]) -> Iterator[tuple[Scores, int, Wait]]:
+    def _passes(
+        self, scorer: Scorer, numbers: Iterable[int]
+    ) -> Iterator[tuple[ScoreMaker, int, Wait]]:
         """Queue one pass at a time. Yield where its results go, how many, and how to wait."""
         empty = []
         for group in self.groups(numbers):
-            scores = Scores(group, self.tokenizer, self.options)
+            scores = ScoreMaker(group, self.tokenizer, self.options)
             empty += [group.requests.name[i] for i in (scores.counts == 0).nonzero()[0]]
             if not scores.counts.any():
                 yield scores, 0, lambda: NO_LOGPROBS

@@ -6,7 +6,7 @@ import numpy as np
 
 from nanogpt_inference.model import GPTConfig
 from nanogpt_inference.scoring.options import ScoringOptions
-from nanogpt_inference.scoring.requests import Group, Requests
+from nanogpt_inference.scoring.requests import Group, Pairs
 
 LLMC_DATA = 20240520  # the first int32 of llm.c's token files
 LLMC_HEADER = 512  # in uint16; the third int32 is the number of ids
@@ -85,7 +85,7 @@ class FileRequests:
                     problem = f"has the token id {token}, and the model only {self.vocab_size} ids"
                     raise ValueError(f"{name} {problem}: give the file of its own data set")
         n = len(numbers)
-        requests = Requests(names, numbers, [""] * n, [None] * n, [None] * n)
+        requests = Pairs(names, numbers, [""] * n, [None] * n, [None] * n)
         lengths = np.array([len(text) for text in texts])
         given = np.where(numbers, self.overlap + 1, 1)  # the first window has no overlap
         return Group(requests, np.concatenate(texts, dtype=np.int32), lengths, given)

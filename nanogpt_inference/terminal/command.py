@@ -9,9 +9,8 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
+from importlib import import_module
 from typing import Any
-
-from nanogpt_inference import lesson
 
 
 class Terminated(KeyboardInterrupt):
@@ -30,12 +29,12 @@ def quiet_ctrl_c() -> None:
 
 def sample() -> None:
     quiet_ctrl_c()
-    lesson.load("sample").main()
+    import_module("nanogpt_inference.sample").main()
 
 
 def bench() -> None:
     quiet_ctrl_c()
-    lesson.load("bench").main()
+    import_module("nanogpt_inference.bench").main()
 
 
 def notice(message: Any, *_: Any) -> None:

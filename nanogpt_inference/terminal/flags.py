@@ -1,4 +1,4 @@
-"""Settle sample.py's settings that depend on each other, and check the rest."""
+"""The flags that sample.py has beyond nanoGPT's, and the rules that tie them all together."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nanogpt_inference import engines
 from nanogpt_inference.batching.outputs import Sample
+from nanogpt_inference.batching.request import request_for
+from nanogpt_inference.configurator import parse, setting
+from nanogpt_inference.engines import choice
 from nanogpt_inference.loading.devices import placement
 from nanogpt_inference.scoring.scoring import Score
 from nanogpt_inference.terminal.command import notice
@@ -15,22 +17,65 @@ from nanogpt_inference.terminal.output import FORMATS
 from nanogpt_inference.terminal.ranks import Ranks
 
 if TYPE_CHECKING:
-    from sample import Settings
+    from nanogpt_inference.sample import Settings
 
 FOR_RECORDS = ("per_prompt", "prompt_field", "continuation_field", "label_field", "keep")
-FOR_SCORING = (
-    "overlap",
-    "continuation_field",
-    "label_field",
-    "words",
-    "bos",
-    "entropy",
-    "delimiter",
-)
+FOR_SCORING = "overlap continuation_field label_field words bos entropy delimiter".split()
+FOR_GENERATING = (
+    "num_samples max_new_tokens temperature top_k top_p repetition_penalty stop stop_at_eot "
+    "include_stop window stride batch_size seed logprobs top_logprobs"
+).split()
 FOR_JSON_LINES = ("logprobs", "top_logprobs", "score", "output", "keep")
 
 
-def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
+@dataclasses.dataclass
+class MoreSettings:
+    prompts: str = setting("", "a file: text, JSON, CSV or val.bin; - for stdin", path=True)
+    interactive: bool = setting(False, "load once, then answer each line of standard input")
+    top_p: float | None = setting(None, "after top_k, keep the likeliest that add up to this")
+    stop: str | list[str] = setting("", "end a sample here; may be repeated; a newline is $'\\n'")
+    stop_at_eot: bool = setting(True, "end a sample at end-of-text")
+    stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
+    format: str = setting("text", "text, jsonl for one object a sample, or none")
+    batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 1,024")
+    engine: str = setting("auto", "baseline, kv_cache, sampling, cuda_graphs, fused or auto")
+    repetition_penalty: float = setting(1.0, "above 1, tokens in the text become less likely")
+    logprobs: bool = setting(False, "write JSON Lines, with each token's log-probability")
+    score: bool = setting(False, "generate nothing: score each line's continuation, or its prompt")
+    prompt_field: str = setting("prompt", "the field or column with the prompt; a.b is nested")
+    per_prompt: bool = setting(False, "apply each line's own length, sampling, stop and seed")
+    output: str = setting("", "write JSON Lines to this file, or go on where it stops", path=True)
+    window: int | None = setting(None, "use at most this many positions; None: block_size")
+    overlap: int | None = setting(None, "tokens that windows share; None: half, or 0 for val.bin")
+    continuation_field: str | list[str] = setting("continuation", "the field to score; repeatable")
+    keep: str | list[str] = setting("", "fields to copy to each line's rows, like label,topic")
+    top_logprobs: int = setting(0, "also give this many likeliest tokens at each position")
+    logit_bias: str | list[str] = setting("", "ID:BIAS, added to that logit; may be repeated")
+    tokenizer: str = setting("", "a folder, meta.pkl or hub name; else the model's", path=True)
+    label_field: str = setting("label", "the field with a question's right answer, for accuracy")
+    delimiter: str = setting("", "put this before each continuation, like a space")
+    bos: bool = setting(False, "put end-of-text before a prompt, so its first token is scored")
+    words: bool = setting(False, "add each word's log-probability to a score")
+    entropy: bool = setting(False, "add the model's entropy at each position to a score")
+    stop_token_ids: str | list[str] = setting("", "end a sample at these ids, like 198,13")
+    include_stop: bool = setting(False, "keep the stop string or end token in the sample")
+    draft: str = setting("", "a smaller model that guesses: faster, with the same text", path=True)
+
+    GROUPS = {  # for --help
+        "As in nanoGPT": "init_from out_dir start num_samples max_new_tokens temperature top_k "
+        "seed device dtype compile",
+        "Speed": "engine batch_size draft stride window",
+        "Sampling": "top_p repetition_penalty logit_bias",
+        "Stopping": "stop stop_at_eot stop_token_ids include_stop",
+        "Input": "prompts prompt_field per_prompt interactive tokenizer",
+        "Output": "format output keep logprobs top_logprobs",
+        "Scoring": "score continuation_field label_field delimiter bos words entropy overlap",
+    }
+
+
+def read(settings: type[Settings], argv: list[str], ranks: Ranks) -> Settings:
+    given = parse(settings, argv)
+    s = settings(**given)
     if s.init_from == "auto":
         has_checkpoint = "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt"))
         s.init_from = "resume" if has_checkpoint else "gpt2"
@@ -38,15 +83,24 @@ def resolve(s: Settings, given: dict[str, Any], ranks: Ranks) -> None:
         s.num_samples = 1
     _check_the_input(s, given)
     _settle_the_output(s, given, ranks)
-    if s.engine not in ("auto", *engines.table()):
-        raise ValueError(f"--engine must be one of auto, {', '.join(engines.table())}")
-    s.request()  # which checks its settings
+    if s.engine != "auto" and s.engine not in choice.names():
+        raise ValueError(f"--engine must be one of auto, {', '.join(choice.names())}")
+    request_for(**options_of(s))  # which checks them
     for name in ("stop", "delimiter"):
         if any("\\n" in text for text in each_of(getattr(s, name))):
             taken = f"--{name} has a backslash and an n, taken as they are"
             notice(f"{taken}; for a newline, type --{name}=$'\\n'")
     if ranks.size > 1 and str(placement(s.device)[0]) == "cuda":
         s.device = f"cuda:{ranks.local_rank}"
+    return s
+
+
+def options_of(s: Settings) -> dict[str, Any]:
+    """The flags as keywords of `gpt.generate`."""
+    return {name: getattr(s, name) for name in FOR_GENERATING} | {
+        "logit_bias": logit_bias_of(s.logit_bias),
+        "stop_token_ids": token_ids_of(s.stop_token_ids),
+    }
 
 
 def _check_the_input(s: Settings, given: dict[str, Any]) -> None:

@@ -3,96 +3,93 @@
 import json
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.outputs import FIELDS as FIELDS
 from nanogpt_inference.batching.outputs import Sample, TextStream
-from nanogpt_inference.scoring.scores import SCORE_FIELDS as SCORE_FIELDS
 from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal.summary import Summary
 
 FORMATS = ("text", "jsonl", "none")
-SEPARATOR = "\n---------------\n"
+Piece = tuple[Sample, str]  # some of its text; its `finish_reason` is set only with the last
 
 
 class Output:
-    """Writes one job's samples or scores. In text, the next sample appears as it is made."""
+    """Writes one job's rows. Text it hands on to be printed, and the next sample as it is made."""
 
-    def __init__(
-        self,
-        job: Job | Scoring,
-        format: str,
-        engine: str,
-        *,
-        ids: Mapping[int, Any] | None = None,
-        file: TextIO | None = None,
-        run: str = "",
-        remarks: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, job: Job | Scoring, format: str) -> None:
         self.job = job
-        self.engine = engine
-        self.streaming = format == "text"
-        self.writes_rows = format == "jsonl"
-        self.file = file
-        self.run = run  # marks the rows of `file`
-        self.remarks = remarks  # join the last line
-        self.copied = {index: {"id": id} for index, id in (ids or {}).items()}  # by prompt index
+        self.format = format
+        self.file: TextIO | None = None
+        self.run = ""  # marks the rows of `file`
+        self.remarks: Sequence[str] = ()  # join the last line
+        self.copied: dict[int, dict[str, Any]] = {}  # to its rows, by prompt index
         self.left_out: Sequence[str] = ()  # fields
         self.summary = Summary(job.tokenizer) if isinstance(job, Scoring) else None
 
         self.rows = 0  # with those that the file held before
         self.tokens = 0  # written by this command
-        self.unwritten: Sequence[Sample] = ()
         self.appearing: TextStream | None = None
-        self.setup_before = job.setup_seconds
         self.started = time.perf_counter()
         self.first_token = 0.0
-        hidden = not sys.stderr.isatty() or (self.streaming and sys.stdout.isatty())
+        hidden = not sys.stderr.isatty() or (format == "text" and sys.stdout.isatty())
         self.bar = tqdm(total=job.total, unit="row", leave=False, disable=hidden, miniters=0)
 
-    def watch(self, batch: Sequence[Sample]) -> None:
-        self.first_token = self.first_token or self._seconds()
-        self.unwritten = batch
-        if self.streaming and batch and batch[0].data:
-            self._stream(batch[0])
-            sys.stdout.flush()
-        if not self.bar.disable and isinstance(self.job, Job):
-            self.bar.set_postfix_str(f"{self.job.row_steps:,} tokens drawn", refresh=False)
-        self.bar.update(self.rows - self.bar.n)
+    def write_all(self, batches: Iterator[list[Any]], shows_growth: bool) -> Iterator[Piece]:
+        try:
+            for batch in batches:
+                self.first_token = self.first_token or self._seconds()
+                yield from self._write(batch)
+                if shows_growth and self.format == "text":
+                    yield from self._growth()
+                if not self.bar.disable and isinstance(self.job, Job):
+                    self.bar.set_postfix_str(f"{self.job.row_steps:,} tokens drawn", refresh=False)
+                self.bar.update(self.rows - self.bar.n)
+        except KeyboardInterrupt:
+            yield from self._cut_short()
+            raise
 
-    def _stream(self, sample: Sample) -> None:
-        assert isinstance(self.job, Job)
-        if self.appearing is None:
-            self.appearing = TextStream(sample, self.job.request_of(sample.prompt_index))
-            sys.stdout.write(sample.prompt)
-        sys.stdout.write(self.appearing.read())
-
-    def write(self, batch: Sequence[Any]) -> None:
+    def _write(self, batch: Sequence[Any]) -> Iterator[Piece]:
         file = self.file or sys.stdout
-        if batch is self.unwritten:
-            self.unwritten = ()
-        if file.isatty():
+        if batch and file.isatty():
             self.bar.clear()
-        for sample in batch:
-            if self.streaming:
-                self._stream(sample)
-                self._end_text()
+        for result in batch:
+            if self.format == "text":
+                if self.appearing and self.appearing.sample is not result:  # after Ctrl-C
+                    yield from self._cut_short()
+                yield result, self._new_text(result)
+                self.appearing = None
                 self.rows += 1
-            elif self.writes_rows:
-                file.write(json.dumps(row := self._row(sample)) + "\n")
+            elif self.format == "jsonl":
+                file.write(json.dumps(row := self._row(result)) + "\n")
                 self.count(row)
             else:
-                self.count(vars(sample))
-            self.tokens += len(sample.tokens)
+                self.count(vars(result))
+            self.tokens += len(result.tokens)
         file.flush()
 
-    def _end_text(self) -> None:
-        sys.stdout.write(SEPARATOR)
-        self.appearing = None
+    def _growth(self) -> Iterator[Piece]:
+        """Of the sample whose turn it is."""
+        sample = next(iter(self.job.running), None)
+        if sample and sample.data and not sample.finish_reason:
+            yield sample, self._new_text(sample)
+
+    def _new_text(self, sample: Sample) -> str:
+        assert isinstance(self.job, Job)
+        if self.appearing:
+            return self.appearing.read()
+        self.appearing = TextStream(sample, self.job.request_of(sample.prompt_index))
+        return sample.prompt + self.appearing.read()
+
+    def _cut_short(self) -> Iterator[Piece]:
+        if self.appearing:
+            yield replace(self.appearing.sample, finish_reason="interrupted"), ""
+            self.appearing = None
+            print(f"interrupted: sample {self.rows + 1} is cut short", file=sys.stderr)
 
     def _row(self, sample: Any) -> dict[str, Any]:
         # `run` comes first, so that even a torn line shows whose it is.
@@ -112,23 +109,15 @@ class Output:
 
     def __exit__(self, failure: type | None, *_: object) -> None:
         self.bar.close()
-        if failure and issubclass(failure, KeyboardInterrupt):
-            if self.appearing and not (self.unwritten and self.unwritten[0].finish_reason):
-                self._end_text()
-                print(f"interrupted: sample {self.rows + 1} is cut short", file=sys.stderr)
-            self.write([sample for sample in self.unwritten if sample.finish_reason])
         if failure is None:
             if self.summary and (doubt := self.summary.doubt()):
                 print(doubt, file=sys.stderr)
             figures = ", ".join([*self._figures(), *self.remarks])
-            print(f"engine {self.engine}: {figures}", file=sys.stderr)
-
-    def _setup_seconds(self) -> float:
-        return self.job.setup_seconds - self.setup_before
+            print(f"engine {self.job.gpt.engine}: {figures}", file=sys.stderr)
 
     def _seconds(self) -> float:
         """Since the job began, less the time spent on compiling and capture."""
-        return time.perf_counter() - self.started - self._setup_seconds()
+        return time.perf_counter() - self.started - self.job.setup_seconds
 
     def _figures(self) -> list[str]:
         seconds = self._seconds()
@@ -139,4 +128,4 @@ class Output:
         if self.summary:
             return figures + self.summary.figures()
         figures.append(f"time to first token {self.first_token * 1e3:,.1f} ms")
-        return [*figures, f"{self._setup_seconds():.2f} s more to get ready"]
+        return [*figures, f"{self.job.setup_seconds:.2f} s more to get ready"]

@@ -58,11 +58,6 @@ def read_text(path: str) -> str:
     return re.sub("(?m)^\ufeff+", "", text)
 
 
-def read_prompts(path: str) -> dict[str, Any]:
-    """The prompts of a file in order, each under the name of its place."""
-    return {place: line.prompt for place, line in read_lines(path).items()}
-
-
 def read_lines(
     path: str,
     field: str = "prompt",

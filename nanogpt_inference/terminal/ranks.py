@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
@@ -46,45 +46,48 @@ class Ranks:
     @contextmanager
     def together(self) -> Iterator[None]:
         """If any rank refuses within the block, all stop there, and rank 0 says why."""
-        refusal = None
+        refusal: BaseException | None = None
         try:
             yield
         except REFUSALS as error:
             refusal = error
+        except GeneratorExit:  # rank 0 could not write what the block gave it
+            self.gather(BrokenPipeError())
+            raise
         for reason in filter(None, self.gather(refusal)):
             raise reason if self.rank == 0 else SystemExit(0)
 
-    def run(
-        self, job: Any, output: Any, first: int = 0, check: Callable[[], None] = lambda: None
-    ) -> None:
-        """Run a `Job` or `Scoring` from number `first` on. The rank with the output writes it all.
+    def batches(
+        self, job: Any, first: int, check: Callable[[], None]
+    ) -> Generator[list[Any], None, None]:
+        """The results of a `Job` or `Scoring` from number `first` on: all of them, on every rank.
 
-        `check` is called between chunks, and may raise KeyboardInterrupt.
+        `check` is called between chunks, and may raise KeyboardInterrupt. A last batch then has the
+        samples that had ended out of turn.
         """
-        begun: Sequence[Any] = ()
-
-        def watch(samples: Sequence[Any]) -> None:
-            nonlocal begun
-            begun = samples
-            if output:
-                output.watch(samples if self.size == 1 else ())
-            check()
-
-        if self.size == 1:
-            for batch in job.batches(range(first, job.total), watch):
-                output.write(batch)
+        if self.size > 1:
+            yield from self._shared_batches(job, first, check)
             return
+        try:
+            for batch in job.batches(range(first, job.total)):
+                yield batch
+                check()
+        except KeyboardInterrupt:
+            yield _ended_out_of_turn(job)
+            raise
 
+    def _shared_batches(self, job: Any, first: int, check: Callable[[], None]) -> Iterator[list]:
         # The ranks meet after each block, so that the output can be written in order. By then a
         # rank has begun its next blocks, and keeps what has ended in `made`.
         blocks = self._my_blocks(job, first)
-        batches = job.batches(chain.from_iterable(blocks), watch)
+        batches = job.batches(chain.from_iterable(blocks))
         made: list[Any] = []
         for block in blocks:
             failure: BaseException | None = None
             try:
                 while len(made) < len(block):
                     made += next(batches)
+                    check()
             except (*REFUSALS, KeyboardInterrupt) as error:
                 failure = error
             results = self.gather((made[: len(block)], failure))
@@ -92,15 +95,13 @@ class Ranks:
 
             interrupts = [error for _, error in results if isinstance(error, KeyboardInterrupt)]
             if interrupts:  # save every sample that has ended, on any rank
-                ahead = self.gather(made + [sample for sample in begun if sample.finish_reason])
+                ahead = self.gather(made + _ended_out_of_turn(job))
                 ended = chain(*(samples for samples, _ in results), *ahead)
-                if output:
-                    output.write(sorted(ended, key=lambda sample: sample.place))
+                yield sorted(ended, key=lambda sample: sample.place)
                 raise interrupts[0]
             with self.together():
                 for samples, failure in results:
-                    if output:
-                        output.write(samples)
+                    yield samples
                     if failure:
                         raise failure
 
@@ -112,3 +113,7 @@ class Ranks:
         deals = range(first, job.total, size * self.size)
         starts = [deal + self.rank * size for deal in deals]
         return [range(start, min(start + size, job.total)) for start in starts]
+
+
+def _ended_out_of_turn(job: Any) -> list[Any]:
+    return [sample for sample in job.running if sample.finish_reason]

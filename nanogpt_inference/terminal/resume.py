@@ -18,11 +18,12 @@ from typing import Any, TextIO
 
 import torch
 
-from nanogpt_inference.backends import plain_code
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.loading.int8 import dtype_name
-from nanogpt_inference.model import GPT, device_of, dtype_of
+from nanogpt_inference.common import device_of, dtype_of
+from nanogpt_inference.engines import plain_code
+from nanogpt_inference.loading.devices import dtype_name
+from nanogpt_inference.model import GPT
 from nanogpt_inference.scoring.scoring import Scoring
 from nanogpt_inference.terminal.command import notice
 
@@ -47,6 +48,11 @@ def weight_sums(model: GPT) -> list[int]:
         bits = weight.to(dtype_of(model)).contiguous().view(torch.int16)
         sums.append(int(bits.sum(-1, dtype=torch.int32).sum()))
     return sums
+
+
+def model_digest(model: GPT) -> str:
+    config = model.config
+    return _digest(weight_sums(model), config.n_head, config.gelu, config.eps)
 
 
 def random_numbers_of(engine: str, model: GPT) -> str:
@@ -93,15 +99,10 @@ class Run:
     """What decides a job's rows. The batch size and the number of ranks do not."""
 
     def __init__(
-        self,
-        job: Job | Scoring,
-        seed: int,
-        engine: str,
-        copied: Mapping[int, Any],
-        token_file: str | None,
+        self, job: Job | Scoring, seed: int, copied: Mapping[int, Any], token_file: str | None
     ) -> None:
         """`copied` has the fields that go from each prompt's line to its rows."""
-        model = job.decoder.model
+        model = job.gpt.model
         config = model.config
         if isinstance(job, Job):
             facts = _settings(job.request)
@@ -115,20 +116,22 @@ class Run:
             facts |= _other_facts(options, but=[*facts, "window"])
         if job.window < config.block_size:
             facts["window"] = job.window
-        stepped_aside = getattr(job.decoder.engine, "stands_in_for", None)
         facts |= {
-            "engine": random_numbers_of(stepped_aside.name if stepped_aside else engine, model),
-            "dtype": dtype_name(model),
-            "model": _digest(weight_sums(model), config.n_head, config.gelu, config.eps),
+            "engine": random_numbers_of(job.gpt.engine, model),
+            "dtype": dtype_name(model, job.gpt.wishes.dtype),
+            "model": model_digest(model),
             "tokenizer": _digest(job.tokenizer.pieces, job.tokenizer.ends),
         }
-        if stepped_aside and plain_code.EDITS:
-            facts["code"] = _digest(plain_code.EDITS)
+        if plain_code.FOUND != plain_code.DIGEST:
+            facts["code"] = _digest(plain_code.FOUND)
         self.seed = seed
         self.facts = {name: str(value) for name, value in facts.items()}
         self.prompts = [_checksum(token_file)] if token_file else list(_prompts(job, copied))
+
+    @property
+    def name(self) -> str:
         pairs = [f"{name}={value}" for name, value in self.facts.items()]
-        self.name = f"{seed}/{' '.join(pairs)} prompts={self._first(len(self.prompts))}"
+        return f"{self.seed}/{' '.join(pairs)} prompts={self._first(len(self.prompts))}"
 
     def _first(self, n: int) -> str:
         return f"{n}:{_digest(self.prompts[:n])}"

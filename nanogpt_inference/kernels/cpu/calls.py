@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanogpt_inference.kernels import int8_of
 from nanogpt_inference.kernels.cpu.build import library
 from nanogpt_inference.kernels.cpu.threads import call
-from nanogpt_inference.model import GPT, Batch
+from nanogpt_inference.model import GPT
 
 Layers = Sequence[Tensor] | Tensor | None  # of a cache
 LONG_CALL = 2**33  # tokens times weights: 100 tokens of gpt2, or about 0.2 s
@@ -21,7 +20,10 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Linear(Structure):
-    _fields_ = _fields(c_void_p, "weights scales bias") + _fields(c_int64, "outputs inputs bytes")
+    _fields_ = [
+        *_fields(c_void_p, "weights scales centre bias"),
+        *_fields(c_int64, "outputs inputs bytes"),
+    ]
 
 
 class Norm(Structure):
@@ -97,7 +99,6 @@ class Weights:
     """Where a model's weights lie. An edit in place shows, but a new tensor needs new `Weights`."""
 
     def __init__(self, model: GPT) -> None:
-        model = int8_of(model) or model  # which holds the scales
         config, net = model.config, model.transformer
         self.tensors: list[Tensor] = []  # whose addresses C has
         self.n_tokens = config.n_tokens
@@ -133,6 +134,7 @@ class Weights:
         return Linear(
             weights=self._keep(weight, (outputs, inputs), *dtypes),
             scales=self._keep(scales, (outputs,), torch.float32),
+            centre=self._keep(getattr(layer, "centre", None), (inputs,), torch.float32),
             bias=self._keep(getattr(layer, "bias", None), (outputs,), torch.float32),
             outputs=outputs,
             inputs=inputs,
@@ -199,38 +201,19 @@ class Forward:
         return self.logits
 
 
-def described_batch(batch: Batch) -> Rows:
-    fields = [_ints(field) for field in (batch.tokens, batch.length, batch.last, batch.pos)]
-    return Rows(*batch.tokens.shape, *fields)
-
-
 def described_rows(rows: Any) -> Rows:
     """Of the scheduler's `Rows`."""
-    described = described_batch(rows)
-    described.chunk = rows.made.size(1)
+    described = Rows(*rows.tokens.shape, chunk=rows.made.size(1))
     described.temperature = _floats(rows.temperature)
     described.top_p = _floats(rows.top_p)
-    for name in ("left", "end", "key", "top_k", "made", "cursor"):
+    for name in "tokens length last pos left end key top_k made cursor".split():
         setattr(described, name, _ints(getattr(rows, name)))
     return described
 
 
-def _logits(logits: Tensor, rows: Rows) -> Tensor:
+def sample(logits: Tensor, rows: Rows) -> None:
+    """Append a token to each row, drawn with its own settings and key."""
     if len(logits) != rows.n:
         raise ValueError(f"{rows.n} rows need as many rows of logits, not {len(logits)}")
-    return logits.float().contiguous()
-
-
-def sample(logits: Tensor, temperature: float, k: int, p: float, rows: Rows) -> None:
-    """Append a token to each row of a `Batch`, drawn with torch's random numbers."""
-    logits = _logits(logits, rows)
-    uniforms = torch.rand_like(logits) if temperature else None
-    settings = c_double(temperature), c_int64(k), c_double(p)
-    V = c_int64(logits.size(1))
-    call(library().sample, _floats(logits), V, *settings, _floats(uniforms), byref(rows))
-
-
-def sample_rows(logits: Tensor, rows: Rows) -> None:
-    """Append a token to each of the scheduler's rows, drawn with its own settings and key."""
-    logits = _logits(logits, rows)
-    call(library().sample_rows, _floats(logits), c_int64(logits.size(1)), byref(rows))
+    logits = logits.float().contiguous()
+    call(library().sample, _floats(logits), c_int64(logits.size(1)), byref(rows))

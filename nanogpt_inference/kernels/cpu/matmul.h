@@ -17,6 +17,7 @@
 typedef struct {
     const void *weights;  // (outputs, inputs), as nn.Linear has them
     const float *scales;  // for int8, a factor for each output; otherwise NULL
+    const float *centre;  // for an int8 head, a row of floats that every output's weights add to
     const float *bias;    // or NULL
     Int outputs, inputs;
     Int bytes;  // of a weight: 4 is float32, 2 is float16 and 1 is int8
@@ -82,6 +83,21 @@ static float round_inputs(const float *x, Int K, int16_t *rounded) {
     }
     return scale;
 }
+
+// What the layer's centre adds to every output of a token.
+static float offset_of(const Linear *layer, const float *x) {
+    Int K = layer->inputs;
+    Vector total = all(0);
+    for (Int k = 0; layer->centre && k < K; k += LANES) {
+        total += load_some(x + k, K - k, 0) * load_some(layer->centre + k, K - k, 0);
+    }
+    return sum(total);
+}
+
+// What turns a token's sums of integers into its outputs.
+typedef struct {
+    float scale, offset;
+} Rounding;
 
 // One vector's worth of the inputs: sums[token][output] += x[token] * weights[output].
 INLINE void multiply(Sums sums[][4], const Linear *layer, int bytes, const Int rows[4],
@@ -156,9 +172,9 @@ static void any_tile(const Linear *layer, Int first, const void *x, int tokens, 
     if (left) finish_tile(layer, first, x, tokens, result, left);
 }
 
-// The outputs from `first` up to `end`, for `n` tokens. Only rounded inputs have `x_scales`.
+// The outputs from `first` up to `end`, for `n` tokens. Only rounded inputs have `rounding`.
 static void matmul_block(const Linear *layer, Int first, Int end, const void *x,
-                          const float *x_scales, Int n, float *y, Ending ending) {
+                          const Rounding *rounding, Int n, float *y, Ending ending) {
     Int K = layer->inputs, N = layer->outputs;
     Int weight_bytes = layer->bytes;
     Int tokens_in_tile = divide_up(n, divide_up(n, TILE_TOKENS));  // 8 is 4 + 4, and not 6 + 2
@@ -182,8 +198,9 @@ static void matmul_block(const Linear *layer, Int first, Int end, const void *x,
             ahead += pace * vectors;
             for (int t = 0; t < tokens; t++) {
                 float *to = y + (token + t) * N + output;
-                if (x_scales) result[t] *= x_scales[token + t];
+                if (rounding) result[t] *= rounding[token + t].scale;
                 Four value = result[t] * scale + bias;
+                if (rounding) value += rounding[token + t].offset;
                 if (count == 4) {
                     Four old = {0};
                     if (ending == ADD) memcpy(&old, to, sizeof old);
@@ -223,7 +240,7 @@ static void matmul(Worker *worker, const Linear *layer, const float *x, Int n, f
     // Each thread rounds a task's tokens for itself, and keeps them for its next task.
     bool int8 = layer->bytes == 1;
     _Alignas(64) int16_t rounded[int8 ? tokens * K : 1];
-    float scales[int8 ? tokens : 1];
+    Rounding rounding[int8 ? tokens : 1];
     Int rounded_from = -1;  // the first token that `rounded` holds
 
     FOR_EACH_TASK(task, worker, divide_up(n, tokens) * output_blocks) {
@@ -233,12 +250,13 @@ static void matmul(Worker *worker, const Linear *layer, const float *x, Int n, f
         Int end = MIN(first + outputs, N);
         if (int8 && rounded_from != token) {
             for (Int t = 0; t < count; t++) {
-                scales[t] = round_inputs(x + (token + t) * K, K, rounded + t * K);
+                const float *inputs = x + (token + t) * K;
+                rounding[t].scale = round_inputs(inputs, K, rounded + t * K);
+                rounding[t].offset = offset_of(layer, inputs);
             }
             rounded_from = token;
         }
         const void *inputs = int8 ? (const void *)rounded : x + token * K;
-        const float *x_scales = int8 ? scales : NULL;
-        matmul_block(layer, first, end, inputs, x_scales, count, y + token * N, ending);
+        matmul_block(layer, first, end, inputs, int8 ? rounding : NULL, count, y + token * N, ending);
     }
 }

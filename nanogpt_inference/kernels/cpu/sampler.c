@@ -66,7 +66,8 @@ static float keyed_exponential(uint64_t key, Int i) {
     return -logf((bits + 0.5f) * 0x1p-23f);
 }
 
-// As backends/sampling.py's `draw`: a race among the groups of ids, and then one within the winner.
+// As backends/sampling.py's `draw_by_key`:
+// a race among the groups of ids, and then one within the winner.
 static Int draw_by_key(const Candidate *candidates, Int n, uint64_t key) {
     Int best_first = 0, best_end = 0, token = 0;
     float fastest = -1;
@@ -82,17 +83,6 @@ static Int draw_by_key(const Candidate *candidates, Int n, uint64_t key) {
     fastest = -1;
     for (Int i = best_first; i < best_end; i++) {
         float speed = candidates[i].weight / keyed_exponential(key, candidates[i].id % GROUP);
-        if (speed > fastest) fastest = speed, token = candidates[i].id;
-    }
-    return token;
-}
-
-// As model.py's `_multinomial`, given its uniform random number for every id.
-static Int draw_by_uniforms(const Candidate *candidates, Int n, const float *uniforms) {
-    Int token = 0;
-    float fastest = -1;
-    for (Int i = 0; i < n; i++) {
-        float speed = candidates[i].weight / -logf(MAX(uniforms[candidates[i].id], 1e-30f));
         if (speed > fastest) fastest = speed, token = candidates[i].id;
     }
     return token;
@@ -132,24 +122,21 @@ static Int filter(const float *logits, Int V, float temperature, Int k, float p,
     return p < 1 ? keep_best(candidates, n, p * total, scratch) : n;
 }
 
-// One row's token, or -1 if its logits are not finite. `key` is used if there are no `uniforms`.
+// One row's token, or -1 if its logits are not finite.
 static Int choose_token(const float *logits, Int V, float temperature, Int k, float p, uint64_t key,
-                        const float *uniforms, _Atomic int *status) {
+                        _Atomic int *status) {
     Candidate *candidates = malloc((2 * V + LANES) * sizeof(Candidate));
     if (!candidates) {
         *status = OUT_OF_MEMORY;
         return -1;
     }
     Int kept = filter(logits, V, temperature, k, p, candidates, candidates + V);
-    Int token = kept == 0   ? -1
-                : kept == 1 ? candidates[0].id
-                : uniforms  ? draw_by_uniforms(candidates, kept, uniforms)
-                            : draw_by_key(candidates, kept, key);
+    Int token = kept == 0 ? -1 : kept == 1 ? candidates[0].id : draw_by_key(candidates, kept, key);
     free(candidates);
     return token;
 }
 
-// The rows of a `Batch`, and for the scheduler's, the fields that `Rows` adds.
+// As in backends/rows.py.
 typedef struct {
     Int n, capacity;
     Int *tokens, *length, *last, *pos;
@@ -162,47 +149,18 @@ typedef struct {
     const float *logits;  // (n, V)
     Int V;
     const Rows *rows;
-    // For a `Batch`, whose rows have no settings or keys of their own:
-    float temperature, p;
-    Int k;
-    const float *uniforms;
     _Atomic int status;
 } Sampling;
 
-static int run_sampler(Threads *threads, Work *work, Sampling *sampling) {
-    Int n = sampling->rows->n;
-    bool worth_threads = n > 1 && n * sampling->V > 20000;
-    in_parallel(worth_threads ? threads : &(Threads){.count = 1}, work, sampling);
-    return sampling->status;
-}
-
-// Draw each row's next token with one setting for all, and append it as `Batch.append` does.
-static void sample_batch(Worker *worker, void *argument) {
-    Sampling *s = argument;
-    const Rows *rows = s->rows;
-    FOR_EACH_TASK(i, worker, rows->n) {
-        if (rows->length[i] < 0 || rows->length[i] >= rows->capacity) {
-            s->status = OUT_OF_RANGE;
-            continue;
-        }
-        const float *logits = s->logits + i * s->V;
-        const float *uniforms = s->uniforms ? s->uniforms + i * s->V : NULL;
-        Int token = choose_token(logits, s->V, s->temperature, s->k, s->p, 0, uniforms, &s->status);
-        rows->tokens[i * rows->capacity + rows->length[i]++] = token;
-        rows->last[i] = MAX(token, 0);
-        rows->pos[i]++;
-    }
-}
-
-// The same with each row's own settings and key, appended as `Rows.append` does.
-static void sample_by_keys(Worker *worker, void *argument) {
+// Draw each row's next token with its own settings and key, and append it as `Rows.advance` does.
+static void sample_rows(Worker *worker, void *argument) {
     Sampling *s = argument;
     const Rows *rows = s->rows;
     FOR_EACH_TASK(i, worker, rows->n) {
         Int token = 0;
         if (rows->left[i] > 0) {
             token = choose_token(s->logits + i * s->V, s->V, rows->temperature[i], rows->top_k[i],
-                                 rows->top_p[i], rows->key[i], NULL, &s->status);
+                                 rows->top_p[i], rows->key[i], &s->status);
         }
         bool going = rows->left[i] > 1 && token >= 0 && token != rows->end[i];
         rows->made[i * rows->chunk + rows->cursor[i]++] = token;
@@ -215,12 +173,9 @@ static void sample_by_keys(Worker *worker, void *argument) {
     }
 }
 
-int sample(const float *logits, Int V, double temperature, Int k, double p, const float *uniforms,
-           const Rows *rows, Threads *threads) {
-    Sampling sampling = {logits, V, rows, temperature, p, k, uniforms};
-    return run_sampler(threads, sample_batch, &sampling);
-}
-
-int sample_rows(const float *logits, Int V, const Rows *rows, Threads *threads) {
-    return run_sampler(threads, sample_by_keys, &(Sampling){logits, V, rows});
+int sample(const float *logits, Int V, const Rows *rows, Threads *threads) {
+    Sampling sampling = {logits, V, rows};
+    bool worth_threads = rows->n > 1 && rows->n * V > 20000;
+    in_parallel(worth_threads ? threads : &(Threads){.count = 1}, sample_rows, &sampling);
+    return sampling.status;
 }

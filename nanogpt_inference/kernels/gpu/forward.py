@@ -9,7 +9,7 @@ working. Three things remove that:
 * Prefetching (Hopper too). Memory idles between kernels, so some kernels ask the L2 cache for the
   weights of a later one.
 
-The residual stream `x` is float32, and the rest is in the model's dtype.
+The residual stream `x` and the logits are float32, and the rest is in the model's dtype.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,13 +19,13 @@ import torch
 import triton
 from torch import Tensor, nn
 
-from nanogpt_inference.kernels import int8_of
+from nanogpt_inference.common import device_of, dtype_of
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.decode_attention import Step, attend
 from nanogpt_inference.kernels.gpu.matmul import matmul
 from nanogpt_inference.kernels.gpu.packed_attention import attend_packed
 from nanogpt_inference.kernels.gpu.residual import add_norm, embed
-from nanogpt_inference.model import GPT, Block, Cache, device_of, dtype_of
+from nanogpt_inference.model import GPT, Block, Cache
 
 if TYPE_CHECKING:
     from nanogpt_inference.backends.packed import Prefixes
@@ -40,6 +40,7 @@ class Pending(NamedTuple):
 
 def decode(
     model: GPT,
+    twin: GPT | None,
     idx: Tensor,
     pos: Tensor,
     cache: Cache,
@@ -49,9 +50,12 @@ def decode(
 ) -> Tensor:
     """As `GPT.decode`: seven kernels a layer, or five for the smallest batches.
 
+    A step with few rows reads the weights of the model's int8 `twin`, if it has one.
     `Step` explains the last three arguments.
     """
-    model, plan = _weights_and_plan(model, len(idx))
+    plan = _plan(model, len(idx))
+    if twin and (int8_plan := tiles.int8_plan(len(idx), _width(model))):
+        model, plan = twin, int8_plan
     slot = pos - prefixes.length if prefixes else pos
     x, arrived = embed(model, idx, pos)
     step = Step(slot, arrived, order, prefixes, text_row)
@@ -60,8 +64,10 @@ def decode(
         qkv = _before_attention(x, pending, block, plan)
         y = attend(qkv, cache, layer, step, plan.attention, prefetch=block.mlp.c_fc)
         pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
-    y = add_norm(x, *pending, model.transformer.ln_f)
-    return matmul(y, model.lm_head, plan.head, valid=model.config.n_tokens)
+    centre = getattr(model.lm_head, "centre", None)
+    offset = None if centre is None else x.new_empty(len(x))
+    y = add_norm(x, *pending, model.transformer.ln_f, centre=centre, offset=offset)
+    return head(model, y, plan, offset)
 
 
 def _before_attention(x: Tensor, pending: Pending, block: Block, plan: tiles.Plan) -> Tensor:
@@ -127,31 +133,21 @@ def extend(
     return add_norm(x, *pending, model.transformer.ln_f, store=False)
 
 
-def head(model: GPT, hidden: Tensor) -> Tensor:
-    return matmul(hidden, model.lm_head, tiles.CUBLAS, valid=model.config.n_tokens)
-
-
-def prefill(model: GPT, idx: Tensor, pos: Tensor, cache: Cache | None) -> Tensor:
-    """As `GPT.prefill`."""
-    T = idx.size(1)
-    numbers = torch.arange(idx.numel(), device=idx.device)
-    hidden = extend(model, idx, numbers % T, numbers // T, cache, wanted=numbers[::T] + pos)
-    assert hidden is not None
-    return head(model, hidden)
+def head(
+    model: GPT, hidden: Tensor, plan: tiles.Plan | None = None, offset: Tensor | None = None
+) -> Tensor:
+    tile = (plan or _plan(model, len(hidden))).head
+    if tile is tiles.CUBLAS and hidden.itemsize == 2:
+        tile = tiles.LARGE_HEAD  # cuBLAS is slow on rows of 50,257, and would find no maxima
+    return matmul(
+        hidden, model.lm_head, tile, valid=model.config.unpadded_vocab_size, offset=offset
+    )
 
 
 def _blocks(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:
     """Each block, with the linear layer that comes after it."""
     blocks = list(model.transformer.h)
     return zip(blocks, [block.attn.c_attn for block in blocks[1:]] + [model.lm_head], strict=True)
-
-
-def _weights_and_plan(model: GPT, rows: int) -> tuple[GPT, tiles.Plan]:
-    """An int8 model has its weights twice. A step with few rows reads the 8-bit ones."""
-    twin = int8_of(model)
-    if twin and (plan := tiles.int8_plan(rows, _width(model))):
-        return twin, plan
-    return model, _plan(model, rows)
 
 
 def _plan(model: GPT, rows: int, vectors: bool = True) -> tiles.Plan:
@@ -167,6 +163,8 @@ def obstacle(model: GPT) -> str | None:
     c = model.config
     if torch.version.hip or torch.cuda.get_device_capability(device_of(model)) < (8, 0):
         return "needs an NVIDIA GPU from Ampere on"
+    if dtype_of(model) == torch.float64:
+        return "does not compute in float64"
     if c.n_embd // c.n_head > 256 or c.n_embd > 8192 or c.vocab_size > 131072:
         return "serves heads up to 256 wide, n_embd up to 8,192 and 131,072 token ids"
     triton.runtime.driver.active.get_current_target()  # raises if Triton finds no C compiler

@@ -5,6 +5,8 @@ A program loads its weights into registers before it waits for its input.
 Both kernels compute y = activate(norm(x) @ W.T + bias), or add it to y. Each program repeats the
 norm, which for few rows is cheaper than one more kernel. K goes in STEPS, because a block's size
 is a power of two. If W is int8, SCALES has a factor for each of its rows.
+
+The head has only VALID rows of weights, and pads its N outputs. OFFSET is added to all of a row's.
 """
 
 import triton
@@ -81,25 +83,28 @@ def _sums_of_eight(t: Value) -> Value:
 def _gemv(
     X: Value, W: Value, SCALES: Value, BIAS: Value, Y: Value,
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
-    GAIN: Value, SHIFT: Value,  # of the norm, if there is one
+    OFFSET: Value, GAIN: Value, SHIFT: Value,  # the last two are the norm's, if there is one
     N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, WARPS: constexpr, STEPS: constexpr,
     EPS: constexpr, ADD: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """BN outputs of one row, without the tensor cores."""
     row, n = tl.program_id(0), tl.program_id(1) * BN + tl.arange(0, BN)[:, None]
     k = tl.max_contiguous(tl.arange(0, BK), 8)[None, :]  # eight a thread, whatever their size
-    ws = _pieces(W + n * K, k, n < N, K, BK, STEPS, ONCE=True)
+    OUTPUTS: constexpr = N if VALID is None else VALID
+    ws = _pieces(W + n * K, k, n < OUTPUTS, K, BK, STEPS, ONCE=True)
     if GAIN is not None:
         gains = _pieces(GAIN, k, True, K, BK, STEPS, ONCE=False)
     if SHIFT is not None:
         shifts = _pieces(SHIFT, k, True, K, BK, STEPS, ONCE=False)
-    scale = 1.0 if SCALES is None else tl.load(SCALES + n, n < N)
+    scale = 1.0 if SCALES is None else tl.load(SCALES + n, n < OUTPUTS)
     bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 
     xs = _pieces(X + row * K, k, True, K, BK, STEPS, ONCE=False)
     residual = tl.load(Y + row * N + n, n < N) if ADD else 0.0
+    if OFFSET is not None:
+        residual += tl.load(OFFSET + row)
     prefetch_to_l2(NEXT, after, PDL)
     if GAIN is not None:
         total, squares = _moments(xs, STEPS)[:, None, :].split()
@@ -140,7 +145,7 @@ def _operand(t: Value, WARPS: constexpr, RUN: constexpr) -> Value:
 def _skinny_gemm(
     X: Value, W: Value, SCALES: Value, BIAS: Value, Y: Value,
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
-    M: Value, GAIN: Value, SHIFT: Value,  # the rows, and the norm if there is one
+    OFFSET: Value, M: Value, GAIN: Value, SHIFT: Value,  # M rows, and the norm if there is one
     N: constexpr, K: constexpr,  # sizes
     BM: constexpr, BN: constexpr, BK: constexpr, WARPS: constexpr, STEPS: constexpr,  # the tiles
     EPS: constexpr, ADD: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr,
@@ -151,7 +156,8 @@ def _skinny_gemm(
     m, x_k = _places(BM, WARPS)
     n, w_k = _places(BN, WARPS)
     m, n, x_k, w_k = top + m, left + n, part * STEPS * BK + x_k, part * STEPS * BK + w_k
-    ws = _pieces(W + n * K, w_k, n < N, K, BK, STEPS, ONCE=True)
+    OUTPUTS: constexpr = N if VALID is None else VALID
+    ws = _pieces(W + n * K, w_k, n < OUTPUTS, K, BK, STEPS, ONCE=True)
     if GAIN is not None:
         gains = _pieces(GAIN, x_k, True, K, BK, STEPS, ONCE=False)
     if SHIFT is not None:
@@ -159,16 +165,16 @@ def _skinny_gemm(
     out = tl.arange(0, BM * BN)[:, None]
     row, column = top + out // BN, left + out % BN
     Y += (part * M + row) * N + column
-    scale = 1.0 if SCALES is None else tl.load(SCALES + column, column < N)
+    scale = 1.0 if SCALES is None else tl.load(SCALES + column, column < OUTPUTS)
     bias = 0.0 if BIAS is None else tl.load(BIAS + column, column < N)
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 
     xs = _pieces(X + m * K, x_k, m < M, K, BK, STEPS, ONCE=False)
     residual = tl.load(Y, (row < M) & (column < N)) if ADD else 0.0
-    prefetch_to_l2(
-        NEXT, after, PDL
-    )  # its branch also keeps the assembler from putting those loads off
+    if OFFSET is not None:
+        residual += tl.load(OFFSET + row, row < M)
+    prefetch_to_l2(NEXT, after, PDL)  # its branch also keeps the assembler from putting those off
     if GAIN is not None:
         moments = tl.sum(_moments(xs, STEPS).reshape(BM // 8, WARPS, 8, 2), 1, keep_dims=True)
         total, squares = (

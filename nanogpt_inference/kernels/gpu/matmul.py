@@ -1,4 +1,4 @@
-"""Matrix matmuls, with the bias, GELU, norm and residual that ride along."""
+"""Matmuls, with the bias, GELU, norm and residual that ride along."""
 
 from typing import Any
 
@@ -11,10 +11,12 @@ from triton import cdiv
 from triton.language import constexpr
 from triton.language import tensor as Value
 
-from nanogpt_inference.kernels.gpu import tiles
+from nanogpt_inference.common import round_up
+from nanogpt_inference.kernels.gpu import sampler, tiles
 from nanogpt_inference.kernels.gpu.arithmetic import activate, widen
 from nanogpt_inference.kernels.gpu.gemv import _gemv, _skinny_gemm
 from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch_to_l2, wait
+from nanogpt_inference.kernels.gpu.sampler import SIZE, highest
 from nanogpt_inference.model import LayerNorm
 
 
@@ -22,7 +24,8 @@ from nanogpt_inference.model import LayerNorm
 def _matmul(
     X: Value, W: Value, SCALES: Value, BIAS: Value, Y: Value,
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
-    M: Value, N: constexpr, K: constexpr,  # sizes
+    OFFSET: Value, MAXIMA: Value,  # for the head: as in gemv.py, and in sampler.py
+    M: Value, N: constexpr, K: constexpr, GROUPS: constexpr,  # sizes
     BM: constexpr, BN: constexpr, BK: constexpr, STEPS: constexpr,  # the tiles
     GELU: constexpr, VALID: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -34,7 +37,8 @@ def _matmul(
     m = tl.program_id(0) % tl.cdiv(M, BM) * BM + tl.arange(0, BM)[:, None]
     n = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)
     part = tl.program_id(1)
-    scale = 1.0 if SCALES is None else tl.load(SCALES + n[None, :], n[None, :] < N)
+    OUTPUTS: constexpr = N if VALID is None else VALID
+    scale = 1.0 if SCALES is None else tl.load(SCALES + n[None, :], n[None, :] < OUTPUTS)
     bias = 0.0 if BIAS is None else tl.load(BIAS + n[None, :], n[None, :] < N)
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)  # before the loop: Triton would hoist the loads of x above a wait inside it
@@ -43,11 +47,16 @@ def _matmul(
     for step in range(STEPS):
         k = (part * STEPS + step) * BK + tl.arange(0, BK)[None, :]
         x = tl.load(X + m * K + k, (m < M) & (k < K), 0.0)
-        w = tl.load(W + n[:, None] * K + k, (n[:, None] < N) & (k < K), 0)
+        w = tl.load(W + n[:, None] * K + k, (n[:, None] < OUTPUTS) & (k < K), 0)
         total = tl.dot(widen(w), tl.trans(x), total)
     prefetch_to_l2(NEXT, after, PDL)
     y = activate(tl.trans(total) * scale + bias, n[None, :], GELU, VALID)
+    if OFFSET is not None:
+        y += tl.load(OFFSET + m, m < M)
     tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))
+    if MAXIMA is not None:
+        groups = tl.program_id(0) // tl.cdiv(M, BM) * (BN // SIZE) + tl.arange(0, BN // SIZE)
+        tl.store(MAXIMA + m * GROUPS + groups, highest(y.reshape(BM, BN // SIZE, SIZE)), m < M)
 
 
 def matmul(
@@ -61,11 +70,15 @@ def matmul(
     split: bool = False,
     gelu: str = "",
     valid: int | None = None,
+    offset: Tensor | None = None,
 ) -> Tensor:
     """The layer's output (M, N). With `split`: parts (some, M, N) for `add_norm`, without the bias.
 
     `prefetch` is a later layer, whose weights it asks for.
     Only the kernels of gemv.py take `norm` and `add_to`.
+
+    `valid` marks the head, and is its number of token ids. GPT-2's logits lie near -100, where
+    16 bits are coarse, so they are written in float32. `offset` (M,) is added to them.
     """
     (M, K), N, w, bias = x.shape, len(layer.weight), layer.weight, None if split else layer.bias
     tile = tiles.fitted(tile, M, N, K, tiles.hardware(x.device))
@@ -78,10 +91,12 @@ def matmul(
 
     steps = cdiv(cdiv(K, tile.BK), tile.parts)
     scales, dtype = (layer.scales, torch.float16) if w.dtype == torch.int8 else (None, w.dtype)
+    if valid is not None:  # padding aligns the rows, which makes them faster to write and to read
+        N, dtype = round_up(valid, 64), torch.float32
     parts = cdiv(K, steps * tile.BK)
     y = w.new_empty(parts, M, N, dtype=dtype) if add_to is None else add_to[None]
     grid = cdiv(M, tile.BM) * cdiv(N, tile.BN), len(y)
-    arguments = (x, w, scales, bias, y, *overlap_arguments(tile.overlap, prefetch, w))
+    arguments = (x, w, scales, bias, y, *overlap_arguments(tile.overlap, prefetch, w), offset)
     options: Any = {
         "N": N,
         "K": K,
@@ -94,6 +109,7 @@ def matmul(
     }
     gain, shift, eps = (norm.weight, norm.bias, norm.eps) if norm else (None, None, 0.0)
     few_rows: Any = {"WARPS": tile.warps, "EPS": eps, "ADD": add_to is not None}
+    result: Any = y if split else y[0]
     if tile.kernel == "gemv":
         launch(_gemv, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **few_rows)
     elif tile.kernel == "skinny_gemm":
@@ -103,8 +119,14 @@ def matmul(
             **options, **few_rows, BM=tile.BM, maxnreg=tile.registers,
         )  # fmt: skip
     else:
-        launch(_matmul, grid, *arguments, M, **options, BM=tile.BM, num_stages=tile.stages)
-    return y if split else y[0]
+        result.maxima = None if valid is None else sampler.new_maxima(result)
+        groups = 0 if valid is None else result.maxima.size(1)
+        launch(
+            _matmul, grid,
+            *arguments, result.maxima, M,
+            **options, GROUPS=groups, BM=tile.BM, num_stages=tile.stages,
+        )  # fmt: skip
+    return result
 
 
 def _cublas(x: Tensor, w: Tensor, bias: Tensor | None, gelu: str, valid: int | None) -> Tensor:

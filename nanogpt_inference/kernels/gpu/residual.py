@@ -30,11 +30,9 @@ def _embed(
     tl.store(ARRIVED + row * H + c, 0, c < H)
 
 
-def embed(model: GPT, idx: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
+def embed(model: GPT, idx: Tensor, pos: Tensor) -> tuple[Tensor, Tensor]:
     """The residual stream (B * T, C) in float32, and a zeroed counter for each head of each row."""
     net, C, H = model.transformer, model.config.n_embd, model.config.n_head
-    if pos is None:
-        pos = torch.arange(idx.size(1), device=idx.device).repeat(len(idx))
     x = idx.new_empty(idx.numel(), C, dtype=torch.float32)
     arrived = idx.new_empty(idx.numel(), H, dtype=torch.int32)
     launch(
@@ -50,6 +48,7 @@ def embed(model: GPT, idx: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
 def _add_norm(
     X: Value, PARTS: Value, BIAS: Value,  # the residual stream, and what to add to it
     GAIN: Value, SHIFT: Value, Y: Value,  # the norm, and its output
+    CENTRE: Value, OFFSET: Value,  # before an int8 head: its centre, and the product with that
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
     C: constexpr, BC: constexpr, N_PARTS: constexpr, EPS: constexpr, STORE: constexpr,
     PDL: constexpr,
@@ -60,6 +59,7 @@ def _add_norm(
     gain = tl.load(GAIN + c, c < C)
     shift = 0.0 if SHIFT is None else tl.load(SHIFT + c, c < C)
     bias = 0.0 if BIAS is None else tl.load(BIAS + c, c < C, 0.0)
+    centre = 0.0 if CENTRE is None else tl.load(CENTRE + c, c < C)
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 
@@ -72,7 +72,10 @@ def _add_norm(
     # threads hold the same channel.
     if STORE:
         tl.store(X + row * C + c, x, c < C)
-    tl.store(Y + row * C + c, y * gain + shift, c < C)
+    y = y * gain + shift
+    tl.store(Y + row * C + c, y, c < C)
+    if CENTRE is not None:
+        tl.store(OFFSET + row, tl.sum(tl.where(c < C, y * centre, 0.0)))
     prefetch_to_l2(NEXT, after, PDL)
 
 
@@ -84,13 +87,17 @@ def add_norm(
     overlap: tiles.Overlap = tiles.EARLY,
     prefetch: nn.Linear | None = None,
     store: bool = True,
+    centre: Tensor | None = None,
+    offset: Tensor | None = None,
 ) -> Tensor:
+    """With a `centre` (C,), each row's product with it goes in `offset` (M,)."""
     M, C = x.shape
     y = norm.weight.new_empty(M, C)
     launch(
         _add_norm, (M,),
         x, parts, bias,
         norm.weight, norm.bias, y,
+        centre, offset,
         *overlap_arguments(overlap, prefetch, y),
         C=C, BC=next_power_of_2(C), N_PARTS=0 if parts is None else len(parts),
         EPS=norm.eps, STORE=store and parts is not None, num_warps=tiles.norm_warps(M),

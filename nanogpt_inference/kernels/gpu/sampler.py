@@ -3,6 +3,8 @@
 The vocabulary is cut into groups of neighbouring ids. The k best tokens must lie in the k groups
 with the highest maxima, so one pass over the logits leaves a short list of groups, and the rest of
 the work reads only those. Top-k is a search for a threshold, and top-p is rejection sampling.
+
+For many rows, the head's kernel finds those maxima while it has the logits in its registers.
 """
 
 from typing import Any
@@ -18,7 +20,6 @@ from triton.language.extra.cuda import gdc_wait
 from nanogpt_inference.kernels.gpu import tiles
 from nanogpt_inference.kernels.gpu.arithmetic import LOG2_E
 from nanogpt_inference.kernels.gpu.launch import launch, wait
-from nanogpt_inference.model import Batch
 
 INF = constexpr(float("inf"))
 SIZE = constexpr(16)  # ids in a group: one 32-byte sector of memory
@@ -33,14 +34,20 @@ def _read(LOGITS: Value, groups: Value, V: constexpr) -> Value:
 
 
 @triton.jit
+def highest(groups: Value) -> Value:
+    """Along the last axis. A NaN counts as infinite, because max would skip it."""
+    return tl.max(tl.where(groups == groups, groups, INF), -1)
+
+
+@triton.jit
 def _maxima(
     LOGITS: Value, MAXIMA: Value, V: constexpr, GROUPS: constexpr, BG: constexpr, PDL: constexpr
 ) -> None:
-    """The one pass over all logits. A NaN counts as infinite, because max would skip it."""
+    """The one pass over all logits."""
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * BG + tl.arange(0, BG)
     wait(True, PDL)
     logits = _read(LOGITS + row * V, groups, V)
-    tl.store(MAXIMA + row * GROUPS + groups, tl.max(tl.where(logits == logits, logits, INF), 1))
+    tl.store(MAXIMA + row * GROUPS + groups, highest(logits))
 
 
 @triton.jit
@@ -183,36 +190,15 @@ def _choose(
     return token
 
 
-@triton.jit(do_not_specialize=["capacity", "k"])
-def _sample(
-    LOGITS: Value, MAXIMA: Value, LIST: Value,
-    TOKENS: Value, LENGTH: Value, LAST: Value, POS: Value, capacity: Value,  # as in `Batch`
-    SEED: Value, temperature: Value, k: Value, p: Value,  # the same for all rows
-    V: constexpr, GROUPS: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """Draw one row's next token, and append it as `Batch.append` does."""
-    row = tl.program_id(0).to(tl.int64)
-    length, pos = tl.load(LENGTH + row), tl.load(POS + row)
-    seed = tl.load(SEED) + (row << 32) + length  # a stream of its own for each row and step
-    if PDL:
-        gdc_wait()
-    token = _choose(LOGITS, MAXIMA, LIST, row, seed, temperature, k, p, V, GROUPS)
-    tl.debug_barrier()  # every thread has read what is stored below
-    tl.store(TOKENS + row * capacity + length, token)
-    tl.store(LAST + row, tl.maximum(token, 0))
-    tl.store(LENGTH + row, length + 1)
-    tl.store(POS + row, pos + 1)
-
-
 @triton.jit(do_not_specialize=["capacity", "chunk"])
-def _sample_rows(
+def _sample(
     LOGITS: Value, MAXIMA: Value, LIST: Value,
     TOKENS: Value, LENGTH: Value, LAST: Value, POS: Value, capacity: Value,  # as in `Batch`
     KEY: Value, TEMPERATURE: Value, K: Value, P: Value,  # each row's own
     LEFT: Value, END: Value, MADE: Value, CURSOR: Value, chunk: Value,  # as in `Rows`
     V: constexpr, GROUPS: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """The same with each row's own settings and key, appended as `Rows.append` does."""
+    """Draw one row's next token, and append it as `Rows.advance` does."""
     row = tl.program_id(0).to(tl.int64)
     left = tl.load(LEFT + row)
     end = tl.load(END + row)
@@ -225,7 +211,7 @@ def _sample_rows(
     token = 0
     if left > 0:
         token = _choose(LOGITS, MAXIMA, LIST, row, key, temperature, k, p, V, GROUPS)
-    tl.debug_barrier()
+    tl.debug_barrier()  # every thread has read what is stored below
     going = (left > 1) & (token >= 0) & (token != end)
     last, pos = tl.where(going, token, 0), tl.where(going, pos + 1, 0)
     tl.store(MADE + row * chunk + cursor, token)
@@ -238,28 +224,27 @@ def _sample_rows(
     tl.store(POS + row, pos)
 
 
-def _launch(kernel: Any, logits: Tensor, batch: Batch, *settings: Any) -> None:
+def new_maxima(logits: Tensor) -> Tensor:
+    """Room for those of each row's groups."""
     B, V = logits.shape
-    logits = (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
-    groups = max(TILE.value, triton.next_power_of_2(V) // SIZE.value)
-    maxima, short_list = logits.new_empty(B, groups), logits.new_empty(B, groups, dtype=torch.int32)
-    BG = min(groups, tiles.MAXIMA)
-    launch(_maxima, (B, triton.cdiv(V, SIZE.value * BG)), logits, maxima, V=V, GROUPS=groups, BG=BG)
+    return logits.new_empty(B, max(TILE.value, triton.next_power_of_2(V) // SIZE.value))
+
+
+def sample(logits: Tensor, rows: Any) -> None:
+    """Append a token to each of the scheduler's `Rows`, drawn with its own settings and key."""
+    B, V = logits.shape
+    maxima = getattr(logits, "maxima", None)  # only logits that come straight from the head
+    if maxima is None:
+        logits = (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
+        maxima = new_maxima(logits)
+        BG = min(maxima.size(1), tiles.MAXIMA)
+        grid = B, triton.cdiv(V, SIZE.value * BG)
+        launch(_maxima, grid, logits, maxima, V=V, GROUPS=maxima.size(1), BG=BG)
     launch(
-        kernel, (B,),
-        logits, maxima, short_list,
-        batch.tokens, batch.length, batch.last, batch.pos, batch.tokens.size(1),
-        *settings,
-        V=V, GROUPS=groups, **tiles.SAMPLER,
+        _sample, (B,),
+        logits, maxima, torch.empty_like(maxima, dtype=torch.int32),
+        rows.tokens, rows.length, rows.last, rows.pos, rows.tokens.size(1),
+        rows.key, rows.temperature, rows.top_k, rows.top_p,
+        rows.left, rows.end, rows.made, rows.cursor, rows.made.size(1),
+        V=V, GROUPS=maxima.size(1), **tiles.SAMPLER,
     )  # fmt: skip
-
-
-def sample(logits: Tensor, temperature: float, k: int, p: float, batch: Batch) -> None:
-    _launch(_sample, logits, batch, batch.seed, temperature, k, p)
-
-
-def sample_rows(logits: Tensor, rows: Any) -> None:
-    """For the scheduler's `Rows`."""
-    settings = rows.key, rows.temperature, rows.top_k, rows.top_p
-    progress = rows.left, rows.end, rows.made, rows.cursor, rows.made.size(1)
-    _launch(_sample_rows, logits, rows, *settings, *progress)

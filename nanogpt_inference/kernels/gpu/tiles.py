@@ -72,7 +72,7 @@ def _matmul(BM: int, BK: int, stages: int, parts: int = 1, **overlap: Any) -> Ti
 
 CUBLAS, HALVES = Tile("cublas"), Tile("cublas", parts=2)
 ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
-GEMV_ALONE = Overlap(before=2.5)  # outside a plan
+LARGE_HEAD = Tile("matmul", BM=128, BN=128, BK=64, warps=8, stages=3)  # for a plan's CUBLAS
 # fmt: off
 GPT2 = {  # by the most rows
     1: Plan(

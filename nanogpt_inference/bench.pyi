@@ -1,0 +1,1 @@
+from bench import *  # noqa: F403

@@ -1,0 +1,44 @@
+"""Does a changed model give the same logits with the KV cache as without?
+
+model.py asks this for its own loop. The scheduler asks more of a model: its rows stand at different
+positions, and a prompt may be padded.
+"""
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.common import device_of, generating
+from nanogpt_inference.model import GPT, within_rounding, without_hooks
+
+SHORT = 5  # tokens in the second text
+
+
+def cache_agrees(model: GPT, length: int, end_tokens: Sequence[int]) -> bool:
+    """On a text of this length and a short one, for a padded prefill and a decode step."""
+    model = without_hooks(model)
+    device = device_of(model)
+    T = min(max(length, 4 * SHORT), model.config.block_size)
+    if T < 3:
+        return False
+    V = model.config.unpadded_vocab_size
+    # Random ids would miss a model that treats an end token or a repeated one apart.
+    special = [1, *end_tokens, 0, V - 1, 2, 2]
+    others = random.Random(0).choices(range(V), k=T)
+    long = torch.tensor([[*special, *others][: T - 1]], device=device) % V  # one slot stays empty
+    short = long[:, -SHORT:]
+    pos = long.new_tensor([long.size(1) - 1, short.size(1) - 1])
+
+    with generating(device):
+        cache = cache_spec(model).zeros(2, T, device)
+        try:
+            model.prefill(long[:, :-1], pos[:1] - 1, list(cache[:, :, :1]))
+            padded = model.prefill(short, pos[1:] - 1, list(cache[:, :, 1:]))
+            decoded = model.decode(torch.cat([long[:, -1:], short[:, -1:]]), pos, list(cache))
+        except Exception:  # such as from a layer that takes no cache
+            return False
+        texts = long, short, short[:, :-1]
+        pairs = zip([*decoded, *padded], texts, strict=True)
+        return all(within_rounding(cached, model(text)[0][0, -1]) for cached, text in pairs)

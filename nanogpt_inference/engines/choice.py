@@ -1,0 +1,193 @@
+"""Choose an engine in two steps: the fastest that this machine has, then what the model allows."""
+
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from nanogpt_inference import model as model_py
+from nanogpt_inference.backends import cpu
+from nanogpt_inference.backends.interface import Backend
+from nanogpt_inference.backends.pytorch import TorchBackend
+from nanogpt_inference.backends.whole_texts import WholeTextBackend
+from nanogpt_inference.checks import Unavailable, cause_of
+from nanogpt_inference.common import device_of
+from nanogpt_inference.engines import flashinfer_probe, plain_code
+from nanogpt_inference.engines.snapshot import Snapshot
+from nanogpt_inference.model import GPT, Engine
+
+
+class Wishes(NamedTuple):
+    """What `load` was asked for."""
+
+    dtype: str = "auto"
+    engine: str | Engine = "auto"
+    compile: bool = False
+
+
+class Choice(NamedTuple):
+    name: str
+    engine: Engine | None = None  # None for the fused kernels
+    why: str = ""  # not a faster one
+    fused_sampler: bool = False  # it takes the place of the engine's
+    is_plain: bool = True  # the model
+
+
+def table() -> dict[str, Engine]:
+    from nanogpt_inference.sample import ENGINES  # the package's one look upwards
+
+    return ENGINES
+
+
+def names() -> list[str]:
+    return [*table(), "fused"]
+
+
+# ---- The machine ----
+
+
+def for_machine(model: GPT, wishes: Wishes) -> Choice:
+    """For plain GPT-2. "auto" takes the fastest that can run, and any other runs or is refused."""
+    name = "fused" if wishes.engine == "auto" and wishes.dtype == "int8" else wishes.engine
+    if wishes.compile:
+        _check_the_compiler(device_of(model))
+    if name == "auto":
+        return _fastest(model, wishes)
+    if isinstance(name, Engine):
+        choice = Choice("custom", name)
+    elif name == "fused":
+        choice = Choice(name)
+    elif name in table():
+        choice = Choice(name, table()[name])
+    else:
+        raise ValueError(f"unknown engine {name!r}: choose from {', '.join(names())}")
+    if why := obstacle(choice.engine, model, wishes):
+        remedy = "choose another `dtype`" if wishes.dtype == "int8" else "choose another"
+        raise Unavailable(f"engine {choice.name} {why}; {remedy}")
+    return choice
+
+
+def _fastest(model: GPT, wishes: Wishes) -> Choice:
+    reasons = []
+    if not wishes.compile:
+        if not (why := obstacle(None, model, wishes)):
+            return Choice("fused")
+        reasons.append(f"fused {why}")
+    if device_of(model).type != "cuda":
+        return Choice("kv_cache", table()["kv_cache"], "; ".join(reasons))
+    if not (why := obstacle(table()["cuda_graphs"], model, wishes)):
+        return Choice("cuda_graphs", table()["cuda_graphs"], "; ".join(reasons))
+    reasons.append(f"cuda_graphs {why}")
+    # Graphs need nothing but torch, and are most of the gain.
+    return Choice("kv_cache+graphs", Engine(cache=True, graphs=True), "; ".join(reasons))
+
+
+def obstacle(engine: Engine | None, model: GPT, wishes: Wishes) -> str | None:
+    """Why this machine cannot run an engine, or for None the fused kernels, if it cannot."""
+    kind = device_of(model).type
+    if engine:
+        uses_flashinfer = getattr(engine.sampler, "__name__", "") == "sample_by_rejection"
+        if wishes.dtype == "int8":
+            return "cannot run int8, as only fused can"
+        if kind != "cuda" and (engine.graphs or uses_flashinfer):
+            return "needs a CUDA GPU"
+        if uses_flashinfer:
+            return flashinfer_probe.obstacle(engine.sampler, model, wishes.engine != "auto")
+        return None
+    if wishes.compile:
+        return "has nothing for `compile` to compile"
+    if kind == "cpu":
+        return cpu.obstacle(model)
+    if kind == "cuda":
+        return _gpu_obstacle(model)
+    return f"does not run on {kind}: use `device`=cpu for it"
+
+
+def _gpu_obstacle(model: GPT) -> str | None:
+    try:
+        from nanogpt_inference.backends import gpu
+
+        return gpu.obstacle(model)
+    except ImportError as error:
+        return f"needs Triton ({error})"
+    except Exception as error:  # Triton compiles C as it starts, which fails in many ways
+        header = Path(sysconfig.get_path("include"), "Python.h")
+        if not header.exists():
+            return (
+                f"needs Python's headers for Triton, but there is no {header}: install python3-dev"
+            )
+        return f"could not start Triton ({cause_of(error)})"
+
+
+def _check_the_compiler(device: torch.device) -> None:
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(1, device=device))
+    except RuntimeError as error:
+        cause = str(error)[:120]
+        raise Unavailable(f"`compile` needs a working compiler ({cause}); leave it out") from error
+
+
+# ---- The model ----
+
+
+def for_model(fastest: Choice, wishes: Wishes, seen: Snapshot, cache_agrees: bool) -> Choice:
+    """What is left of the machine's choice for a model that may have been changed."""
+    found = seen.change or seen.hook
+    if not found:
+        return fastest
+    problem = f"{fastest.name} runs only plain GPT-2, and {found}"
+    if wishes.dtype == "int8":
+        raise Unavailable(f"int8 needs fused, but {problem}: leave `dtype` out")
+    if wishes.engine == "fused":
+        raise Unavailable(f"engine {problem}: set `engine` to auto")
+    if wishes.engine != "auto":
+        return _as_asked(fastest, seen, cache_agrees)
+
+    # Only the passes change. A seed keeps its text, unless the sampler's own file was edited.
+    is_edited = plain_code.edit() is not None
+    sampler: Any = model_py.sample_by_sorting
+    if fastest.engine and not is_edited:
+        sampler = fastest.engine.sampler
+    if not cache_agrees:
+        problem = f"{found}, so that its logits differ with the KV cache"
+    elif fastest.engine and not fastest.engine.graphs:  # that runs the model's own code anyway
+        problem = fastest.why
+    name = "kv_cache" if cache_agrees else "baseline"
+    fused_sampler = fastest.engine is None and not is_edited
+    return Choice(name, Engine(cache_agrees, sampler), problem, fused_sampler, is_plain=False)
+
+
+def _as_asked(choice: Choice, seen: Snapshot, cache_agrees: bool) -> Choice:
+    assert choice.engine
+    if not cache_agrees:
+        problem = f"{seen.change}, so that its logits differ with the KV cache"
+        raise Unavailable(f"engine {choice.name} would be wrong: {problem}; set `engine` to auto")
+    if seen.hook and choice.engine.graphs:
+        why = f"without its graphs, which would not run Python, since {seen.hook}"
+        choice = choice._replace(engine=replace(choice.engine, graphs=False), why=why)
+    return choice._replace(is_plain=False)
+
+
+# ---- The back end ----
+
+
+def backend_for(choice: Choice, model: GPT, wishes: Wishes) -> Backend:
+    engine = choice.engine
+    if engine is None:
+        return fused_backend(model)(model, int8=wishes.dtype == "int8")
+    sampler = fused_backend(model).sampler if choice.fused_sampler else None
+    takes_shortcuts = engine.cache and (choice.is_plain or engine.graphs)
+    if takes_shortcuts:
+        return TorchBackend(model, engine, sampler, wishes.compile)
+    return WholeTextBackend(model, replace(engine, graphs=False), sampler, wishes.compile)
+
+
+def fused_backend(model: GPT) -> Any:
+    """Its class."""
+    if device_of(model).type == "cpu":
+        return cpu.CpuBackend
+    from nanogpt_inference.backends import gpu
+
+    return gpu.GpuBackend

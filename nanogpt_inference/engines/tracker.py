@@ -1,0 +1,55 @@
+"""Follow a model from call to call: what has changed, and which engine it needs now."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nanogpt_inference.engines import agreement
+from nanogpt_inference.engines.choice import Choice, Wishes, for_machine, for_model
+from nanogpt_inference.engines.snapshot import Snapshot, snapshot_of
+from nanogpt_inference.model import GPT
+
+
+class News(NamedTuple):
+    moved: bool  # its modules or its weights are others, or lie elsewhere
+    edited: bool  # in any way
+
+
+class Tracker:
+    fastest: Choice  # on its machine
+
+    def __init__(self, wishes: Wishes) -> None:
+        self.wishes = wishes
+        self.seen = Snapshot(layout=[], values=[], change=None, hook=None)
+        self.version = 0
+        self.cache_agrees = True  # as far as we know
+
+    def look_at(self, model: GPT) -> News:
+        now = snapshot_of(model)
+        news = News(moved=now.layout != self.seen.layout, edited=now != self.seen)
+        if news.moved:
+            self.fastest = for_machine(model, self.wishes)
+        if news.edited:
+            self.seen = now
+            self.version += 1
+            self.cache_agrees = True
+        return news
+
+    def has_changed(self, model: GPT) -> bool:
+        return snapshot_of(model) != self.seen
+
+    def accept(self, model: GPT) -> None:
+        """After a change of our own, which leaves its results as they are."""
+        self.seen = snapshot_of(model)
+
+    def distrust_the_weights(self) -> None:
+        """They may have been edited in a way that torch does not count."""
+        self.seen = self.seen._replace(values=[])
+
+    def try_the_cache(self, model: GPT, length: int, end_tokens: Sequence[int]) -> None:
+        """Once a model has failed, it goes without the cache until it changes."""
+        engine = self.choice().engine
+        if engine and engine.cache:
+            self.cache_agrees = agreement.cache_agrees(model, length, end_tokens)
+
+    def choice(self) -> Choice:
+        return for_model(self.fastest, self.wishes, self.seen, self.cache_agrees)

@@ -1,3 +1,0 @@
-from nanogpt_inference.old_names import alias
-
-alias(__name__, "batching.memory")
