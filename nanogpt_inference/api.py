@@ -280,6 +280,10 @@ class LanguageModel:
             if self.runner:
                 self.runner.drop_cached_tokens()
 
+        if tracker.choice().engine and (news.edited or not self._choice):
+            half.widen(self.model)
+            tracker.accept(self.model)
+
         if length and since != tracker.version and tracker.seen.change:
             self._drop_runner()  # changed code may depend on anything, so nothing of it is kept
             with self.running():
@@ -294,10 +298,7 @@ class LanguageModel:
 
     def _use(self, choice: Choice) -> None:
         self._drop_runner()
-        if choice.engine:
-            half.widen(self.model)
-            self._tracker.accept(self.model)
-        elif self.draft:
+        if self.draft and not choice.engine:
             self.draft.follow_model()
         self.backend = backend_for(choice, self.model, self.wishes)
         self._choice = choice

@@ -148,7 +148,7 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def run(cli, out_dir, tmp_path):
     """Run sample.py on these JSON Lines."""
-    import sample
+    from nanogpt_inference import sample
 
     def run(lines, *arguments):
         (tmp_path / "p.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -3,25 +3,33 @@ import math
 import os
 import shutil
 from dataclasses import replace
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
-from model import GPT, Decoder, Engine, GPTConfig, Sampling, sample_by_sorting
-from nanogpt_inference import engines
-from nanogpt_inference.backends import cpu
+from nanogpt_inference import LanguageModel
+from nanogpt_inference.backends.cpu import CpuBackend
+from nanogpt_inference.backends.rows import Rows, values_of
 from nanogpt_inference.backends.sampling import draw_by_key
+from nanogpt_inference.batching.job import Job
+from nanogpt_inference.batching.request import Request
+from nanogpt_inference.checks import Unavailable
+from nanogpt_inference.engines import choice
 from nanogpt_inference.loading.hub import pretrained_file
 from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.model import GPT, Decoder, Engine, GPTConfig, Sampling
 
 ROOT = Path(__file__).parent.parent
 GPT2 = os.environ.get("NANOGPT_TEST_GPT2", "gpt2")  # a folder, on a machine without the hub
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 ALPHABET = "\n abcdefghijklmnopqrstuvwxyzNE=123.,é你好🙂"
+SEPARATOR = "\n---------------\n"
 GREEDY = Sampling(0)
 NUMBERS = Tokenizer(
     lambda text: list(map(int, text.split())), [b"%d " % i for i in range(65)], eot=64
@@ -29,15 +37,11 @@ NUMBERS = Tokenizer(
 
 needs_gpu = pytest.mark.skipif(not CUDA, reason="needs a CUDA GPU")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
-ENGINES = [
-    "baseline",
-    "kv_cache",
-    "sampling",
-    "cuda_graphs",
-    pytest.param("fused", marks=needs_triton),
-] + ["fused_cpu"] * (not CUDA)
+LESSON = ["baseline", "kv_cache", "sampling", "cuda_graphs"]
+ENGINES = [*LESSON, pytest.param("fused", marks=needs_triton)] + ["fused_cpu"] * (not CUDA)
 # Those with a cache, but for the GPU's fused engine where it would be slow, in the interpreter.
-CACHED = ["kv_cache", "sampling", "cuda_graphs", "fused" if CUDA else "fused_cpu"]
+FUSED = "fused" if CUDA else "fused_cpu"
+CACHED = ["kv_cache", "sampling", "cuda_graphs", FUSED]
 
 
 def tiny_model(seed=0, device=DEVICE, dtype=torch.float32, **config):
@@ -51,29 +55,67 @@ def tiny_model(seed=0, device=DEVICE, dtype=torch.float32, **config):
     return model.to(device, dtype).eval()
 
 
-def engine(name, model):
-    """Without a GPU, the fused kernels run in Triton's interpreter, and so without graphs.
+class OnStandIns(LanguageModel):
+    """Runs a GPU's engine without one: on stand-ins, or in Triton's interpreter."""
 
-    `sampling` and `cuda_graphs` then run on stand-ins, the latter with sorting.
-    """
-    if name == "sampling" and not CUDA:
-        return engines.table()[name]()
+    def follow_model(self, *args, **kwargs):
+        def fused_backend(model):
+            from nanogpt_inference.backends.gpu import GpuBackend
+
+            return GpuBackend
+
+        with mock.patch.multiple(choice, obstacle=lambda *_: None, fused_backend=fused_backend):
+            super().follow_model(*args, **kwargs)
+
+
+def owner(name, model, tokenizer=None, dtype="float32"):
+    """A `LanguageModel` of this very model. Without a GPU, `cuda_graphs` samples by sorting."""
+    pieces = [b"%d " % i for i in range(max(65, model.config.vocab_size))]
+    tokenizer = tokenizer or replace(NUMBERS, pieces=pieces)
+    wish = "fused" if name == "fused_cpu" else name
     if name == "cuda_graphs" and not CUDA:
-        return Engine(cache=True, graphs=True)
-    if name == "fused" and not CUDA:
-        return replace(engines.table()[name](), graphs=False)
+        wish = Engine(cache=True, graphs=True)
+    needs_a_gpu = name in ("sampling", "fused") or getattr(wish, "graphs", False)
+    kind = OnStandIns if needs_a_gpu and not CUDA else LanguageModel
+    gpt = kind(model, tokenizer, choice.Wishes(dtype, wish))
     try:
-        return engines.choose(name.removesuffix("_cpu"), model)[1]
-    except engines.Unavailable as error:
+        gpt.follow_model(quietly=True)
+    except Unavailable as error:
         pytest.skip(str(error))
+    return gpt
 
 
-def decoder(name, model):
-    return Decoder(model, engine(name, model))
+def lesson_engine(name, model):
+    """One of sample.py's, for model.py's own loop."""
+    return owner(name, model).backend.engine
 
 
-def collect(decoder, prompts, n, sampling=GREEDY, stride=1):
-    return torch.cat(list(decoder.stream(prompts, n, sampling, stride)), dim=1).tolist()
+def graphs_of(gpt):
+    return {} if isinstance(gpt.backend, CpuBackend) else gpt.backend.graphs.captured
+
+
+def collect(gpt, prompts, n, sampling=GREEDY, stride=1):
+    """The `n` tokens that follow each prompt. The seed comes from torch."""
+    request = Request(1, n, sampling, stop_at_eot=False, stride=stride)
+    return [sample.tokens for sample in Job(gpt, prompts, request)]
+
+
+class Passes(TorchFunctionMode):
+    """Notes the shape of the ids in each pass of torch's code. A hook would change the engine."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.wte = model.transformer.wte
+        self.shapes = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.embedding and args[1] is self.wte.weight:
+            self.shapes.append(tuple(args[0].shape))
+        return function(*args, **kwargs or {})
+
+    @property
+    def tokens(self):
+        return [math.prod(shape) for shape in self.shapes]
 
 
 def random_prompts(lengths, vocab_size=65, seed=0):
@@ -94,17 +136,27 @@ def plain_greedy(model, prompt, n, stride=1):
     return new
 
 
-def with_logits(model, engine, prompts, n, sampling, rows):
+@torch.no_grad()
+def own_logprobs(model, ids):
+    """Of each token but the first, by one call of the model's `forward`."""
+    idx = torch.tensor([ids], device=DEVICE)
+    logits = model(idx, idx)[0][0, :-1].float()
+    return logits.log_softmax(1).gather(1, idx[0, 1:, None])[:, 0].tolist()
+
+
+def with_logits(gpt, prompts, n, sampling, rows):
     """The tokens of a run, and for its first `rows` rows the logits (rows, n, V) behind them."""
-    log = model.transformer.wpe.weight.new_zeros(rows, n, model.config.vocab_size)
-    lengths = torch.tensor([len(p) for p in prompts[:rows]], device=log.device)
-    index = torch.arange(rows, device=log.device)
+    backend, V = gpt.backend, gpt.model.config.unpadded_vocab_size
+    log = torch.zeros(rows, n + 1, V, device=backend.device)
+    index, sample = torch.arange(rows, device=backend.device), backend.sample
 
-    def recording(logits, sampling, batch):
-        log[index, batch.length[:rows] - lengths] = logits[:rows]
-        engine.sampler(logits, sampling, batch)
+    def recording(logits, batch):
+        log[index, n - batch.left[:rows]] = logits[:rows, :V].float()
+        sample(logits, batch)
 
-    return collect(Decoder(model, replace(engine, sampler=recording)), prompts, n, sampling), log
+    with mock.patch.object(backend, "sample", recording):
+        backend.use_caches(gpt.runner.caches if gpt.runner else [])  # which drops its graphs
+        return collect(gpt, prompts, n, sampling), log[:, :n]
 
 
 def copy_gpt2_vocabulary(folder):
@@ -122,9 +174,7 @@ def say(model, script):
     for name, p in model.named_parameters():
         if "c_proj" in name or "ln_f" in name:
             p.data.fill_(name == "transformer.ln_f.weight")
-    net.wte.weight.data.copy_(
-        torch.nn.functional.layer_norm(net.wte.weight.data, [model.config.n_embd])
-    )
+    net.wte.weight.data.copy_(F.layer_norm(net.wte.weight.data, [model.config.n_embd]))
     net.wpe.weight.data[: len(script)] = 100 * net.wte.weight.data[script]
     return model
 
@@ -139,18 +189,17 @@ def spelled(prompts):
     return [NUMBERS.decode(prompt) for prompt in prompts]
 
 
-def alone(plain, job, number):
-    """(tokens, data, finish_reason) of a job's sample, made by the plain loop with the same key.
+def alone(job, number):
+    """(tokens, data, finish_reason) of a job's sample, made by model.py's loop with the same key.
 
     It ends the sample by the definition, a token at a time, and shares nothing with the job's way.
     """
-    sequence, e, pieces = job._sequence(number), job.decoder.engine, job.tokenizer.pieces
-    request, plain.engine = sequence.request, replace(e, sampler=keyed(e.sampler))
-    KEY.fill_(sequence.key - len(sequence.ids))  # both loops add the text's length to it
+    sequence, pieces = job._sequence(number), job.tokenizer.pieces
+    request, idx = sequence.request, torch.tensor([sequence.ids], device=DEVICE)
+    sampler = keyed(job.gpt.backend, sequence.key - idx.size(1))
+    plain = Decoder(job.gpt.model, Engine(True, sampler), 1, idx.size(1) + request.max_new_tokens)
     tokens, data = [], b""
-    for chunk in plain.stream(
-        [sequence.ids], request.max_new_tokens, request.sampling, job.request.stride
-    ):
+    for chunk in plain.loop(idx, request.max_new_tokens, request.sampling, job.request.stride):
         for token in chunk[0].tolist():
             if request.stop_at_eot and token == job.tokenizer.eot:
                 return tokens, data, "stop"
@@ -164,31 +213,36 @@ def alone(plain, job, number):
     return tokens, data, "length"
 
 
-def assert_as_alone(job, name):
-    samples, plain = list(job), Decoder(job.decoder.model, job.decoder.engine)
-    assert [(s.prompt_index, s.sample_index) for s in samples] == [
-        divmod(number, job.request.num_samples) for number in range(job.total)
-    ]
+def assert_as_alone(job):
+    samples = list(job)
+    assert [s.place for s in samples] == [job.place_of(number) for number in range(job.total)]
     for number, sample in enumerate(samples):
-        assert (sample.tokens, sample.data, sample.finish_reason) == alone(plain, job, number), (
-            name,
-            number,
-        )
+        assert (sample.tokens, sample.data, sample.finish_reason) == alone(job, number), number
 
 
-KEY = torch.zeros(1, dtype=torch.long, device=DEVICE)
+def keyed(backend, key):
+    """A sampler for one row, with a job's random numbers: those of `key` + the text's length."""
 
-
-@cache
-def keyed(sampler):
-    def with_key(logits, sampling, batch):
-        if sampler in (sample_by_sorting, cpu.sample) and not sampling.greedy:
+    def sampler(logits, sampling, batch):
+        if sampling.greedy:
+            return logits.argmax(1)
+        if isinstance(backend, CpuBackend) or not backend.is_fused:
             p = exact(logits[0], sampling)[None]
-            return batch.append(draw_by_key(p.log().float(), KEY + batch.length), logits)
-        batch.seed.copy_(KEY)
-        return sampler(logits, sampling, batch)
+            return draw_by_key(p.log().float(), key + batch.length)
+        rows = rows_for(1, sampling, key + batch.length)  # the GPU's kernel has its own generator
+        backend.sample(logits, rows)
+        return rows.made[:, 0]
 
-    return with_key
+    return sampler
+
+
+def rows_for(size, sampling, key, device=DEVICE):
+    """Rows that are ready for a back end's `sample`."""
+    rows = Rows(size, 64, torch.device(device))
+    rows.temperature[:], rows.top_k[:], rows.top_p[:] = values_of(sampling)
+    rows.key[:], rows.left[:], rows.end[:] = key, 32, -1
+    rows.samplings = (sampling,)
+    return rows
 
 
 def exact(logits, sampling):

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
+from helpers import SEPARATOR, graphs_of
 
-import sample
-from nanogpt_inference import load
-from nanogpt_inference.terminal.output import SEPARATOR
+from nanogpt_inference import load, sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 
@@ -13,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 def test_generate_stream_and_the_command_agree(out_dir, cli):
     gpt, options = (
         load(out_dir / "ckpt.pt"),
-        {"max_new_tokens": 30, "temperature": 3, "seed": 1, "stop": ["E", "=1"]},
+        {"max_new_tokens": 30, "temperature": 3, "seed": 3, "stop": ["E", "=1"]},
     )
     (one,) = gpt.generate("ab", **options)
     assert gpt.generate(["你", "ab"], **options)[1].text == one.text != ""
@@ -22,7 +21,7 @@ def test_generate_stream_and_the_command_agree(out_dir, cli):
     flags = [
         "--max_new_tokens=30",
         "--temperature=3",
-        "--seed=1",
+        "--seed=3",
         "--stop=E",
         "--stop==1",
         "--num_samples=1",
@@ -48,15 +47,12 @@ def test_scores_agree_with_generated_logprobs(out_dir):
 
 def test_it_keeps_its_cache_and_survives_an_abandoned_stream(out_dir):
     gpt = load(out_dir, dtype="float32")
-    expected, cache, graphs = (
-        gpt.generate("ab", seed=0, max_new_tokens=40, temperature=3),
-        gpt.decoder.cache,
-        dict(gpt.decoder.graphs),
-    )
+    expected = gpt.generate("ab", seed=0, max_new_tokens=40, temperature=3)
+    runner, graphs = gpt.runner, dict(graphs_of(gpt))
     stream = gpt.stream("ab", seed=0, max_new_tokens=40, temperature=3)
     first = next(stream)
     assert gpt.generate("ab", seed=0, max_new_tokens=40, temperature=3) == expected
-    assert gpt.decoder.cache is cache and gpt.decoder.graphs == graphs
+    assert gpt.runner is runner and graphs_of(gpt) == graphs
     assert first + "".join(stream) == expected[0].text
     assert max(len(repr(x)) for x in (gpt, gpt.tokenizer, *expected, *gpt.score("ab" * 500))) < 200
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,11 +9,10 @@ from helpers import CUDA, ROOT, assert_refused
 from matplotlib.figure import Figure
 from matplotlib.image import imread
 
-import bench
-import sample
-from model import GPT, GPTConfig
+from nanogpt_inference import bench
 from nanogpt_inference.benchmark import floor as bench_floor
 from nanogpt_inference.benchmark import report as bench_report
+from nanogpt_inference.model import GPT, GPTConfig
 
 FIGURES = [
     "decode_tokens_per_s",
@@ -106,14 +104,16 @@ def test_an_engine_of_ones_own_gets_a_bar(tmp_path):
     assert is_black.mean() > 0.02  # far more than the text takes
 
 
+DECODE = GPT.decode
+
+
 def broken(monkeypatch, decode):
-    engine = replace(sample.ENGINES["kv_cache"](), decode=decode)
-    monkeypatch.setitem(sample.ENGINES, "kv_cache", lambda: engine)
+    monkeypatch.setattr(GPT, "decode", decode)
 
 
 def test_a_wrong_engine_gets_no_speed(sweep, monkeypatch):
     # The position is frozen.
-    broken(monkeypatch, lambda model, idx, pos, cache: GPT.decode(model, idx, pos * 0 + 4, cache))
+    broken(monkeypatch, lambda model, idx, pos, cache: DECODE(model, idx, pos * 0 + 4, cache))
     (row,) = sweep("--engines=kv_cache", "--batch_sizes=2")[1]["rows"]
     assert (row["status"], row["decode_tokens_per_s"]) == ("wrong tokens", None)
 
@@ -123,7 +123,7 @@ def test_out_of_memory_marks_a_row_and_the_sweep_goes_on(sweep, monkeypatch, tmp
         if len(idx) == 2:
             torch.empty(2**50, device=idx.device)
         assert json.loads((tmp_path / "results.json").read_text())["rows"]  # saved as they finish
-        return GPT.decode(model, idx, pos, cache)
+        return DECODE(model, idx, pos, cache)
 
     broken(monkeypatch, decode)
     rows = sweep("--engines=kv_cache", "--batch_sizes=2,1")[1]["rows"]
@@ -187,6 +187,7 @@ def test_the_floor():
     with torch.device("meta"):
         model = GPT(GPTConfig(vocab_size=50257)).half()
     setup = {
+        "dtype": "float16",
         "workload": {"prompt_length": 32, "max_new_tokens": 100},
         "ceilings": {"bytes_per_s": 4.22e12, "flops_per_s": 790e12},
     }

@@ -10,32 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import GPT2, GREEDY, NUMBERS, ROOT, tiny_model
+from helpers import ROOT, collect, owner, tiny_model
 
-import sample
-from model import Decoder, Engine
-from nanogpt_inference import load
+from nanogpt_inference import load, sample
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.kernels.cpu import build as cpu_build
 from nanogpt_inference.loading import checkpoint, half
-
-
-@torch.no_grad()
-def test_real_gpt2_stays_close_to_float32(reference, record_property):
-    gpt = load(GPT2, device="cpu")
-    assert (gpt.engine, half.remarks(gpt.model)) == ("fused", ["float16 weights"])
-    idx = torch.tensor([gpt.tokenizer.encode((ROOT / "LICENSE").read_text())[:100]])
-    theirs = reference(idx).logits[0, 59:].double().log_softmax(1)
-
-    engine, cache = gpt.decoder.engine, gpt.model.new_cache(1, 100)
-    logits = [engine.prefill(gpt.model, idx[:, :60], torch.tensor([59]), cache)]
-    for pos in range(60, 100):
-        logits.append(engine.decode(gpt.model, idx[:, pos, None], torch.tensor([pos]), cache))
-    ours = torch.cat(logits).double().log_softmax(1)
-    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
-    record_property("mean_kl", divergence)
-    assert divergence < 1e-5
+from nanogpt_inference.model import Engine
 
 
 def test_a_matrix_outside_float16s_range_stays_in_float32():
@@ -45,7 +27,7 @@ def test_a_matrix_outside_float16s_range_stays_in_float32():
     unstored = copy.deepcopy(model)
     half.use_half_weights(model)
     half.use_half_weights(unstored, store=False)
-    assert half.remarks(model) == ["float16 weights in 7 of 9 matrices"]
+    assert half.remarks(model, "auto") == ["float16 weights in 7 of 9 matrices"]
     for name, weight in model.state_dict().items():
         rounded = weight.dim() == 2 and "c_fc" not in name and "wpe" not in name
         assert weight.dtype == (torch.float16 if rounded else torch.float32)
@@ -54,9 +36,7 @@ def test_a_matrix_outside_float16s_range_stays_in_float32():
 
 def logprobs(gpt):
     generated = gpt.generate("abc", max_new_tokens=1, temperature=0, logprobs=True)[0]
-    torch.manual_seed(0)
-    streamed = torch.cat(list(gpt.decoder.stream([[2, 3, 4]], 3, GREEDY)), dim=1)
-    return generated.logprobs + gpt.score("abc")[0].logprobs, streamed.tolist()
+    return generated.logprobs + gpt.score("abc")[0].logprobs, collect(gpt, [[2, 3, 4]], 3)
 
 
 @torch.no_grad()
@@ -95,7 +75,7 @@ def test_the_model_stays_an_ordinary_torch_model(out_dir):
     gpt.model.to("cpu", torch.float32)
     assert logprobs(gpt) == by_torch(gpt.model)
     gpt.model.bfloat16()
-    with pytest.warns(UserWarning, match="using engine kv_cache.*bfloat16"):
+    with pytest.warns(UserWarning, match="using engine kv_cache.*float32"):
         assert logprobs(gpt)[0] == pytest.approx(seen[-1][0], abs=0.3)
 
 
@@ -185,9 +165,9 @@ def test_with_no_compiler_auto_takes_kv_cache_and_gives_the_same_text(cli, out_d
     [(500, 1, True, 1), (500, 2, True, 0), (70, 1, True, 0), (500, 1, False, 0)],
 )
 def test_a_job_that_mostly_slides_is_told_of_stride(n, stride, cache, notices):
-    decoder = Decoder(tiny_model(device="cpu", block_size=64, n_embd=128), Engine(cache=cache))
+    gpt = owner(Engine(cache=cache), tiny_model(device="cpu", block_size=64, n_embd=128))
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
-        Job(decoder, NUMBERS, ["1"], Request(10, n, stride=stride))
+        Job(gpt, ["1"], Request(10, n, stride=stride)).plan()
     assert len(seen) == notices
     assert all("`stride`=16" in str(w.message) and "as few as 49" in str(w.message) for w in seen)

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import GPT2, ROOT
 
-import bench
-import sample
+from nanogpt_inference import bench, sample
 
 PAGES = {
     page: page.read_text(encoding="utf-8")

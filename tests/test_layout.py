@@ -6,8 +6,8 @@ from helpers import ROOT
 
 PACKAGE = ROOT / "nanogpt_inference"
 ORDER = (
-    "api terminal benchmark engines batching scoring prefix loading backends kernels "
-    "checks json_rows model lesson"
+    "upgrade benchmark api terminal engines batching scoring prefix loading backends kernels "
+    "checks json_rows common model configurator"
 ).split()
 
 
@@ -26,9 +26,11 @@ def imports_of(file):
 def test_imports_run_one_way_and_only_the_back_ends_call_kernels():
     for file in PACKAGE.rglob("*.py"):
         part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if part in ("old_names", "__init__"):
+        if part == "__init__":
             continue
-        allowed = {*ORDER[ORDER.index(part) :], "old_names"}
+        allowed = set(ORDER[ORDER.index(part) :])
+        if file.name in ("choice.py", "runners.py"):
+            allowed.add("sample")  # for its table of engines
         if part not in ("backends", "kernels"):
             allowed.discard("kernels")
         assert set(imports_of(file)) <= allowed, file
@@ -36,7 +38,6 @@ def test_imports_run_one_way_and_only_the_back_ends_call_kernels():
 
 def test_each_folder_names_a_file_to_read_first():
     for file in PACKAGE.glob("*/**/__init__.py"):
-        if file.parent.name != "old_names":
-            text = " ".join(ast.get_docstring(ast.parse(file.read_text())).split())
-            first = text.partition("Start reading at ")[2].split()[0].rstrip(".,")
-            assert (file.parent / first).is_file(), file
+        text = " ".join(ast.get_docstring(ast.parse(file.read_text())).split())
+        first = text.partition("Start reading at ")[2].split()[0].rstrip(".,")
+        assert (file.parent / first).is_file(), file

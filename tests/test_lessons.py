@@ -38,7 +38,10 @@ def greedy(reference, prompt, n):
 @pytest.mark.parametrize("file", sorted(LESSONS.glob("*.py")), ids=lambda file: file.stem)
 def test_a_lesson_takes_only_loading_from_the_package(file):
     imports = [n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
-    taken = [a.name for n in imports if "nanogpt_inference" in n.module for a in n.names]
+    ours = [
+        n for n in imports if "nanogpt_inference" in n.module and not n.module.endswith(".model")
+    ]
+    taken = [alias.name for n in ours for alias in n.names]
     assert taken == ["load"]
 
 

@@ -12,19 +12,22 @@ import flashinfer_stand_in
 import huggingface_hub
 import pytest
 import torch
-from helpers import assert_refused, records, tiny_model
+from helpers import assert_refused, collect, needs_gpu, owner, plain_greedy, records, tiny_model
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from torch.torch_version import TorchVersion
 
-import model as model_py
-import sample
-from nanogpt_inference import engines
-from nanogpt_inference.backends.step_aside import CheckedEngine
+from nanogpt_inference import load, sample
+from nanogpt_inference.checks import Unavailable
+from nanogpt_inference.engines import choice
 from nanogpt_inference.loading import checkpoint, hub
 from nanogpt_inference.loading.devices import placement
 from nanogpt_inference.terminal.command import notice
 
 CPU = (torch.device("cpu"), torch.float32)
+
+
+def chosen(name):
+    return choice.for_machine(tiny_model(device="cpu"), choice.Wishes(engine=name))
 
 
 @pytest.mark.parametrize(("version", "auto"), [("2.12.1", torch.float32), ("2.13.0", torch.half)])
@@ -42,10 +45,9 @@ def test_a_mac_gets_its_cpu_for_int8_and_is_told_of_it_otherwise(monkeypatch, ca
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
     assert placement(dtype="int8") == CPU
-    monkeypatch.setattr(engines, "device_of", lambda model: torch.device("mps"))
-    with pytest.warns(UserWarning) as notices:
-        assert engines.choose("auto", tiny_model(device="cpu"))[0] == "kv_cache"
-    notice(notices[0].message)
+    monkeypatch.setattr(choice, "device_of", lambda model: torch.device("mps"))
+    assert chosen("auto").name == "kv_cache"
+    notice(chosen("auto").why)
     assert "fused does not run on mps: use --device=cpu" in capsys.readouterr().err
 
 
@@ -76,16 +78,6 @@ def test_a_card_that_torch_has_code_for_is_used(arguments, monkeypatch):
     assert placement()[0].type == "cuda"
 
 
-@pytest.mark.parametrize(
-    ("capability", "dtype", "plain"),
-    [((7, 5), torch.bfloat16, False), ((7, 5), torch.half, True), ((8, 0), torch.bfloat16, True)],
-)
-def test_a_t4_keeps_bfloat16_away_from_bmm(capability, dtype, plain, monkeypatch):
-    card(monkeypatch, capability)
-    q = types.SimpleNamespace(is_cuda=True, size=[86, 12].__getitem__, dtype=dtype, device="cuda")
-    assert model_py._matmuls_are_faster(q) == plain
-
-
 @pytest.fixture
 def t4(monkeypatch):
     """A GPU without the fused engine, and a FlashInfer that is not built yet."""
@@ -96,7 +88,8 @@ def t4(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_stand_in)
     monkeypatch.setitem(sys.modules, "flashinfer.jit.sampling", jit)
     monkeypatch.setitem(sys.modules, "nanogpt_inference.backends.gpu", None)
-    monkeypatch.setattr(engines, "device_of", lambda model: torch.device("cuda"))
+    monkeypatch.delattr("nanogpt_inference.backends.gpu", raising=False)
+    monkeypatch.setattr(choice, "device_of", lambda model: torch.device("cuda"))
     return build
 
 
@@ -108,16 +101,12 @@ def failing(monkeypatch, message):
 
 
 def test_auto_takes_flashinfer_only_once_it_is_built(t4):
-    model = tiny_model(device="cpu")
-    with pytest.warns(UserWarning) as notices:
-        name, engine = engines.choose("auto", model)
-    assert (name, engine.graphs, len(notices)) == ("kv_cache+graphs", True, 1)
-    assert "must first build FlashInfer" in str(notices[0].message)
-    assert isinstance(engine, CheckedEngine)  # so that no graph freezes a hook
-    assert engines.choose("cuda_graphs", model)[0] == "cuda_graphs"
+    first = chosen("auto")
+    assert (first.name, first.engine.graphs) == ("kv_cache+graphs", True)
+    assert "fused needs Triton" in first.why and "must first build FlashInfer" in first.why
+    assert chosen("cuda_graphs").name == "cuda_graphs"
     t4.is_compiled = True
-    with pytest.warns(UserWarning, match="using engine cuda_graphs"):
-        assert engines.choose("auto", model)[0] == "cuda_graphs"
+    assert chosen("auto").name == "cuda_graphs"
 
 
 @pytest.mark.parametrize(
@@ -134,14 +123,14 @@ def test_triton_that_cannot_start_gives_the_real_cause(
     monkeypatch.setattr(sysconfig, "get_path", lambda name: str(tmp_path))
     if has_header:
         (tmp_path / "Python.h").touch()
-    with pytest.raises(engines.Unavailable, match=words):
-        engines.choose("fused", tiny_model(device="cpu"))
+    with pytest.raises(Unavailable, match=words):
+        chosen("fused")
 
 
 def test_the_probe_draws_a_token_with_top_k(t4, monkeypatch):
     failing(monkeypatch, "TopKMaskLogits failed with error code too many resources")
-    with pytest.raises(engines.Unavailable, match="0.6.4 or later.*too many resources"):
-        engines.choose("sampling", tiny_model(device="cpu"))
+    with pytest.raises(Unavailable, match="0.6.4 or later.*too many resources"):
+        chosen("sampling")
 
 
 def test_a_failed_build_names_its_cause(t4, monkeypatch):
@@ -149,13 +138,13 @@ def test_a_failed_build_names_its_cause(t4, monkeypatch):
     failing(
         monkeypatch, "\n".join([*log, "a.cu:1: fatal error: curand.h: No such file", "stopped"])
     )
-    with pytest.raises(engines.Unavailable, match="fatal error: curand.h: No such file"):
-        engines.choose("sampling", tiny_model(device="cpu"))
+    with pytest.raises(Unavailable, match="fatal error: curand.h: No such file"):
+        chosen("sampling")
 
 
 def test_flashinfer_finds_ninja_without_an_activated_environment(t4, monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
-    engines.choose("sampling", tiny_model(device="cpu"))
+    chosen("sampling")
     assert os.get_exec_path() == ["/nowhere", sysconfig.get_path("scripts")]
 
 
@@ -207,5 +196,21 @@ def test_output_on_a_file_system_without_locks(cli, out_dir, tmp_path, monkeypat
 
 @pytest.mark.parametrize("allocate", [torch.empty, bytearray])
 def test_running_out_of_memory_is_refused(allocate, cli, monkeypatch):
-    monkeypatch.setattr(checkpoint, "load_with_loss", lambda *_, **__: allocate(2**50))
+    monkeypatch.setattr(checkpoint, "load", lambda *_, **__: allocate(2**50))
     assert_refused(cli(sample), "out of memory", "smaller model")
+
+
+@needs_gpu
+def test_heads_that_are_too_wide_for_the_kernels_step_down(monkeypatch):
+    assert load(tiny_model()).engine == "fused"
+    wide = tiny_model(n_head=1, n_embd=320)
+    owner("cuda_graphs", wide)  # which builds FlashInfer
+    with pytest.warns(UserWarning, match="cuda_graphs: fused serves heads up to 256"):
+        assert load(wide).engine == "cuda_graphs"
+    monkeypatch.setitem(sys.modules, "flashinfer.jit.sampling", None)
+    with pytest.warns(UserWarning, match="needs FlashInfer") as notices:
+        gpt = load(wide, dtype="float32")
+        assert collect(gpt, [[1]], 5) == [plain_greedy(wide, [1], 5)]
+    assert (gpt.engine, len(notices)) == ("kv_cache+graphs", 1)
+    with pytest.raises(Unavailable, match="FlashInfer"):
+        load(wide, engine="sampling")

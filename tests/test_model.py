@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT, needs_gpu, plain_greedy, random_prompts, tiny_model
+from helpers import DEVICE, ROOT, Passes, needs_gpu, plain_greedy, random_prompts, tiny_model
 from torch.nn import functional as F
 
-from model import GPT, GPTConfig
+from nanogpt_inference.model import GPT, GPTConfig
 
 
 def test_state_dict_has_nanogpts_keys_in_order():
@@ -102,19 +102,19 @@ def test_generate_as_nanogpt_calls_it():
     assert torch.equal(model.generate(idx, 0), idx)
 
 
-def test_generate_runs_one_token_at_a_time():
-    model, widths = tiny_model(device="cpu"), []
-    model.transformer.wte.register_forward_pre_hook(lambda _, args: widths.append(args[0].size(1)))
-    model.generate(torch.tensor(random_prompts([5])), 4)
-    assert widths == [5, 1, 1, 1]
+def test_generate_tries_the_cache_and_then_runs_one_token_at_a_time():
+    model = tiny_model(device="cpu")
+    with Passes(model) as passes:
+        model.generate(torch.tensor(random_prompts([5])), 4)
+    assert passes.tokens == [7, 1, 8] + [5, 1, 1, 1]
 
 
 @needs_gpu
 def test_generate_replays_a_graph():
-    model, calls = tiny_model(), []
-    model.transformer.wte.register_forward_pre_hook(lambda *_: calls.append(1))
-    model.generate(torch.tensor(random_prompts([2]), device=DEVICE), 20)
-    assert len(calls) == 4  # prefill and decode: each runs once and is captured once
+    model = tiny_model()
+    with Passes(model) as passes:
+        model.generate(torch.tensor(random_prompts([2]), device=DEVICE), 20)
+    assert passes.tokens[3:] == [2, 2, 1, 1]  # each step runs once, and is recorded once
 
 
 def test_a_checkpoint_remembers_its_gelu():
@@ -128,20 +128,6 @@ def test_a_checkpoint_remembers_its_gelu():
     resumed = tiny_model(seed=1)
     resumed.load_state_dict(state)
     assert resumed.config.gelu == "tanh"
-
-
-def test_centring_keeps_the_distribution():
-    model, idx = tiny_model(device="cpu"), torch.tensor(random_prompts([9]))
-    model.transformer.wte.weight.data += 3
-    model.transformer.wpe.weight.data -= 3
-    before = model(idx)[0]
-    after = model.for_inference("cpu", torch.float16)(idx)[0]
-    assert {p.dtype for p in model.parameters()} == {torch.float16}
-    assert model.lm_head.weight is model.transformer.wte.weight
-    assert after.mean().abs() < 0.01 < 1 < before.mean().abs()
-    torch.testing.assert_close(
-        after.float().log_softmax(2), before.log_softmax(2), atol=0.05, rtol=0
-    )
 
 
 def test_model_py_stands_alone(tmp_path):

@@ -6,12 +6,22 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import CACHED, DEVICE, ENGINES, GPT2, NUMBERS, decoder, random_prompts, say, tiny_model
+from helpers import (
+    CACHED,
+    DEVICE,
+    ENGINES,
+    FUSED,
+    GPT2,
+    owner,
+    random_prompts,
+    say,
+    tiny_model,
+)
 
-from model import Sampling
 from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.model import Sampling
 from nanogpt_inference.scoring.scoring import Scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
@@ -24,7 +34,7 @@ def next_logits(model, ids):
 
 def made_by(name, model, prompts, **request):
     request = {"sampling": Sampling(0), "stop_at_eot": False, "seed": 0} | request
-    return list(Job(decoder(name, model), NUMBERS, prompts, Request(**request)))
+    return list(Job(owner(name, model), prompts, Request(**request)))
 
 
 # ---- Token ids ----
@@ -82,8 +92,8 @@ def test_scoring_in_windows(window, overlap):
     model = tiny_model()
     step = window - (12 if overlap is None else overlap)
     (ids,) = random_prompts([1 + window + 3 * step])
-    engine = decoder(CACHED[-1], model)
-    (score,) = Scoring(engine, NUMBERS, [ids], window=window, overlap=overlap)
+    engine = owner(FUSED, model)
+    (score,) = Scoring(engine, [ids], window=window, overlap=overlap)
     expected = []
     for t in range(1, len(ids)):
         first = step * max(0, math.ceil((t - window) / step))
@@ -137,7 +147,7 @@ def test_top_logprobs_are_the_models_own(name):
     request = {"max_new_tokens": 3, "top_logprobs": 3, "logit_bias": {1: 9}, "batch_size": 2}
     made = made_by(name, model, prompts, **request)
     endings = [sample.tokens for sample in made]
-    scores = Scoring(decoder(name, model), NUMBERS, prompts, endings, top_logprobs=3)
+    scores = Scoring(owner(name, model), prompts, endings, top_logprobs=3)
     for ids, sample, score in zip(prompts, made, scores, strict=True):
         for result in (sample, score):
             assert [len(pairs) for pairs in result.top_logprobs] == [3, 3, 3]
@@ -161,11 +171,11 @@ def test_the_bias_comes_before_the_penalty(name):
 
 @pytest.mark.parametrize("name", CACHED)
 def test_a_banned_token_is_never_drawn_and_a_later_job_has_no_bias(name):
-    engine = decoder(name, tiny_model())
+    engine = owner(name, tiny_model())
 
     def drawn(bias):
         request = Request(8, 20, Sampling(9, None, 0.99), stop_at_eot=False, logit_bias=bias)
-        return {token for made in Job(engine, NUMBERS, [[1]], request) for token in made.tokens}
+        return {token for made in Job(engine, [[1]], request) for token in made.tokens}
 
     assert drawn(dict.fromkeys(range(3, 65), -math.inf)) == {0, 1, 2}
     assert drawn(dict.fromkeys(range(62), -math.inf)) == {62, 63, 64}

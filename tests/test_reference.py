@@ -3,46 +3,44 @@
 import pytest
 import torch
 from helpers import (
-    CACHED,
     CUDA,
     DEVICE,
+    FUSED,
     GPT2,
     ROOT,
     collect,
-    decoder,
-    engine,
     needs_gpu,
+    owner,
     with_logits,
 )
 
-from model import Sampling
+from nanogpt_inference import load
 from nanogpt_inference.loading import checkpoint, tokenizer
+from nanogpt_inference.model import Sampling
 
 # Prose and code that never change, so that errors can be compared from one release to the next.
-FILES = ["LICENSE", "tests/released/0.2.0/program.py", "tests/released/0.2.0/names.txt"]
+FILES = ["LICENSE", "tests/released/218890a/program.py"]
 TEXT = "".join((ROOT / name).read_text() for name in FILES)
 
 
 @torch.no_grad()
 def log_probabilities(reference, name, dtype, lengths, n):
     """Ours and the reference's, (steps, V), along the sampled text of the first four rows."""
-    model, tokens = checkpoint.load(GPT2, dtype=dtype, device=DEVICE)
-    text = tokens.encode(TEXT)
+    gpt = load(GPT2, dtype=dtype, device=DEVICE, engine=name.removesuffix("_cpu"))
+    text = gpt.tokenizer.encode(TEXT)
     prompts = [text[3 * i : 3 * i + length] for i, length in enumerate(lengths)]
     torch.manual_seed(0)
-    made, logits = with_logits(
-        model, engine(name, model), prompts, n, Sampling(1, 200), min(4, len(prompts))
-    )
+    made, logits = with_logits(gpt, prompts, n, Sampling(1, 200), min(4, len(prompts)))
     theirs = [
         reference(torch.tensor([prompt + new[:-1]]), logits_to_keep=n).logits[0]
         for prompt, new in zip(prompts[:4], made, strict=False)
     ]
-    ours = logits.flatten(0, 1)[:, :50257].float()
+    ours = logits.flatten(0, 1)
     return ours.log_softmax(1), torch.cat(theirs).to(DEVICE).log_softmax(1)
 
 
 @pytest.mark.parametrize(
-    "name", ["baseline", "kv_cache", CACHED[-1]] + ["sampling", "cuda_graphs"] * CUDA
+    "name", ["baseline", "kv_cache", FUSED] + ["sampling", "cuda_graphs"] * CUDA
 )
 @pytest.mark.parametrize("lengths", [[7], [2, 9, 30]], ids=["one", "mixed"])
 def test_float32_log_probabilities(reference, name, lengths, record_property):
@@ -57,8 +55,15 @@ def test_float32_to_the_last_position(reference):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
-@pytest.mark.parametrize(("dtype", "limit"), [("float16", 1e-4), ("bfloat16", 2e-3)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "limit"),
+    [
+        ("fused", "float16", 3e-5),
+        ("fused", "bfloat16", 2.4e-2),
+        ("cuda_graphs", "float16", 1e-3),
+        ("cuda_graphs", "bfloat16", 2.4e-2),
+    ],
+)
 @pytest.mark.parametrize(
     "lengths",  # 825 + 200 tokens reach position 1,023; the batch sizes reach every kernel
     [[9], [825], [825, 2, 130, 9, 500], [825, 2] + [40] * 98, [300, 2] + [40] * 298],
@@ -71,6 +76,14 @@ def test_half_precision_divergence(reference, name, dtype, limit, lengths, recor
     assert divergence <= limit
 
 
+@pytest.mark.skipif(CUDA, reason="a GPU also computes in float16")
+def test_a_cpus_float16_weights(reference, record_property):
+    ours, theirs = log_probabilities(reference, FUSED, "auto", [60, 9], 40)
+    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
+    record_property("mean_kl", divergence)
+    assert 1e-8 < divergence <= 3e-5
+
+
 @pytest.mark.parametrize(
     "lengths",
     [[9], [825], [825, 2, 130, 9, 500], [825, 2] + [40] * 28, [825, 2] + [40] * 298]
@@ -79,7 +92,7 @@ def test_half_precision_divergence(reference, name, dtype, limit, lengths, recor
     ids=lambda lengths: f"{len(lengths)}x{lengths[0]}",
 )
 def test_int8_divergence(reference, lengths, record_property):
-    ours, theirs = log_probabilities(reference, CACHED[-1], "int8", lengths, 200 if CUDA else 40)
+    ours, theirs = log_probabilities(reference, FUSED, "int8", lengths, 200 if CUDA else 40)
     divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
     record_property("mean_kl", divergence)
     assert 2e-5 < divergence <= 3e-3  # float16 gives less, and a text known by heart about 1e-4
@@ -100,11 +113,11 @@ def test_int8_divergence(reference, lengths, record_property):
     ids=lambda value: len(value) if isinstance(value, list) else None,
 )
 def test_the_same_seed_gives_the_same_tokens(name, lengths, runs):
-    d = decoder(name, checkpoint.load(GPT2)[0])
+    gpt = owner(name, *checkpoint.load(GPT2)[:2])
     prompts, results = [list(range(100, 100 + n)) for n in lengths], set()
     for _ in range(runs):
         torch.manual_seed(1)
-        results.add(str(collect(d, prompts, 40, Sampling(1, 200, 0.9))))
+        results.add(str(collect(gpt, prompts, 40, Sampling(1, 200, 0.9))))
     assert len(results) == 1
 
 

@@ -5,30 +5,41 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import CUDA, DEVICE, ENGINES, assert_fits, collect, engine, exact, tiny_model
+from helpers import (
+    CUDA,
+    DEVICE,
+    ENGINES,
+    LESSON,
+    assert_fits,
+    collect,
+    exact,
+    lesson_engine,
+    owner,
+    tiny_model,
+)
 
-from model import Decoder, Engine, Sampling
+from nanogpt_inference.loading.tokenizer import ids_only
+from nanogpt_inference.model import Decoder, Sampling
 
 pytestmark = [
-    pytest.mark.parametrize("name", ENGINES[1:]),
+    pytest.mark.parametrize("name", [*ENGINES[1:], *(f"model.py {name}" for name in LESSON[1:])]),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 
 
 def draws(name, logits, sampling, rows, n, seed=0):
-    """Run the real loop, with a model whose logits are always these."""
-    model, fixed = (
-        tiny_model(block_size=1024, n_layer=1, n_embd=8),
-        logits.to(DEVICE).repeat(rows, 1),
-    )
-    e = engine(name, model)
-
-    def constant(model, idx, pos, cache):
-        return fixed[: len(idx)]
-
+    """Run a real loop, model.py's or the scheduler, with a model whose logits are always these."""
+    model = tiny_model(block_size=128, vocab_size=len(logits), n_layer=1, n_embd=8)
+    fixed = logits.to(DEVICE).repeat(rows, 1)
     torch.manual_seed(seed)
-    d = Decoder(model, Engine(True, e.sampler, e.graphs, prefill=constant, decode=constant))
-    return collect(d, [[0]] * rows, n, sampling)
+    if name.startswith("model.py"):
+        decoder = Decoder(model, lesson_engine(name.split()[1], model), rows, n + 1)
+        model.prefill = model.decode = lambda idx, pos, cache: fixed
+        idx = torch.zeros(rows, 1, dtype=torch.long, device=DEVICE)
+        return torch.cat(list(decoder.loop(idx, n, sampling)), dim=1).tolist()
+    gpt = owner(name, model, ids_only(len(logits)))
+    gpt.backend.decode = lambda rows, cache: fixed[: len(rows.pos)]
+    return collect(gpt, [[0]] * rows, n, sampling)
 
 
 def size(name):
@@ -98,5 +109,5 @@ def test_draws_vary_by_step_row_and_seed_and_repeat(name):
 @pytest.mark.parametrize("bad", [[0, math.nan, 1], [0, math.inf, 1], [-math.inf] * 3])
 @pytest.mark.parametrize("sampling", [Sampling(0), Sampling(1, 2, 0.9)])
 def test_broken_logits_are_an_error(name, bad, sampling):
-    with pytest.raises(FloatingPointError, match="float32"):
+    with pytest.raises(FloatingPointError, match="the logits"):
         draws(name, torch.tensor(bad), sampling, 2, 3)

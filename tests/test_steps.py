@@ -15,15 +15,15 @@ from helpers import (
     ROOT,
     assert_fits,
     assert_refused,
-    engine,
     exact,
+    owner,
     plain_greedy,
     random_prompts,
     tiny_model,
 )
 
-from model import Sampling
 from nanogpt_inference.benchmark.runners import as_transformers
+from nanogpt_inference.model import Sampling
 
 NANOGPT = {
     "LayerNorm": "__init__ forward",
@@ -45,11 +45,10 @@ def imported(file, name):
 
 @pytest.fixture
 def run_py(monkeypatch):
-    """docs/steps/run.py. What it does to the imports and to torch is undone afterwards."""
+    """docs/steps/run.py. What it does to the imports is undone afterwards."""
     monkeypatch.setattr(sys, "path", [*sys.path])
     for name in ("model", "sample"):
         monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
-    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", lambda enabled: None)
     return imported(ROOT / "docs/steps/run.py", "run_py")
 
 
@@ -65,16 +64,14 @@ def test_each_stage_gives_the_reference_logits_and_greedy_tokens(step, run_py, t
     logits = as_transformers(today)(idx).logits
     torch.testing.assert_close(model(idx, idx)[0], logits, atol=1e-4, rtol=1e-4)
 
+    assert model.generate(idx, 30, top_k=1).tolist() == expected
+    if step >= 3:
+        owner("sampling", today)  # which skips the rest on a GPU without FlashInfer
     widths = []
     model.transformer.wte.register_forward_pre_hook(lambda _, args: widths.append(args[0].size(1)))
-    assert model.generate(idx, 30, top_k=1).tolist() == expected
-    assert widths[:2] == [55, 56 if step == 1 else 1]
-    if step >= 3:
-        widths.clear()
-        engine("sampling", today)  # which skips the rest on a GPU without FlashInfer
-        options = run_py.engine_options(run_py.Settings(step, top_p=0.9))
-        assert model.generate(idx, 30, top_k=1, **options).tolist() == expected
-        assert widths.count(1) == (25 if step == 3 else 4)  # two graphs, each run and recorded
+    options = run_py.engine_options(run_py.Settings(step, top_p=0.9))
+    assert model.generate(idx, 30, top_k=1, **options).tolist() == expected
+    assert widths.count(1) == [0, 25, 25, 4][step - 1]  # two graphs, each run and recorded
 
 
 def logits_of_each_step(model, idx, n, graphs):
@@ -84,34 +81,31 @@ def logits_of_each_step(model, idx, n, graphs):
 
     def sampler(logits, sampling, batch):
         noted[batch.length[:1]] = logits[None]
-        stage.sample_by_sorting(logits, sampling, batch)
+        return stage.sample_by_sorting(logits, sampling, batch)
 
-    engine = stage.Engine(sampler=sampler, graphs=graphs)
+    engine = stage.Engine(cache=True, sampler=sampler, graphs=graphs)
     tokens = model.generate(idx, n, temperature=0, engine=engine)
     return noted[idx.size(1) :], tokens.tolist()
 
 
-@pytest.mark.parametrize("lengths", [[1], [55, 55]])
-def test_stage_4_gives_the_logits_and_greedy_tokens_of_model_py(lengths, run_py, tmp_path):
-    today = tiny_model(block_size=80)
-    idx = torch.tensor(random_prompts(lengths), device=DEVICE)
-    expected, tokens = logits_of_each_step(today, idx, 30, graphs=False)
-    run_py.stage_in(tmp_path, 4)
-    found, staged_tokens = logits_of_each_step(run_py.as_stage(today), idx, 30, graphs=True)
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    assert staged_tokens == tokens and expected.std(2).min() > 0
+def test_the_last_stage_is_model_py_to_the_byte_and_has_sample_pys_sampler(run_py, tmp_path):
+    run_py.build(4, tmp_path)
+    assert (tmp_path / "model.py").read_bytes() == (ROOT / "model.py").read_bytes()
+    _, heading, sampler = (tmp_path / "sample.py").read_text().partition("# ---- Sampling")
+    assert heading and heading + sampler in (ROOT / "sample.py").read_text()
+    assert len((ROOT / "model.py").read_text().splitlines()) < 600
 
 
 @pytest.mark.skipif(CUDA, reason="a real graph would read memory that has been freed")
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "wrong_with_graphs"),
     [
-        ("self.pos += 1", "self.pos = self.pos + 1"),
-        ("scores = scores.masked_fill(unwritten, -torch.inf)", ""),
+        ("self.pos += 1", "self.pos = self.pos + 1", [True]),
+        (".masked_fill_(is_later, -torch.inf)", "", [False, True]),
     ],
     ids=["a frozen position", "no mask"],
 )
-def test_step_4s_exercise_shows_without_a_gpu(old, new, run_py, tmp_path):
+def test_step_4s_exercise_shows_without_a_gpu(old, new, wrong_with_graphs, run_py, tmp_path):
     today = tiny_model(block_size=80)
     idx = torch.tensor(random_prompts([5]))
     expected, _ = logits_of_each_step(today, idx, 9, graphs=False)
@@ -120,9 +114,9 @@ def test_step_4s_exercise_shows_without_a_gpu(old, new, run_py, tmp_path):
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new))
     model = run_py.as_stage(today)
-    for graphs in (False, True):  # both faults are harmless without a graph
+    for graphs in (False, True):
         found, _ = logits_of_each_step(model, idx, 9, graphs)
-        assert torch.allclose(found, expected, atol=1e-3) != graphs
+        assert torch.allclose(found, expected, atol=1e-3) != (graphs in wrong_with_graphs)
 
 
 def added_by(name):
@@ -133,9 +127,13 @@ def added_by(name):
 @pytest.mark.parametrize(
     ("name", "holds", "does_not_hold"),
     [
-        ("2-kv-cache", "def decode|def loop|pos: int|@ k.mT", "top_p|flashinfer|graph|mask|pos: T"),
-        ("3-flashinfer", "def lowest_in_top_p|def sample_by_rejection", "graph|centre|pad|seed"),
-        ("4-cuda-graphs", "class Batch|def capture|def bucket|READ_EVERY", "thread|stride|check"),
+        (
+            "2-kv-cache",
+            "def decode|def loop|pos: int|def remember",
+            "top_p|flashinfer|graph|mask|pos: T",
+        ),
+        ("3-flashinfer", "cumsum|def sample_by_rejection", "graph|seed"),
+        ("4-cuda-graphs", "class Batch|def capture|def mask_after|READ_EVERY", "threading|Lock\\("),
     ],
 )
 def test_each_diff_holds_its_step_and_no_other(name, holds, does_not_hold):
@@ -167,7 +165,7 @@ def test_the_command_prints_text_and_figures(step, run_py, cli, out_dir):
     text, figures = out.split("\n---------------\n")
     assert (status, text[:2], len(text)) == (0, "ab", 22)
     assert re.search(r"\d tokens/s\ntime to first token [\d,.]+ ms\npeak memory", figures)
-    passes = 20 if step < 4 else 1 + 2 + 5  # a prefill, a graph, and five past block_size
+    passes = 20 if step < 4 else 3 * 2  # the prompt, a decode step, a full window: run and recorded
     assert f"Python ran the model {passes} times" in figures
     if not CUDA:
         assert ("mean nothing" in figures) == (step >= 3)
@@ -181,10 +179,10 @@ def test_a_kept_stage_runs_as_it_is_edited_and_no_folder_is_overwritten(
     arguments = [f"--init_from={out_dir}", "--start=b", "--max_new_tokens=5", f"--folder={folder}"]
     assert not cli(run_py, "--step=2", *arguments)[1].startswith("baaaaa")
     source = (folder / "model.py").read_text()
-    edited = source.replace("    return token\n", "    return token * 0 + 2\n")
+    edited = source.replace("1), 1)[:, 0]\n", "1), 1)[:, 0] * 0 + 2\n")
     (folder / "model.py").write_text(edited)
     assert cli(run_py, "--step=2", *arguments)[1].startswith("baaaaa")
-    (folder / "model.py").write_text(source.replace("q, k, v = heads", "q, k = heads"))
+    (folder / "model.py").write_text(source.replace("q, k, v = qkv", "q, k = qkv"))
     with pytest.raises(ValueError, match="too many values"):  # with its traceback
         cli(run_py, "--step=2", *arguments)
     (folder / "model.py").write_text(edited)
@@ -205,11 +203,7 @@ def test_the_walkthroughs_rejection_sampler_is_exact():
 
 
 EDITS = {
-    "prefill": ("x = self.hidden(idx, cache)  #", "x = self.hidden(idx * 0, cache)  #"),
-    "decode": (
-        "return self.head(self.hidden(idx, cache, S",
-        "return self.head(self.hidden(idx * 0, cache, S",
-    ),
+    "forward": ("x = self.hidden(idx, **cached)", "x = self.hidden(idx * 0, **cached)"),
     "sample_by_sorting": ("x = logits.float() /", "x = -logits.float() /"),
     "sample_by_rejection": ("flashinfer.softmax(x,", "flashinfer.softmax(-logits,"),
 }
@@ -217,10 +211,10 @@ COMMANDS = """
 import contextlib, io, sys, torch
 if not torch.cuda.is_available():
     import flashinfer_stand_in, graph_stand_in
-    from nanogpt_inference import engines
+    from nanogpt_inference.engines import choice
     sys.modules["flashinfer"] = flashinfer_stand_in
     graph_stand_in.install()
-    engines._obstacle = lambda *_, **__: None
+    choice.obstacle = lambda *_: None
 import sample
 flags = sys.argv[1:]
 for name in ("baseline", "kv_cache", "sampling", "cuda_graphs"):
@@ -232,7 +226,7 @@ for name in ("baseline", "kv_cache", "sampling", "cuda_graphs"):
 
 
 def test_an_edit_to_the_lesson_shows_in_sample_py(out_dir, tmp_path):
-    engine("sampling", tiny_model())  # which skips this on a GPU without FlashInfer
+    owner("sampling", tiny_model())  # which skips this on a GPU without FlashInfer
 
     def start(label, old="", new=""):
         folder = tmp_path / label
@@ -245,29 +239,19 @@ def test_an_edit_to_the_lesson_shows_in_sample_py(out_dir, tmp_path):
 
     runs = {label: start(label, *edit) for label, edit in (EDITS | {"unedited": ()}).items()}
     texts = {label: set(run.communicate()[0].splitlines()) for label, run in runs.items()}
-    assert [len(lines) for lines in texts.values()] == [4] * 5
+    assert [len(lines) for lines in texts.values()] == [4] * 4
     changed = {
         label: {line.split()[0] for line in texts[label] - texts["unedited"]} for label in EDITS
     }
     assert changed == {
-        "prefill": {"baseline", "kv_cache", "sampling", "cuda_graphs"},
-        "decode": {"kv_cache", "sampling", "cuda_graphs"},
+        "forward": {"baseline", "kv_cache", "sampling", "cuda_graphs"},
         "sample_by_sorting": {"baseline", "kv_cache"},
         "sample_by_rejection": {"sampling", "cuda_graphs"},
     }
 
 
-def test_the_top_level_has_only_the_lesson_and_released_names():
-    files = {file.stem for file in ROOT.glob("*.py")}
-    assert files == {
-        "model",
-        "sample",
-        "bench",
-        "configurator",
-        "checkpoint",
-        "completion",
-        "engines",
-    }
+def test_the_top_level_has_only_the_lesson():
+    assert {file.stem for file in ROOT.glob("*.py")} == {"model", "sample", "bench", "configurator"}
 
 
 def test_the_walkthrough_quotes_the_stages_own_lines(run_py, tmp_path):

@@ -1,8 +1,9 @@
 """The layers of a model on a CPU, whose matrices may be float16 where its activations are float32.
 
-An optimizer would turn such a matrix into NaN. So a pass that records gradients widens it for good.
+An optimizer would turn such a matrix into NaN. So a pass that records gradients widens them all.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,6 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if weight.dtype == torch.float16 and x.dtype == torch.float32:
-            _widen_for_gradients(weight)
             weight = weight.float()
         inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
         suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and min(weight.shape) >= WIDE
@@ -35,16 +35,14 @@ class Embedding(nn.Embedding):
     """wte, whose matrix is also the head's."""
 
     like: Tensor  # a buffer, which has the dtype of the activations even after `model.to`
+    matrices: Sequence[Tensor] = ()  # of the whole model: those that were stored in float16
 
     def forward(self, idx: Tensor) -> Tensor:
-        if self.weight.dtype == torch.float16 and self.like.dtype == torch.float32:
-            _widen_for_gradients(self.weight)
+        if self.matrices and torch.is_grad_enabled():  # every pass begins here
+            for matrix in self.matrices:
+                matrix.data = matrix.data.to(self.like.dtype)
+            self.matrices = ()
         return super().forward(idx).to(self.like.dtype)
-
-
-def _widen_for_gradients(weight: Tensor) -> None:
-    if torch.is_grad_enabled():
-        weight.data = weight.data.float()
 
 
 def _onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,3 +66,4 @@ def use_cpu_layers(model: Any) -> None:
     if type(wte := model.transformer.wte) is nn.Embedding:
         wte.__class__ = Embedding
         wte.register_buffer("like", torch.zeros((), dtype=dtype_of(model)), persistent=False)
+    wte.matrices = [p for p in model.parameters() if p.dtype != dtype_of(model)]

@@ -76,7 +76,7 @@ class Job:
             if self.request.window is None and self.window > 1:
                 # Some models, such as distilgpt2, predict end-of-text at their last few positions.
                 message += f" (if samples are empty, try `window`={self.window - 1} or a bit less)"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=5)
 
     def _check_request(self) -> None:
         """As far as that depends on the model."""
@@ -112,7 +112,7 @@ class Job:
         self.batch_size = self._plan.batch_size
         if self.request.cache_prompt and not self._plan.caches_prompt:
             needs = "one prompt, one sample and an engine with a cache"
-            warnings.warn(f"`cache_prompt` does nothing here: it needs {needs}", stacklevel=5)
+            warnings.warn(f"`cache_prompt` does nothing here: it needs {needs}", stacklevel=3)
         if self.request.stride == 1 and self._lengths.max() > self.window + 1:
             self._mention_stride_if_it_pays(self._lengths, self._new)
 
@@ -134,7 +134,7 @@ class Job:
                 f"past {self.window} positions, each token runs the whole window: "
                 f"`stride`={stride} is several times faster, but the model then sees as few as "
                 f"{self.window - stride + 1} tokens",
-                stacklevel=5,
+                stacklevel=4,
             )
 
     def __iter__(self) -> Iterator[Sample]:

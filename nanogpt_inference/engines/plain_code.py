@@ -53,7 +53,7 @@ def edit() -> str | None:
 # Code can also be replaced while Python runs, as in `MLP.forward = mine`.
 _FUNCTIONS = {
     name: getattr(F, name)
-    for name in ("gelu", "layer_norm", "linear", "scaled_dot_product_attention")
+    for name in ("embedding", "gelu", "layer_norm", "linear", "scaled_dot_product_attention")
 }
 
 

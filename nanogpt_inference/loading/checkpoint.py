@@ -34,7 +34,10 @@ class Loaded(NamedTuple):
 
 @torch.inference_mode(False)  # or the weights could not be changed outside that mode
 def load(
-    source: Source | nn.Module, device: str, dtype: str, tokenizer: Source | None = None
+    source: Source | nn.Module,
+    device: str = "auto",
+    dtype: str = "auto",
+    tokenizer: Source | None = None,
 ) -> Loaded:
     """From a hub name, a folder, a file or a live model. The weights keep their values."""
     where = placement(device, dtype)

@@ -23,7 +23,6 @@ def use_half_weights(model: GPT, store: bool = True) -> None:
     """
     if not _computes_in_float32_on_a_cpu(model):
         return
-    use_cpu_layers(model)
     for layer in matrices(model):
         weight = layer.weight
         if weight.dtype == torch.float32 and fits_float16(weight.data):
@@ -32,6 +31,7 @@ def use_half_weights(model: GPT, store: bool = True) -> None:
             else:
                 for rows in weight.data.split(256):  # in pieces that stay in the CPU's cache
                     rows.copy_(rows.half())
+    use_cpu_layers(model)
 
 
 @torch.inference_mode(False)

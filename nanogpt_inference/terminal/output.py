@@ -4,7 +4,6 @@ import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -87,7 +86,8 @@ class Output:
 
     def _cut_short(self) -> Iterator[Piece]:
         if self.appearing:
-            yield replace(self.appearing.sample, finish_reason="interrupted"), ""
+            self.appearing.sample.finish_reason = "interrupted"
+            yield self.appearing.sample, ""
             self.appearing = None
             print(f"interrupted: sample {self.rows + 1} is cut short", file=sys.stderr)
 

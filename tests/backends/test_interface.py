@@ -5,15 +5,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import CUDA, DEVICE, ENGINES, decoder, needs_triton, tiny_model
+from helpers import CUDA, DEVICE, ENGINES, graphs_of, needs_triton, owner, rows_for, tiny_model
 
-from model import Sampling
-from nanogpt_inference.backends.choice import backend_of
-from nanogpt_inference.backends.interface import Settings
 from nanogpt_inference.backends.packed import Prefixes, packed, ranges
-from nanogpt_inference.backends.pytorch import filters_for
-from nanogpt_inference.backends.rows import Rows
+from nanogpt_inference.backends.rows import Rows, values_of
 from nanogpt_inference.benchmark.runners import as_transformers
+from nanogpt_inference.model import Sampling
 
 FUSED = ENGINES[4:]
 BACKENDS = ["kv_cache", *FUSED]
@@ -38,8 +35,8 @@ def extend(backend, texts, cache, rows, cached, lengths, prefixes=None, wants=Tr
 @pytest.mark.parametrize("seed", range(2))
 def test_extend_adds_to_what_a_row_already_has(name, seed):
     pick = random.Random(seed)
-    d = decoder(name, tiny_model(block_size=100))
-    backend = backend_of(d)
+    gpt = owner(name, tiny_model(block_size=100))
+    backend = gpt.backend
     texts = torch.randint(65, (3, 100), device=DEVICE)
     expected = reference(texts)
     cache = backend.cache_spec.zeros(3, 100, backend.device)
@@ -50,7 +47,9 @@ def test_extend_adds_to_what_a_row_already_has(name, seed):
         logits, tokens = extend(backend, texts, cache, rows, cached[rows], lengths, wants=wants)
         cached[rows] += lengths
         if wants:
-            torch.testing.assert_close(logits, expected[tokens.row, tokens.pos], atol=1e-3, rtol=0)
+            torch.testing.assert_close(
+                logits[:, :65], expected[tokens.row, tokens.pos], atol=1e-3, rtol=0
+            )
         else:
             assert logits is None
 
@@ -59,7 +58,7 @@ def test_extend_adds_to_what_a_row_already_has(name, seed):
     rows.last[:, 0] = texts[every, cached]
     with torch.no_grad():
         logits = backend.decode(rows, cache)
-    torch.testing.assert_close(logits, expected[every, cached], atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits[:, :65], expected[every, cached], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -67,8 +66,8 @@ def test_extend_adds_to_what_a_row_already_has(name, seed):
 @torch.no_grad()
 def test_a_few_tokens_of_one_text_see_each_other_and_a_long_past(name, n_head, n_embd):
     sizes = {"block_size": 300, "n_layer": 1, "n_head": n_head, "n_embd": n_embd}
-    d = decoder(name, tiny_model(**sizes))
-    backend = backend_of(d)
+    gpt = owner(name, tiny_model(**sizes))
+    backend = gpt.backend
     texts = torch.randint(65, (2, 300))
     expected = as_transformers(tiny_model(device="cpu", **sizes))(texts).logits[1]
     cache = backend.cache_spec.zeros(2, 300, backend.device)
@@ -76,15 +75,17 @@ def test_a_few_tokens_of_one_text_see_each_other_and_a_long_past(name, n_head, n
     for length in (3, 58, 8, 54, 6, 2):  # the few cross the ends of attention's rounds
         logits, _ = extend(backend, texts, cache, [1], [cached], [length], wants=length <= 8)
         if length <= 8:
-            torch.testing.assert_close(logits.cpu(), expected[cached:][:length], atol=2e-3, rtol=0)
+            torch.testing.assert_close(
+                logits.cpu()[:, :65], expected[cached:][:length], atol=2e-3, rtol=0
+            )
         cached += length
     assert not cache[:, :, 0].any() and not cache[:, :, 1, :, cached:].any()
 
 
 @pytest.mark.parametrize("name", FUSED)
 def test_it_does_so_after_a_prefix_too(name):
-    d = decoder(name, tiny_model(block_size=100))
-    backend = backend_of(d)
+    gpt = owner(name, tiny_model(block_size=100))
+    backend = gpt.backend
     texts = torch.randint(65, (3, 100), device=DEVICE)
     texts[2, :20] = texts[0, :20]
     prefix_cache = backend.cache_spec.zeros(1, 24, backend.device)
@@ -94,28 +95,28 @@ def test_it_does_so_after_a_prefix_too(name):
     extend(backend, texts, cache, [0, 1], [0, 0], [8, 3], prefixes.of(slice(2)), wants=False)
     logits, tokens = extend(backend, texts, cache, [0, 1, 2], [8, 3, 0], [4, 2, 5], prefixes)
     assert tokens.pos.tolist() == ranges(np.array([28, 3, 20]), np.array([4, 2, 5])).tolist()
-    torch.testing.assert_close(logits, reference(texts)[tokens.row, tokens.pos], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        logits[:, :65], reference(texts)[tokens.row, tokens.pos], atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-def test_draw_gives_the_token_that_sample_appends_and_changes_nothing(name):
-    d = decoder(name, tiny_model())
-    backend = backend_of(d)
+def test_a_token_depends_on_its_rows_key_and_settings_alone_and_the_logits_stay(name):
+    backend = owner(name, tiny_model()).backend
     logits = 2 * torch.randn(12, 65, device=DEVICE)
-    rows = Rows(12, 4, backend.device)
-    rows.left += 2
-    rows.key.random_(2**62)
-    samplings = [Sampling(0), Sampling(1), Sampling(2, 9), Sampling(1, None, 0.7)]
-    rows.filters = filters_for(d.engine, samplings, 65)
-    rows.temperature.copy_(torch.tensor([0, 1, 2, 1] * 3))
-    rows.top_k.copy_(torch.tensor([65, 65, 9, 65] * 3))
-    rows.top_p.copy_(torch.tensor([1, 1, 1, 0.7] * 3))
-
-    before = logits.clone(), rows.ints.clone()
-    drawn = backend.draw(logits, rows.key, Settings(rows.temperature, rows.top_k, rows.top_p))
-    torch.testing.assert_close((logits, rows.ints), before, atol=0, rtol=0)
+    keys = torch.randint(2**62, (12,), device=DEVICE)
+    rows = rows_for(12, Sampling(), keys)
+    rows.samplings = (Sampling(0), Sampling(1), Sampling(2, 9), Sampling(1, None, 0.7))
+    for i in range(12):
+        rows.sampling[i] = i % 4
+        rows.temperature[i], rows.top_k[i], rows.top_p[i] = values_of(rows.samplings[i % 4])
+    before = logits.clone()
     backend.sample(logits, rows)
-    assert drawn.tolist() == rows.made[:, 0].tolist() != logits.argmax(1).tolist()
+    assert torch.equal(logits, before) and not torch.equal(rows.made[:, 0], logits.argmax(1))
+    for i in range(12):
+        alone = rows_for(1, rows.samplings[i % 4], keys[i])
+        backend.sample(logits[i, None], alone)
+        assert alone.made[0, 0] == rows.made[i, 0]
 
 
 @pytest.mark.parametrize("name", BACKENDS)
@@ -123,10 +124,10 @@ def test_draw_gives_the_token_that_sample_appends_and_changes_nothing(name):
 @pytest.mark.parametrize(("V", "top"), [(7, 7), (1000, 0), (50304, 6)])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_logprobs_against_float64(name, dtype, V, top):
-    backend = backend_of(decoder(name, tiny_model()))
+    backend = owner(name, tiny_model()).backend
     torch.manual_seed(V)
     logits = (4 * torch.randn(6, V)).to(dtype)
-    logits[1] -= 100  # as before centring
+    logits[1] -= 100  # as GPT-2's are
     logits[2, max(top, V // 2) :] = -torch.inf
     logits[3, [1, V // 2, V - 1]] = 30  # a tie
     logits[4, 2] = torch.nan
@@ -172,8 +173,8 @@ def test_the_head_that_writes_no_logits_against_float64(M, V, K):
 
 @needs_triton
 def test_the_padding_of_a_captured_prefill_is_written_to_no_row(monkeypatch):
-    d = decoder("fused", tiny_model(block_size=100, n_layer=1))
-    backend = backend_of(d)
+    gpt = owner("fused", tiny_model(block_size=100, n_layer=1))
+    backend = gpt.backend
     cache = backend.cache_spec.zeros(2, 8, backend.device)
     monkeypatch.setattr(backend, "_may_capture", lambda cache: True)
     extend(
@@ -186,4 +187,4 @@ def test_the_padding_of_a_captured_prefill_is_written_to_no_row(monkeypatch):
         wants=False,
     )
     assert cache[:, :, 1, :, :5].all() and cache.count_nonzero() == cache[:, :, 1, :, :5].numel()
-    assert bool(d.graphs) == CUDA
+    assert bool(graphs_of(gpt)) == CUDA

@@ -3,13 +3,20 @@
 import random
 
 import pytest
-from helpers import CACHED, CUDA, ENGINES, NUMBERS, collect, decoder, random_prompts, tiny_model
+from helpers import (
+    CACHED,
+    CUDA,
+    ENGINES,
+    FUSED,
+    owner,
+    random_prompts,
+    tiny_model,
+)
 
-from model import Sampling
 from nanogpt_inference import load
-from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.model import Sampling
 
 (STORY,) = random_prompts([20], vocab_size=64)
 
@@ -22,7 +29,7 @@ def gpt():
 @pytest.fixture
 def prefilled(gpt, monkeypatch):
     """A function that takes a turn, and returns how many tokens were prefilled for it."""
-    backend, counts = type(backend_of(gpt.decoder)), []
+    backend, counts = type(gpt.backend), []
     extend = backend.extend
 
     def counted(self, tokens, cache, wanted):
@@ -38,7 +45,7 @@ def prefilled(gpt, monkeypatch):
     return turn
 
 
-@pytest.mark.parametrize("name", dict.fromkeys([*CACHED[::2], CACHED[-1], ENGINES[4].values[0]]))
+@pytest.mark.parametrize("name", dict.fromkeys([*CACHED[::2], FUSED, ENGINES[4].values[0]]))
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.filterwarnings("ignore:past", "ignore:prompt 0")
 def test_random_dialogues_give_what_they_give_without_it(name, seed):
@@ -46,7 +53,7 @@ def test_random_dialogues_give_what_they_give_without_it(name, seed):
     if slow and seed:
         pytest.skip("too slow in the interpreter")
     pick, model = random.Random(seed), tiny_model(block_size=90, n_layer=1 if slow else 2)
-    cached, afresh = decoder(name, model), decoder(name, model)
+    cached, afresh = owner(name, model), owner(name, model)
     text = [1]
     for _ in range(3 if slow else 14):
         options = {
@@ -57,8 +64,8 @@ def test_random_dialogues_give_what_they_give_without_it(name, seed):
             "stride": pick.choice([1, 7]),
             "logprobs": True,
         }
-        (made,) = Job(cached, NUMBERS, [text], Request(cache_prompt=True, **options))
-        (expected,) = Job(afresh, NUMBERS, [text], Request(**options))
+        (made,) = Job(cached, [text], Request(cache_prompt=True, **options))
+        (expected,) = Job(afresh, [text], Request(**options))
         assert made.tokens == expected.tokens
         assert made.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
         text = text + made.tokens + pick.choices(range(64), k=pick.choice([0, 1, 6, 40]))
@@ -69,10 +76,10 @@ def test_random_dialogues_give_what_they_give_without_it(name, seed):
 @pytest.mark.parametrize("name", CACHED[2:])
 def test_steps_after_an_end_token_spoil_nothing(name):
     """With graphs, the host learns of the end only some steps later."""
-    d = decoder(name, tiny_model(block_size=64))
+    gpt = owner(name, tiny_model(block_size=64))
 
     def sample(prompt, **options):
-        return next(iter(Job(d, NUMBERS, [prompt], Request(1, 20, Sampling(0), **options))))
+        return next(iter(Job(gpt, [prompt], Request(1, 20, Sampling(0), **options))))
 
     expected = sample(STORY[:3] + [1], logprobs=True)
     end = next(token for token in sample(STORY[:3]).tokens[1:])
@@ -89,14 +96,13 @@ def test_only_new_tokens_run(prefilled):
     assert prefilled([*STORY[:10], 64, 1, 2]) == 2
 
 
-@pytest.mark.parametrize("use", ["update", "generate", "stream", "score", "edit the sample"])
+@pytest.mark.parametrize("use", ["update", "generate", "score", "edit the sample"])
 def test_any_other_use_of_the_cache_starts_it_afresh(gpt, prefilled, use):
     prefilled(STORY)
     longer = STORY + prefilled.made + [1]
     {
         "update": lambda: gpt.update(tiny_model(seed=1, block_size=64)),
         "generate": lambda: gpt.generate([1, 2], max_new_tokens=2),
-        "stream": lambda: collect(gpt.decoder, [[1, 2]], 2),
         "score": lambda: gpt.score([1, 2]),
         "edit the sample": prefilled.made.clear,
     }[use]()

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from helpers import DEVICE, ENGINES, GREEDY, decoder, plain_greedy, tiny_model
+from helpers import DEVICE, ENGINES, GREEDY, Passes, graphs_of, owner, plain_greedy, tiny_model
 
-from model import Decoder, Engine
 from nanogpt_inference.backends import memory
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.loading.tokenizer import Tokenizer
-from nanogpt_inference.terminal.output import SEPARATOR, Output
+from nanogpt_inference.model import Engine
+from nanogpt_inference.terminal.output import Output
 from nanogpt_inference.terminal.ranks import Ranks
 
 # Single bytes, two longer tokens, and end-of-text.
@@ -22,7 +22,7 @@ BYTES = Tokenizer(
 
 
 def scripted(*scripts):
-    """A decoder whose row i says scripts[i] and then full stops, and the list of its steps."""
+    """A model whose row i says scripts[i] and then full stops, and the list of its steps."""
     steps, first_keys = [], []
 
     def sampler(logits, sampling, batch):
@@ -30,14 +30,21 @@ def scripted(*scripts):
             first_keys.extend(batch.key.tolist())
         rows = [first_keys.index(key - len(steps)) for key in batch.key.tolist()]
         steps.append([[*scripts[row], *b"." * 99][len(steps)] for row in rows])
-        batch.append(torch.tensor(steps[-1], device=DEVICE), logits)
+        return torch.tensor(steps[-1], device=DEVICE)
 
-    return Decoder(tiny_model(vocab_size=259), Engine(cache=True, sampler=sampler)), steps
+    return owner(Engine(cache=True, sampler=sampler), tiny_model(vocab_size=259), BYTES), steps
+
+
+def printed(job, check=lambda: None):
+    """The text that a command would print, in its pieces."""
+    with Output(job, "text") as output:
+        for sample, text in output.write_all(Ranks().batches(job, 0, check), shows_growth=True):
+            yield text + "|" * bool(sample.finish_reason)
 
 
 def outcomes(scripts, **request):
-    d, steps = scripted(*scripts)
-    job = Job(d, BYTES, ["p"], Request(num_samples=len(scripts), **request))
+    gpt, steps = scripted(*scripts)
+    job = Job(gpt, ["p"], Request(num_samples=len(scripts), **request))
     return [(s.text, s.tokens, s.finish_reason) for s in job], len(steps)
 
 
@@ -89,19 +96,10 @@ def test_no_new_tokens():
         (b"\xff" + "好".encode()[:2], "", "\ufffd\ufffd"),
     ],
 )
-def test_streaming_shows_text_as_soon_as_it_is_certain(script, stop, text, capsys):
-    job = Job(scripted(script)[0], BYTES, ["> "], Request(max_new_tokens=len(script), stop=stop))
-    output, shown = Output(job, "text", "test"), []
-
-    def watch(batch):
-        output.watch(batch)
-        shown.append(capsys.readouterr().out)
-
-    samples = job.run(0, watch)
-    output.write(samples)
-    assert "".join(shown) == "> " + text == "> " + samples[0].text
-    assert capsys.readouterr().out == SEPARATOR
-    assert sum(map(bool, shown)) > 1
+def test_streaming_shows_text_as_soon_as_it_is_certain(script, stop, text):
+    job = Job(scripted(script)[0], ["> "], Request(max_new_tokens=len(script), stop=stop))
+    shown = list(printed(job))
+    assert "".join(shown) == f"> {text}|" and sum(map(bool, shown)) > 1
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -112,59 +110,43 @@ def test_many_prompts_in_order_with_stops(name):
     )
     letters = Tokenizer(BYTES.encode, BYTES.pieces[:32])
     texts = [letters.decode(plain_greedy(model, letters.encode(prompt), 5)) for prompt in prompts]
-    stop, d = texts[1][-1], decoder(name, model)
-    samples = list(Job(d, letters, prompts, Request(2, 5, GREEDY, stop, batch_size=3)))
+    stop, gpt = texts[1][-1], owner(name, model, letters)
+    samples = list(Job(gpt, prompts, Request(2, 5, GREEDY, stop, batch_size=3)))
     assert [(s.prompt_index, s.sample_index, s.prompt, s.text) for s in samples] == [
         (i, j, prompts[i], texts[i].split(stop)[0]) for i in range(4) for j in range(2)
     ]
-    assert len(d.graphs) <= 3  # not one set for each batch
+    assert len(graphs_of(gpt)) <= 3  # not one set for each batch
 
 
 def test_a_sliding_row_does_not_slow_the_others():
-    model, shapes = tiny_model(vocab_size=259), []
-    model.transformer.wte.register_forward_pre_hook(
-        lambda _, args: shapes.append(tuple(args[0].shape))
-    )
-    prompts = ["a", "x" * 24, "bc"]
-    samples = list(
-        Job(decoder("kv_cache", model), BYTES, prompts, Request(1, 3, GREEDY, stop_at_eot=False))
-    )
-    assert shapes == [(2, 23), (3, 1)] + [(1, 23), (3, 1)] * 2
+    model, prompts = tiny_model(vocab_size=259), ["a", "x" * 24, "bc"]
+    job = Job(owner("kv_cache", model, BYTES), prompts, Request(1, 3, GREEDY, stop_at_eot=False))
+    with Passes(model) as passes:
+        samples = list(job)
+    assert passes.shapes == [(2, 23), (3, 1)] + [(1, 23), (3, 1)] * 2
     assert [s.tokens for s in samples] == [plain_greedy(model, BYTES.encode(p), 3) for p in prompts]
 
 
 def test_ctrl_c_keeps_the_samples_that_ended(capsys):
-    job = Job(scripted(b"going", [97, 258])[0], BYTES, ["> "], Request(num_samples=2))
+    gpt, steps = scripted(b"going", [97, 258])
+    shown = []
 
-    def watch(batch):
-        output.watch(batch)
-        if len(batch[0].tokens) == 3:
+    def check():
+        if len(steps) == 3:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), Output(job, "text", "test") as output:
-        job.run(0, watch)
-    assert capsys.readouterr() == (
-        f"> goi{SEPARATOR}> a{SEPARATOR}",
-        "interrupted: sample 1 is cut short\n",
-    )
+    with pytest.raises(KeyboardInterrupt):
+        shown.extend(printed(Job(gpt, ["> "], Request(num_samples=2)), check))
+    assert "".join(shown) == "> goi|> a|"
+    assert capsys.readouterr().err == "interrupted: sample 1 is cut short\n"
 
 
-def test_each_sample_appears_as_soon_as_those_before_it_are_out(capsys):
-    job, shown = (
-        Job(scripted([97, 98, 258], b"wxyz!", [99, 258])[0], BYTES, [">"], Request(3, 5)),
-        [],
-    )
-    Ranks().run(
-        job, Output(job, "text", "test"), check=lambda: shown.append(capsys.readouterr().out)
-    )
-    assert [*shown, capsys.readouterr().out] == [
-        ">a",
-        "b",
-        "",
-        f"{SEPARATOR}>wxyz",
-        "!",
-        f"{SEPARATOR}>c{SEPARATOR}",
-    ]
+def test_each_sample_appears_as_soon_as_those_before_it_are_out():
+    gpt, steps = scripted([97, 98, 258], b"wxyz!", [99, 258])
+    shown = [""] * 5
+    for text in printed(Job(gpt, [">"], Request(3, 5))):
+        shown[len(steps) - 1] += text
+    assert shown == [">a", "b", "|", ">wxyz", "!|>c|"]
 
 
 def test_a_long_stop_string_is_looked_at_only_where_it_could_begin():
@@ -184,29 +166,26 @@ def test_a_long_stop_string_is_looked_at_only_where_it_could_begin():
 
 
 def test_the_batch_size_follows_memory(monkeypatch):
-    d = decoder("kv_cache", tiny_model(vocab_size=259))
+    gpt = owner("kv_cache", tiny_model(vocab_size=259), BYTES)
     monkeypatch.setattr(memory, "free_memory", lambda device: 4e6)
-    size = Job(d, BYTES, ["a"] * 500, Request(num_samples=4)).batch_size
-    assert 4 <= size < 64 and size % 4 == 0
+    job = Job(gpt, ["a"] * 500, Request(num_samples=4))
+    job.plan()
+    assert 4 <= job.batch_size < 64 and job.batch_size % 4 == 0
     with pytest.raises(ValueError, match="lower `batch_size`"):
-        Job(d, BYTES, ["a"] * 500, Request(batch_size=500))
+        gpt.generate(["a"] * 500, batch_size=500)
     monkeypatch.setattr(memory, "free_memory", lambda device: 5e4)
     with pytest.raises(ValueError, match="lower `max_new_tokens`"):
-        Job(d, BYTES, ["a"], Request(max_new_tokens=10**6))
+        gpt.generate("a", max_new_tokens=10**6)
 
 
 def test_prompts_at_the_limits():
-    d = decoder("kv_cache", tiny_model(vocab_size=259))
-    assert Job(d, BYTES, [""], Request()).ids == [[258]]
+    gpt = owner("kv_cache", tiny_model(vocab_size=259), BYTES)
+    assert list(Job(gpt, [""], Request()).tokens[0]) == [258]
     with pytest.warns(UserWarning, match="prompt 1 and 1 more: over 24 tokens"):
-        assert Job(d, BYTES, ["a", "x" + "y" * 24, "z" * 30], Request()).ids[1] == list(b"y" * 24)
+        job = Job(gpt, ["a", "x" + "y" * 24, "z" * 30], Request())
+    assert list(job.tokens[1]) == list(b"y" * 24)
     for prompts in (["a" * 1_000_001], ["\ud800"], [], "a string"):
         with pytest.raises(ValueError, match="prompt"):
-            Job(d, BYTES, prompts, Request())
+            Job(gpt, prompts, Request())
     with pytest.raises(ValueError, match="prompt 1 has the token id 122"):
-        Job(
-            decoder("kv_cache", tiny_model(vocab_size=128, n_tokens=100)),
-            BYTES,
-            ["a", "z"],
-            Request(),
-        )
+        owner("kv_cache", tiny_model(vocab_size=128, n_tokens=100), BYTES).generate(["a", "z"])

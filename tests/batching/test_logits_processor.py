@@ -7,9 +7,10 @@ from helpers import (
     CUDA,
     DEVICE,
     ENGINES,
-    NUMBERS,
+    FUSED,
     assert_fits,
-    decoder,
+    graphs_of,
+    owner,
     random_prompts,
     tiny_model,
 )
@@ -20,27 +21,27 @@ from transformers import (
     PrefixConstrainedLogitsProcessor,
 )
 
-from model import Sampling
 from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
+from nanogpt_inference.model import Sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 PROMPTS = random_prompts([3, 9, 3, 1, 9, 5], vocab_size=64)
 
 
-def centred():
-    """With logits far from zero, as GPT-2's are, so that a lost shift shows."""
+def far_from_zero():
+    """A model with such logits, as GPT-2's are, so that a shift would show."""
     model = tiny_model(device="cpu")
     model.transformer.wte.weight.data += torch.linspace(0, 1, 64)
     theirs = as_transformers(model)
-    return load(model, device=DEVICE, dtype="float32", engine="kv_cache").model, theirs
+    return model.to(DEVICE), theirs
 
 
-def samples_of(d, prompts=PROMPTS, n=8, sampling=None, **options):
+def samples_of(gpt, prompts=PROMPTS, n=8, sampling=None, **options):
     request = Request(1, n, sampling or Sampling(0), seed=0, **options)
-    return list(Job(d, NUMBERS, prompts, request))
+    return list(Job(gpt, prompts, request))
 
 
 def allowed(batch_id, ids):
@@ -66,11 +67,11 @@ def test_transformers_own_processors_give_its_tokens(name, kind):
     slow = name == "fused" and not CUDA
     if slow and kind != "all":
         pytest.skip("too slow in the interpreter")
-    model, theirs = centred()
+    model, theirs = far_from_zero()
     processor, n = PROCESSORS[kind], 2 if slow else 8
     options = {"repetition_penalty": 1.3}
     made = samples_of(
-        decoder(name, model),
+        owner(name, model),
         PROMPTS[: 2 if slow else None],
         n,
         logits_processor=processor,
@@ -91,7 +92,7 @@ def test_transformers_own_processors_give_its_tokens(name, kind):
 
 @pytest.mark.parametrize("name", CACHED)
 def test_min_p_gives_transformers_distribution(name):
-    model, theirs = centred()
+    model, theirs = far_from_zero()
     warper = MinPLogitsWarper(0.1)
     out = theirs.generate(
         torch.tensor(PROMPTS[:1]),
@@ -106,15 +107,15 @@ def test_min_p_gives_transformers_distribution(name):
     p = out.scores[0][0].double().softmax(0)
     assert 1 < (p > 0).sum() < 60
     request = Request(600, 1, Sampling(2.0), stop_at_eot=False, seed=0, logits_processor=warper)
-    assert_fits([s.tokens for s in Job(decoder(name, model), NUMBERS, PROMPTS[:1], request)], p)
+    assert_fits([s.tokens for s in Job(owner(name, model), PROMPTS[:1], request)], p)
 
 
 @pytest.mark.parametrize("name", CACHED)
 @pytest.mark.parametrize("stride", [1, 5])
 @torch.no_grad()
 def test_it_sees_each_window_once_with_the_models_own_logits(name, stride):
-    model, theirs = centred()
-    d, seen = decoder(name, model), []
+    model, theirs = far_from_zero()
+    gpt, seen = owner(name, model), []
 
     def note(input_ids, scores):
         assert (scores.dtype, scores.size(1)) == (torch.float32, 65)
@@ -124,36 +125,36 @@ def test_it_sees_each_window_once_with_the_models_own_logits(name, stride):
     options = {"n": 30, "sampling": Sampling(3), "stride": stride, "batch_size": 4}
     options |= {"stop": "7 ", "stop_token_ids": [5], "include_stop": True, "logprobs": True}
     prompts = [*PROMPTS, *random_prompts([24, 22], vocab_size=64)]
-    made = samples_of(d, prompts, logits_processor=note, logit_bias={3: 2}, **options)
+    made = samples_of(gpt, prompts, logits_processor=note, logit_bias={3: 2}, **options)
     assert len(seen) == sum(len(sample.tokens) for sample in made)
     assert {sample.stop for sample in made} > {"7 "}
     for ids, scores in seen:
         expected = theirs(ids[None].cpu()).logits[0, -1] + 2 * (torch.arange(65) == 3)
         torch.testing.assert_close(scores.cpu(), expected, atol=2e-3, rtol=0)
     if name != "sampling" and not (CUDA and name == "cuda_graphs"):  # FlashInfer's go by the step
-        plain = samples_of(d, prompts, logit_bias={3: 2}, **options)
+        plain = samples_of(gpt, prompts, logit_bias={3: 2}, **options)
         assert [s.tokens for s in made] == [s.tokens for s in plain]
 
 
 @pytest.mark.parametrize("name", CACHED)
 def test_logprobs_stay_the_models_own(name):
-    model, theirs = centred()
+    model, theirs = far_from_zero()
 
     def force(input_ids, scores):
         return scores.fill_(-torch.inf).index_fill_(1, input_ids[0, :1], 0)
 
-    (made,) = samples_of(decoder(name, model), [[9, 2]], 3, logits_processor=force, logprobs=True)
+    (made,) = samples_of(owner(name, model), [[9, 2]], 3, logits_processor=force, logprobs=True)
     expected = theirs(torch.tensor([[9, 2, 9, 9]])).logits[0, 1:].log_softmax(1)[:, 9]
     assert made.tokens == [9] * 3 and made.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_the_models_pass_replays_and_another_function_needs_no_new_graph():
-    d = decoder("fused" if CUDA else "cuda_graphs", tiny_model())
-    samples_of(d, logits_processor=lambda ids, scores: scores)
-    graphs = dict(d.graphs)
+    gpt = owner("fused" if CUDA else "cuda_graphs", tiny_model())
+    samples_of(gpt, logits_processor=lambda ids, scores: scores)
+    graphs = dict(graphs_of(gpt))
     assert {"_decode_rows", "_draw_rows"} <= {key[0] for key in graphs}
-    made = samples_of(d, logits_processor=lambda ids, scores: -scores)
-    assert d.graphs == graphs and made[0].tokens != samples_of(d)[0].tokens
+    made = samples_of(gpt, logits_processor=lambda ids, scores: -scores)
+    assert graphs_of(gpt) == graphs and made[0].tokens != samples_of(gpt)[0].tokens
 
 
 def ban_all_after_nine_tokens(input_ids, scores):
@@ -175,11 +176,11 @@ def ban_all_after_nine_tokens(input_ids, scores):
     ],
 )
 def test_a_function_that_fails_leaves_the_model_usable(name, function, error, words):
-    d = decoder(name, tiny_model())
-    before = samples_of(d, n=3)
+    gpt = owner(name, tiny_model())
+    before = samples_of(gpt, n=3)
     with pytest.raises(error, match=words):
-        samples_of(d, n=3, logits_processor=function)
-    assert samples_of(d, n=3) == before
+        samples_of(gpt, n=3, logits_processor=function)
+    assert samples_of(gpt, n=3) == before
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -187,7 +188,7 @@ def test_the_models_own_overflow_is_not_blamed_on_it():
     model = tiny_model()
     model.transformer.wpe.weight.data[4] = torch.inf
     with pytest.raises(FloatingPointError, match="prompt 0"):
-        samples_of(decoder(CACHED[-1], model), logits_processor=lambda ids, scores: scores)
+        samples_of(owner(FUSED, model), logits_processor=lambda ids, scores: scores)
 
 
 def test_it_may_score_with_its_own_model_but_not_generate():

@@ -12,17 +12,16 @@ from helpers import (
     GREEDY,
     NUMBERS,
     assert_fits,
-    decoder,
-    engine,
     exact,
+    owner,
     spelled,
     tiny_model,
 )
 
-from model import Decoder, Engine, Sampling
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
+from nanogpt_inference.model import Sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -30,14 +29,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def drawn(name, logits, prompts, request, own=None):
     """(samples, tokens) from the real scheduler, with a model whose logits are always these."""
     model = tiny_model(block_size=128, vocab_size=len(logits), n_layer=1, n_embd=8)
-    e, logits = engine(name, model), logits.to(DEVICE)
-
-    def constant(model, idx, pos, cache):
-        return logits.repeat(len(idx), 1)
-
-    d = Decoder(model, Engine(True, e.sampler, e.graphs, decode=constant))
-    tokenizer = replace(NUMBERS, pieces=[b"x"] * len(logits), eot=None)
-    return torch.tensor([sample.tokens for sample in Job(d, tokenizer, prompts, request, own)])
+    gpt = owner(name, model, replace(NUMBERS, pieces=[b"x"] * len(logits), eot=None))
+    logits = logits.to(DEVICE)
+    gpt.backend.decode = lambda rows, cache: logits.repeat(len(rows.pos), 1)
+    return torch.tensor([sample.tokens for sample in Job(gpt, prompts, request, own)])
 
 
 def size(name):
@@ -90,12 +85,12 @@ def test_draws_are_independent_across_rows_steps_seeds_and_halves_of_a_file(name
 def test_the_repetition_penalty_and_logprobs_match_transformers(name, penalty):
     small = name == "fused" and not CUDA
     model = tiny_model(device="cpu", **({"n_layer": 1, "n_embd": 8} if small else {}))
-    # So that centring matters.
+    # Logits far from zero, since the penalty depends on their sign.
     model.transformer.wte.weight.data -= 0.1 * model.transformer.ln_f.bias.sign()
     theirs, prompts, n = as_transformers(model), [[5, 9, 5], [1]], 4 if small else 18
-    d = decoder(name, model.for_inference(DEVICE, torch.float32))
+    gpt = owner(name, model.to(DEVICE))
     request = Request(1, n, GREEDY, stop_at_eot=False, repetition_penalty=penalty, logprobs=True)
-    for prompt, sample in zip(prompts, Job(d, NUMBERS, spelled(prompts), request), strict=True):
+    for prompt, sample in zip(prompts, Job(gpt, spelled(prompts), request), strict=True):
         text = theirs.generate(torch.tensor([prompt]), max_new_tokens=n, repetition_penalty=penalty)
         assert sample.tokens == text[0, len(prompt) :].tolist()
         expected = (
@@ -107,13 +102,11 @@ def test_the_repetition_penalty_and_logprobs_match_transformers(name, penalty):
 @pytest.mark.parametrize("name", CACHED)
 def test_logprobs_come_before_temperature_and_filters_and_change_no_token(name):
     model = tiny_model()
-    d, request = (
-        decoder(name, model),
+    gpt, request = (
+        owner(name, model),
         Request(5, 20, Sampling(3, 10, 0.9), stop="1 ", seed=0, batch_size=3),
     )
-    plain, scored = (
-        list(Job(d, NUMBERS, ["4 2"], replace(request, logprobs=on))) for on in (False, True)
-    )
+    plain, scored = (list(Job(gpt, ["4 2"], replace(request, logprobs=on))) for on in (False, True))
     assert [s.tokens for s in plain] == [s.tokens for s in scored] and plain[0].logprobs is None
     for sample in scored:
         text = torch.tensor([[4, 2, *sample.tokens]], device=DEVICE)

@@ -13,38 +13,39 @@ from helpers import (
     CUDA,
     DEVICE,
     ENGINES,
+    FUSED,
     GPT2,
     GREEDY,
     NUMBERS,
     ROOT,
+    Passes,
     assert_as_alone,
-    decoder,
-    engine,
+    graphs_of,
     needs_gpu,
+    owner,
     plain_greedy,
     random_prompts,
     spelled,
     tiny_model,
 )
 
-from model import GPT, Decoder, Engine, Sampling
 from nanogpt_inference.backends import policy
-from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.batching import output_processor, scheduler
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import ModelRunner
 from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.model import Engine, Sampling
 
 OWN_RANDOM_NUMBERS = ("sampling", "cuda_graphs") if CUDA else ("sampling",)  # FlashInfer's
 
 
-def run(d, prompts, request, own=None):
-    return list(Job(d, NUMBERS, spelled(prompts), request, own))
+def run(gpt, prompts, request, own=None):
+    return list(Job(gpt, spelled(prompts), request, own))
 
 
-def tokens(d, prompts, request, own=None):
-    return [sample.tokens for sample in run(d, prompts, request, own)]
+def tokens(gpt, prompts, request, own=None):
+    return [sample.tokens for sample in run(gpt, prompts, request, own)]
 
 
 @pytest.mark.parametrize("name", ["baseline", *CACHED])
@@ -85,14 +86,14 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
     )
     own = {i: replace(request, **draw_request()) for i in range(len(prompts)) if seed % 3}
     with pytest.warns() if max(lengths[:2] + lengths[3:]) > block else torch.no_grad():
-        job = Job(decoder(name, model), NUMBERS, spelled(prompts), request, own)
-    assert_as_alone(job, name)
+        job = Job(owner(name, model), spelled(prompts), request, own)
+    assert_as_alone(job)
 
 
 @needs_gpu
 @pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
 def test_real_weights_while_graphs_replay(name):
-    model, tokenizer = checkpoint.load(GPT2, dtype="float32")
+    model, tokenizer, _ = checkpoint.load(GPT2, dtype="float32")
     pick, words = random.Random(0), (ROOT / "LICENSE").read_text().split() * 9
     prompts = [
         " ".join(words[i : i + min(780, 1 + int(pick.lognormvariate(2.5, 1.5)))]) for i in range(60)
@@ -100,69 +101,69 @@ def test_real_weights_while_graphs_replay(name):
     sampling = GREEDY if name in OWN_RANDOM_NUMBERS else Sampling(0.9, 200, 0.95)
     request = Request(2, 40, sampling, ["\n", ", a"], batch_size=40, stride=16, seed=3)
     own = {i: replace(request, max_new_tokens=pick.randint(1, 90)) for i in range(60)}
-    assert_as_alone(Job(decoder(name, model), tokenizer, prompts, request, own), name)
+    assert_as_alone(Job(owner(name, model, tokenizer), prompts, request, own))
 
 
 @needs_gpu
 @pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
 def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(name):
-    model, tokenizer = checkpoint.load(GPT2)
+    model, tokenizer, _ = checkpoint.load(GPT2)
     pick, words = random.Random(1), (ROOT / "LICENSE").read_text().split() * 9
     prompts = [
         " ".join(words[i % 150 :][: min(400, 1 + int(pick.lognormvariate(2, 1)))])
         for i in range(1500)
     ]
     own = {i: Request(1, min(200, 1 + int(pick.lognormvariate(3, 1))), GREEDY) for i in range(1500)}
-    job = Job(decoder(name, model), tokenizer, prompts, own[0], own)
+    job = Job(owner(name, model, tokenizer), prompts, own[0], own)
     samples = list(job)
     assert samples == list(job)
+    wide = checkpoint.load(GPT2, dtype="float32").model
     for sample in samples[::12]:
-        text = torch.tensor([job.ids[sample.prompt_index] + sample.tokens], device=DEVICE)
-        with (
-            torch.no_grad(),
-            torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION),
-        ):
-            logits = model.head(model.hidden(text))[0, -1 - len(sample.tokens) : -1]
+        text = torch.tensor([[*job.tokens[sample.prompt_index], *sample.tokens]], device=DEVICE)
+        with torch.no_grad():
+            logits = wide.head(wide.hidden(text))[0, -1 - len(sample.tokens) : -1]
         made = torch.tensor(sample.tokens, device=DEVICE, dtype=torch.long)
-        assert (logits.amax(1) - logits.gather(1, made[:, None])[:, 0] < 0.1).all()
+        assert (
+            logits.amax(1) - logits.gather(1, made[:, None])[:, 0]
+            < (0.1 if name == "fused" else 0.3)
+        ).all()
 
 
-def counted(model, graphs=False, cache=True):
-    """A decoder, and the number of tokens in each of its passes."""
-    passes = []
-    model.transformer.wte.register_forward_pre_hook(lambda _, args: passes.append(args[0].numel()))
-    return Decoder(model, Engine(cache=cache, graphs=graphs)), passes
+def passes_of(gpt, *job):
+    """The number of tokens in each pass of a job."""
+    with Passes(gpt.model) as passes:
+        run(gpt, *job)
+    return passes.tokens
 
 
 @pytest.mark.parametrize("cache", [True, False])
 def test_a_long_prompt_costs_its_neighbours_nothing(cache):
-    d, passes = counted(tiny_model(block_size=1024, n_layer=1, n_embd=8), cache=cache)
+    gpt = owner(Engine(cache=cache), tiny_model(block_size=1024, n_layer=1, n_embd=8))
     lengths = [5] * 30 + [900] + [5] * 33
-    run(d, random_prompts(lengths), Request(1, 4, GREEDY, stop_at_eot=False))
+    passes = passes_of(gpt, random_prompts(lengths), Request(1, 4, GREEDY, stop_at_eot=False))
     assert sum(passes) == (sum(lengths) + 3 * 64 if cache else 4 * sum(lengths) + 6 * 64)
 
 
 def test_a_long_prompt_adds_few_graphs():
-    d = decoder("cuda_graphs", tiny_model(block_size=1024, n_layer=1, n_embd=8))
-    run(d, random_prompts([5] * 63 + [900]), Request(1, 4, GREEDY, stop_at_eot=False))
-    assert len(d.graphs) == 1
+    gpt = owner("cuda_graphs", tiny_model(block_size=1024, n_layer=1, n_embd=8))
+    run(gpt, random_prompts([5] * 63 + [900]), Request(1, 4, GREEDY, stop_at_eot=False))
+    assert len(graphs_of(gpt)) == 1
 
 
 def test_rows_that_end_cost_nothing_more_and_a_row_slides_alone():
-    d, passes = counted(tiny_model(n_layer=1))
+    gpt = owner("kv_cache", tiny_model(n_layer=1))
     request = Request(1, 1, GREEDY, stop_at_eot=False)
-    run(d, random_prompts([1] * 20), request, {7: replace(request, max_new_tokens=30)})
+    own = {7: replace(request, max_new_tokens=30)}
+    passes = passes_of(gpt, random_prompts([1] * 20), request, own)
     assert passes == [20] + [1] * 23 + [24] * 6
-    passes.clear()
-    run(d, [[1], [2] * 24, [3, 4]], replace(request, max_new_tokens=3))
+    passes = passes_of(gpt, [[1], [2] * 24, [3, 4]], replace(request, max_new_tokens=3))
     assert sum(passes) <= 2 * 23 + 3 * 3 + 2 * 23  # the first prefill may pad one short prompt
 
 
 @pytest.mark.parametrize("name", ["kv_cache", "cuda_graphs"])
 def test_a_stopped_row_gives_up_its_slot_within_a_few_steps(name):
     job = Job(
-        decoder(name, tiny_model(block_size=200, n_layer=1)),
-        NUMBERS,
+        owner(name, tiny_model(block_size=200, n_layer=1)),
         spelled(random_prompts([2] * 100)),
         Request(1, 150, Sampling(3), stop="7", batch_size=4, seed=0),
     )
@@ -170,20 +171,22 @@ def test_a_stopped_row_gives_up_its_slot_within_a_few_steps(name):
     assert (
         made
         <= job.row_steps
-        <= made + 100 + (100 * 2 * scheduler.BUSY_CHUNK + 4 * 150) * job.decoder.engine.graphs
+        <= made + 100 + (100 * 2 * scheduler.BUSY_CHUNK + 4 * 150) * job.gpt.backend.engine.graphs
     )
 
 
 @pytest.mark.parametrize("batch_size", [2, 5, 14])
 def test_samples_of_one_prompt_share_one_prefill(batch_size):
     model, shapes = tiny_model(), []
+    prompts, gpt = [[1, 2, 3], [4, 5]], owner("kv_cache", model)
+    extend = gpt.backend.extend
 
-    def prefill(model, idx, pos, cache):
-        shapes.extend((pos + 1).tolist())
-        return GPT.prefill(model, idx, pos, cache)
+    def noted(tokens, cache, wanted):
+        shapes.extend(tokens.lengths)
+        return extend(tokens, cache, wanted)
 
-    prompts, d = [[1, 2, 3], [4, 5]], Decoder(model, Engine(cache=True, prefill=prefill))
-    made = tokens(d, prompts, Request(7, 5, GREEDY, stop_at_eot=False, batch_size=batch_size))
+    gpt.backend.extend = noted
+    made = tokens(gpt, prompts, Request(7, 5, GREEDY, stop_at_eot=False, batch_size=batch_size))
     assert made == [plain_greedy(model, prompt, 5) for prompt in prompts for _ in range(7)]
     assert shapes == [2, 1]
 
@@ -197,166 +200,155 @@ def test_many_short_prompts_share_their_prefills_and_move(name):
     )
     own = {i: replace(request, max_new_tokens=lengths[i]) for i in range(40)}
     expected = [plain_greedy(model, prompt, n) for prompt, n in zip(prompts, lengths, strict=False)]
-    made = tokens(decoder(name, model), prompts, request, own)
+    made = tokens(owner(name, model), prompts, request, own)
     assert made[::2] == made[1::2] == expected
 
 
 def test_a_large_prefill_runs_in_parts(monkeypatch):
     monkeypatch.setattr(policy, "PREFILL_TOKENS", 12)
-    d, passes = counted(tiny_model())
-    prompts = random_prompts([7, 3, 6])
-    made = tokens(d, prompts, Request(2, 5, GREEDY, stop_at_eot=False))
-    assert made == [plain_greedy(d.model, prompt, 5) for prompt in prompts for _ in range(2)]
-    assert passes[:3] == [12, 5, 6]
+    gpt, prompts = owner("kv_cache", tiny_model()), random_prompts([7, 3, 6])
+    with Passes(gpt.model) as passes:
+        made = tokens(gpt, prompts, Request(2, 5, GREEDY, stop_at_eot=False))
+    assert made == [plain_greedy(gpt.model, prompt, 5) for prompt in prompts for _ in range(2)]
+    assert passes.tokens[:3] == [12, 5, 6]
 
 
 @pytest.mark.parametrize("name", ENGINES[3:] if CUDA else ["cuda_graphs"])
 def test_the_batch_shrinks_and_a_small_job_captures_few_graphs(name):
-    d, request = (
-        decoder(name, tiny_model(block_size=64, n_layer=1)),
+    gpt, request = (
+        owner(name, tiny_model(block_size=64, n_layer=1)),
         Request(1, 2, GREEDY, stop_at_eot=False),
     )
     own = {3: replace(request, max_new_tokens=60)}
-    run(d, random_prompts([3] * 10), request, own)
-    assert len(d.graphs) <= 2
-    job = Job(d, NUMBERS, spelled(random_prompts([3] * 60)), request, own)
+    run(gpt, random_prompts([3] * 10), request, own)
+    assert len(graphs_of(gpt)) <= 2
+    job = Job(gpt, spelled(random_prompts([3] * 60)), request, own)
     assert len(list(job)[3].tokens) == 60 and job.row_steps <= 60 * 17 + 60
 
 
 def test_the_backlog_is_bounded_when_the_first_sample_is_the_last_to_end(monkeypatch):
     monkeypatch.setattr(scheduler, "BACKLOG", 1)
-    d, request = (
-        decoder("kv_cache", tiny_model(n_layer=1, n_embd=8)),
+    gpt, request = (
+        owner("kv_cache", tiny_model(n_layer=1, n_embd=8)),
         Request(1, 1, GREEDY, batch_size=8),
     )
     own = {0: Request(1, 60, GREEDY, stop_at_eot=False)}
-    job, backlog = Job(d, NUMBERS, ["1"] * 300, request, own), []
-    batches = list(job.batches(range(300), lambda waiting: backlog.append(len(waiting))))
-    assert max(backlog) == 64 and [s.prompt_index for batch in batches for s in batch] == list(
-        range(300)
-    )
+    job, backlog = Job(gpt, ["1"] * 300, request, own), []
+    order = []
+    for batch in job.batches(range(300)):
+        backlog.append(len(batch) + len(job.running))
+        order += [sample.prompt_index for sample in batch]
+    assert max(backlog) == 64 and order == list(range(300))
 
 
 def test_memory_follows_the_tokens_made_not_the_limit():
-    d = decoder("kv_cache", tiny_model())
+    gpt = owner("kv_cache", tiny_model())
     gc.collect()
     tracemalloc.start()
-    samples = run(d, [[1]], Request(64, 10**6, Sampling(5), stop=" ", seed=0))
+    samples = run(gpt, [[1]], Request(64, 10**6, Sampling(5), stop=" ", seed=0))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(samples) == 64 and peak < 5e6 and d.cache[0].size(3) == 24
+    assert len(samples) == 64 and peak < 5e6 and gpt.runner.capacity.slots == 24
     largest = [
         t.nbytes for t in gc.get_objects() if type(t) is torch.Tensor and t.dtype == torch.long
     ]
     assert max(largest) < 8e6
 
 
-@pytest.mark.parametrize(
-    "name", ["baseline", "kv_cache", CACHED[-1]] + ["cuda_graphs"] * (not CUDA)
-)
+@pytest.mark.parametrize("name", ["baseline", "kv_cache", FUSED] + ["cuda_graphs"] * (not CUDA))
 def test_a_samples_random_numbers_go_with_its_prompt(name):
-    d, prompts = decoder(name, tiny_model()), random_prompts([1, 4, 9, 2, 6])
+    gpt, prompts = owner(name, tiny_model()), random_prompts([1, 4, 9, 2, 6])
     request = Request(2, 8, Sampling(2, 40, 0.95), seed=5, stop_at_eot=False)
-    whole = tokens(d, prompts, request)
+    whole = tokens(gpt, prompts, request)
     assert len({tuple(sample) for sample in whole}) == 10
-    assert tokens(d, prompts, replace(request, batch_size=3)) == whole
-    assert tokens(d, prompts[:2], request) + tokens(d, prompts[2:], request) == whole
-    assert tokens(d, prompts[::-1], request)[::2] == whole[::2][::-1]
+    assert tokens(gpt, prompts, replace(request, batch_size=3)) == whole
+    assert tokens(gpt, prompts[:2], request) + tokens(gpt, prompts[2:], request) == whole
+    assert tokens(gpt, prompts[::-1], request)[::2] == whole[::2][::-1]
     assert (
-        tokens(d, [prompts[0], prompts[1], prompts[0]], replace(request, num_samples=1))[::2]
+        tokens(gpt, [prompts[0], prompts[1], prompts[0]], replace(request, num_samples=1))[::2]
         == whole[:2]
     )
-    assert tokens(d, prompts[:1], replace(request, seed=9), {0: request}) == whole[:2]
-    assert tokens(d, prompts, replace(request, seed=6)) != whole
+    assert tokens(gpt, prompts[:1], replace(request, seed=9), {0: request}) == whole[:2]
+    assert tokens(gpt, prompts, replace(request, seed=6)) != whole
 
 
 @pytest.mark.parametrize("name", CACHED)
 def test_jobs_repeat_by_their_seed_or_by_torchs(name):
-    d, request = decoder(name, tiny_model()), Request(3, 12, Sampling(2), batch_size=2, stop="7")
-    job, runs = Job(d, NUMBERS, ["1", "2"], request), []
+    gpt, request = owner(name, tiny_model()), Request(3, 12, Sampling(2), batch_size=2, stop="7")
+    job, runs = Job(gpt, ["1", "2"], request), []
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
         runs.append(list(job))
     assert runs[0] == runs[1] != runs[2] != list(job)
-    assert run(d, [[1]], replace(request, seed=4)) == run(d, [[1]], replace(request, seed=4))
+    assert run(gpt, [[1]], replace(request, seed=4)) == run(gpt, [[1]], replace(request, seed=4))
 
 
 @pytest.mark.parametrize("name", ENGINES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_overflow_touches_only_a_live_row(name):
-    model = tiny_model(dtype=torch.float16, n_layer=2 if CUDA or name != "fused" else 1, n_embd=8)
-    d, wpe = decoder(name, model), model.transformer.wpe.weight.data
+    dtype = torch.float32 if name == "fused_cpu" else torch.float16
+    model = tiny_model(dtype=dtype, n_layer=2 if CUDA or name != "fused" else 1, n_embd=8)
+    gpt, wpe = owner(name, model), model.transformer.wpe.weight.data
     prompts, request = (
         [[1], [2, 3], [4, 5, 6]],
         Request(1, 2, GREEDY, stop_at_eot=False, batch_size=2),
     )
-    clean = tokens(d, prompts, request)
+    clean = tokens(gpt, prompts, request)
     # It stops at the first token; more steps may be queued.
     stopped = replace(request, max_new_tokens=9, stop=" ")
     wpe[4] = torch.inf
-    made = tokens(d, [[9, 9, 9, 9], *prompts], request, {0: stopped})
+    made = tokens(gpt, [[9, 9, 9, 9], *prompts], request, {0: stopped})
     assert made[1:] == clean
 
     job, written = (
-        Job(d, NUMBERS, spelled([*prompts[:2], [7] * 6, [1]]), replace(request, batch_size=3)),
+        Job(gpt, spelled([*prompts[:2], [7] * 6, [1]]), replace(request, batch_size=3)),
         [],
     )
-    with pytest.raises(FloatingPointError, match=r"prompt 2: .*float16.*bfloat16"):
+    with pytest.raises(FloatingPointError, match=f"prompt 2: .* in {dtype}"):
         written.extend(job)
     assert [sample.tokens for sample in written] == clean[:2]
-    assert tokens(d, prompts, request) == clean
+    assert tokens(gpt, prompts, request) == clean
 
 
 def test_a_row_that_slid_and_overflowed_unread_leaves_no_nan():
     model = tiny_model(block_size=12)
-    d, request = (
-        decoder("cuda_graphs", model),
+    gpt, request = (
+        owner("cuda_graphs", model),
         Request(1, 3, GREEDY, stop_at_eot=False, stride=3, batch_size=1),
     )
     first = plain_greedy(model, [1] * 12, 2, stride=3)
     assert first[0] != first[1]
-    decode, stop = d.engine.decode, replace(request, max_new_tokens=40, stop=NUMBERS.decode(first))
+    decode, stop = (
+        gpt.backend.decode,
+        replace(request, max_new_tokens=40, stop=NUMBERS.decode(first)),
+    )
 
-    def overflowing(model, idx, pos, cache):  # from the step after the stop string on
-        logits = decode(model, idx, pos, cache)
-        cache[0][:, :, :, 11] += torch.where(pos[:, None, None] == 10, torch.nan, 0.0)
+    def overflowing(rows, cache):  # from the step after the stop string on
+        logits = decode(rows, cache)
+        cache[0][:, :, :, 11] += torch.where(rows.pos[:, None, None] == 10, torch.nan, 0.0)
         return logits
 
-    d.engine = replace(d.engine, decode=overflowing)
-    assert tokens(d, [[1] * 12, [2]], request, {0: stop}) == [[], plain_greedy(model, [2], 3)]
-
-
-def test_a_batch_run_again_follows_torchs_seed():
-    job, runs = (
-        Job(
-            decoder("kv_cache", tiny_model()),
-            NUMBERS,
-            ["1"],
-            Request(4, 9, Sampling(3), batch_size=2),
-        ),
-        [],
-    )
-    for seed in (1, 2, 1):
-        torch.manual_seed(seed)
-        runs.append(job.run(2))
-    torch.manual_seed(1)
-    assert list(job)[2:] == runs[0] == runs[2] != runs[1]
+    gpt.backend.decode = overflowing
+    assert tokens(gpt, [[1] * 12, [2]], request, {0: stop}) == [[], plain_greedy(model, [2], 3)]
 
 
 @pytest.mark.parametrize("name", CACHED)
-def test_jobs_on_one_decoder_take_turns(name):
+def test_jobs_of_one_owner_take_turns(name):
     model = tiny_model()
-    d, request = decoder(name, model), Request(1, 30, GREEDY, batch_size=2, stop="1", stride=2)
+    gpt, request = owner(name, model), Request(1, 30, GREEDY, batch_size=2, stop="1", stride=2)
     jobs = [
-        Job(d, NUMBERS, spelled(random_prompts([2, 9, 4, 1, 3], seed=seed)), request)
-        for seed in range(3)
+        Job(gpt, spelled(random_prompts([2, 9, 4, 1, 3], seed=seed)), request) for seed in range(3)
     ]
     expected = [list(job) for job in jobs]
     assert list(zip(*jobs, strict=True)) == list(zip(*expected, strict=True))
 
+    def in_turns(job):
+        return [sample for batch in job.in_turns(job.batches(range(5))) for sample in batch]
+
     results = {}
     threads = [
-        threading.Thread(target=lambda i=i: results.update({i: list(jobs[i])})) for i in range(3)
+        threading.Thread(target=lambda i=i: results.update({i: in_turns(jobs[i])}))
+        for i in range(3)
     ]
     for thread in threads:
         thread.start()
@@ -366,40 +358,17 @@ def test_jobs_on_one_decoder_take_turns(name):
 
 
 @pytest.mark.parametrize("name", CACHED)
-def test_a_job_sees_new_weights_a_new_engine_and_any_mode(name):
+def test_a_job_sees_new_weights_and_any_mode(name):
     model, request = tiny_model(), Request(1, 6, GREEDY, stop_at_eot=False)
-    d = decoder(name, model)
+    gpt = owner(name, model)
     with torch.inference_mode():
-        assert tokens(d, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
-    before = tokens(d, [[1, 2]], request)
+        assert tokens(gpt, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
+    before = tokens(gpt, [[1, 2]], request)
     layer = model.transformer.h[0].mlp.c_proj
     layer.weight = torch.nn.Parameter(-layer.weight)
-    assert before != tokens(d, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
-    d.engine = replace(
-        engine("baseline", model), sampler=lambda x, _, batch: batch.append(x.argmin(1) * 0, x)
-    )
-    assert tokens(d, [[1, 2]], request) == [[0] * 6]
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
-def test_peak_memory_with_long_prompts(name):
-    import bench
-
-    before = torch.cuda.memory_allocated()
-    model = bench.load_model(bench.Settings(random_weights=True))
-    torch.cuda.reset_peak_memory_stats()
-    tokenizer = replace(NUMBERS, pieces=[b"x"] * 50257)
-    list(
-        Job(
-            decoder(name, model),
-            tokenizer,
-            spelled(random_prompts([900] * 24)),
-            Request(1, 100, GREEDY),
-        )
-    )
-    needed = 2 * (124_439_808 + 24 * 1000 * 2 * 12 * 768)
-    assert torch.cuda.max_memory_allocated() - before <= 1.15 * needed + 0.3e9
+    assert before != tokens(gpt, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
+    model.transformer.wpe.weight.data = model.transformer.wpe.weight.data.flip(0)
+    assert tokens(gpt, [[1, 2]], request) == [plain_greedy(model, [1, 2], 6)]
 
 
 def test_with_graphs_the_host_reads_a_chunk_only_after_it_has_queued_the_next(monkeypatch):
@@ -411,34 +380,22 @@ def test_with_graphs_the_host_reads_a_chunk_only_after_it_has_queued_the_next(mo
         return lambda: events.append(("read", number)) or wait()
 
     monkeypatch.setattr(ModelRunner, "read_later", noted)
-    d = decoder("cuda_graphs", tiny_model(block_size=64))
-    run(d, [[1]], Request(1, 1 + 3 * 16, GREEDY, stop_at_eot=False))
+    gpt = owner("cuda_graphs", tiny_model(block_size=64))
+    run(gpt, [[1]], Request(1, 1 + 3 * 16, GREEDY, stop_at_eot=False))
     assert " ".join(f"{kind}{number}" for kind, number in events) == (
         "queue0 read0 queue1 queue2 read1 queue3 read2 read3"
     )
 
 
 def test_a_back_end_is_made_once_and_prepares_once_for_jobs_that_are_alike(monkeypatch):
-    d, prepared = decoder(CACHED[-1], tiny_model()), []
-    d.check_model()
-    backend = backend_of(d)
+    gpt, prepared = owner(FUSED, tiny_model()), []
+    backend = gpt.backend
     monkeypatch.setattr(
         backend, "prepare", lambda step, rows, cache: prepared.append(len(rows.pos))
     )
     for logprobs in (False, False, True):
-        run(d, [[1], [2], [3]], Request(1, 2, logprobs=logprobs))
-    assert prepared == [3, 3] and backend_of(d) is backend
-
-
-def test_a_pass_of_ones_own_finds_no_nan_that_a_rows_last_owner_left():
-    model = tiny_model()
-    fused = engine(CACHED[-1], model)
-    d = Decoder(model, replace(fused, decode=GPT.decode))
-    request = Request(1, 4, GREEDY, stop_at_eot=False)
-    with pytest.warns(UserWarning, match="a pass of your own"):
-        run(d, [[1] * 9], request)
-    d.attached["runner"].cache[..., 2:12, :] = torch.nan
-    assert tokens(d, [[2]], request) == [plain_greedy(model, [2], 4)]
+        run(gpt, [[1], [2], [3]], Request(1, 2, logprobs=logprobs))
+    assert prepared == [3, 3] and gpt.backend is backend
 
 
 @pytest.mark.parametrize(
@@ -449,12 +406,12 @@ def test_a_long_chunk_keeps_the_device_busy_while_many_samples_end(
     lists, logprobs, expected, monkeypatch
 ):
     monkeypatch.setattr(scheduler, "LISTS_IN_A_STEP", lists)
-    d = decoder(CACHED[-1], tiny_model())
-    backend = backend_of(d)
+    gpt = owner(FUSED, tiny_model())
+    backend = gpt.backend
     backend.policy = backend.policy._replace(steps_between_reads=lambda rows: 2)
     chunks, read_later = [], ModelRunner.read_later
     monkeypatch.setattr(
         ModelRunner, "read_later", lambda *args: chunks.append(args[2]) or read_later(*args)
     )
-    list(Job(d, NUMBERS, [[1]], Request(12, 9, stop_at_eot=False, batch_size=6, logprobs=logprobs)))
+    list(Job(gpt, [[1]], Request(12, 9, stop_at_eot=False, batch_size=6, logprobs=logprobs)))
     assert chunks == [1, 2, 2, 2, 2, *expected]

@@ -9,28 +9,26 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    CACHED,
     CUDA,
-    ENGINES,
+    DEVICE,
+    FUSED,
     GPT2,
-    NUMBERS,
     assert_refused,
-    decoder,
+    needs_triton,
+    owner,
     random_prompts,
     records,
     tiny_model,
 )
 
-import sample
-from model import Decoder, Sampling
-from nanogpt_inference import engines, load
+from nanogpt_inference import load, sample
 from nanogpt_inference.backends.rows import CHUNK
 from nanogpt_inference.batching import speculation
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import ModelRunner
+from nanogpt_inference.model import Sampling
 
-FUSED = CACHED[-1]
 SIZES = {"block_size": 64}
 
 
@@ -39,10 +37,16 @@ def draft_for(model, kind, **sizes):
     if kind == "bad":
         for p in module.parameters():
             p.data += 0.1 * torch.randn_like(p)
-    draft = engines.load_draft(module, model, NUMBERS, decoder(FUSED, model).engine)
+    draft = load(module, device=DEVICE, dtype="int8")
     if kind == "broken":
         draft.model.transformer.wpe.weight.data[5:] = torch.inf
     return draft
+
+
+def with_draft(model, draft, name=FUSED):
+    gpt = owner(name, model)
+    gpt.draft = draft
+    return gpt
 
 
 def assert_same(made, expected):
@@ -81,26 +85,26 @@ def test_any_draft_gives_the_same_samples(kind, seed, monkeypatch):
     pick, model = random.Random(seed), tiny_model(**SIZES)
     if seed % 2:  # never give up
         monkeypatch.setattr(speculation, "GUESSES", {0.5: 4, 0: 2})
-    d, alone = decoder(FUSED, model), decoder(FUSED, model)
     draft = draft_for(model, kind, block_size=pick.choice([20, 100]), n_layer=1)
+    gpt, alone = with_draft(model, draft), owner(FUSED, model)
     checked = 0
     for _ in range(3 if CUDA else 8):
         request = random_request(pick)
         prompts = random_prompts(pick.choices([1, 2, 9, 29, 70], k=3), seed=seed)
         own = {1: replace(random_request(pick), logit_bias=None)}
-        job = Job(d, NUMBERS, prompts, request, own, draft=draft)
-        assert_same(job, Job(alone, NUMBERS, prompts, request, own))
+        job = Job(gpt, prompts, request, own)
+        assert_same(job, Job(alone, prompts, request, own))
         checked += job.draft.checked
     assert checked > 0
 
 
+@needs_triton
 @pytest.mark.skipif(CUDA, reason="the other tests run these kernels")
 def test_so_do_the_triton_kernels():
     model = tiny_model(n_layer=1, n_embd=16)
     request = Request(1, 7, Sampling(1, 9), seed=0, stop_at_eot=False, logprobs=True)
-    d, draft = (decoder(ENGINES[4].values[0], model) for _ in range(2))
-    job = Job(d, NUMBERS, [[1]], request, draft=draft)
-    assert_same(job, Job(d, NUMBERS, [[1]], request))
+    job = Job(with_draft(model, owner("fused", model), "fused"), [[1]], request)
+    assert_same(job, Job(owner("fused", model), [[1]], request))
     assert job.draft.kept == job.draft.checked == 5
 
 
@@ -120,7 +124,7 @@ def passes(monkeypatch):
 def test_a_good_draft_gives_several_tokens_a_pass(passes):
     model = tiny_model(**SIZES)
     request = Request(1, 60, Sampling(1), stop_at_eot=False, seed=0, repetition_penalty=2)
-    job = Job(decoder(FUSED, model), NUMBERS, [[1]], request, draft=draft_for(model, "good"))
+    job = Job(with_draft(model, draft_for(model, "good")), [[1]], request)
     list(job)
     assert len(passes) < 20 and job.draft.kept > 0.85 * job.draft.checked
 
@@ -139,13 +143,13 @@ def test_a_good_draft_gives_several_tokens_a_pass(passes):
 def test_where_it_cannot_pay_it_goes_on_without_and_says_so_once(kind, options, words):
     model = tiny_model(**SIZES)
     draft = draft_for(model, kind)
-    d = Decoder(model, engines.choose("auto", model)[1])
+    gpt, alone = with_draft(model, draft, "auto"), owner("auto", model)
     if kind == "hook":
         model.lm_head.register_forward_hook(lambda *_: None)
     request = Request(max_new_tokens=50, sampling=Sampling(0), stop_at_eot=False, **options)
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
-        assert_same(Job(d, NUMBERS, [[1]], request, draft=draft), Job(d, NUMBERS, [[1]], request))
+        assert_same(Job(gpt, [[1]], request), Job(alone, [[1]], request))
     (notice,) = [str(n.message) for n in notices if "`draft`" in str(n.message)]
     assert words in notice
 
@@ -156,7 +160,7 @@ def test_an_overflow_names_its_prompt():
     model.transformer.wpe.weight.data[6] = torch.inf
     request = Request(1, 9, Sampling(0), stop_at_eot=False)
     with pytest.raises(FloatingPointError, match="prompt 0"):
-        list(Job(decoder(FUSED, model), NUMBERS, [[1]], request, draft=draft))
+        list(Job(with_draft(model, draft), [[1]], request))
 
 
 def test_streams_that_take_turns_with_other_calls_and_a_prompt_that_grows(out_dir):
@@ -178,19 +182,19 @@ def test_streams_that_take_turns_with_other_calls_and_a_prompt_that_grows(out_di
 def test_the_first_tokens_come_after_one_round_and_the_rest_in_chunks():
     model = tiny_model(block_size=128)
     request = Request(1, 120, Sampling(1), stop_at_eot=False, seed=0)
-    job = Job(decoder(FUSED, model), NUMBERS, [[1]], request, draft=draft_for(model, "good"))
-    lengths = [len(made.tokens) for (made,) in job.growing()]
+    job = Job(with_draft(model, draft_for(model, "good")), [[1]], request)
+    lengths = [len((ended or job.running)[0].tokens) for ended in job.batches(range(1))]
     assert lengths[0] <= 4 and max(np.diff(lengths)) <= CHUNK + 5
 
 
 @pytest.mark.filterwarnings("ignore:going on without")
 def test_calls_with_one_row_and_with_several_keep_one_cache():
     model = tiny_model(**SIZES)
-    d, draft = decoder(FUSED, model), draft_for(model, "good")
+    gpt = with_draft(model, draft_for(model, "good"))
     runners = set()
     for rows in (3, 1, 3, 1):
-        list(Job(d, NUMBERS, [[1]], Request(rows, 9), draft=draft))
-        runners.add(d.attached["runner"])
+        list(Job(gpt, [[1]], Request(rows, 9)))
+        runners.add(gpt.runner)
     assert len(runners) == 1
 
 

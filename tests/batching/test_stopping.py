@@ -3,13 +3,13 @@
 import random
 
 import pytest
-from helpers import ALPHABET, CACHED, NUMBERS, assert_refused, decoder, records, tiny_model
+from helpers import ALPHABET, FUSED, NUMBERS, assert_refused, owner, records, tiny_model
 
-from model import Sampling
 from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.model import Sampling
 
 
 @pytest.mark.parametrize("include_stop", [False, True])
@@ -60,10 +60,10 @@ def test_a_stream_ends_with_its_stop(out_dir):
 
 def test_each_prompt_may_have_its_own_ids():
     request = Request(1, 20, Sampling(0), stop_at_eot=False)
-    d = decoder(CACHED[-1], tiny_model())
-    (whole,) = Job(d, NUMBERS, [[1]], request)
+    gpt = owner(FUSED, tiny_model())
+    (whole,) = Job(gpt, [[1]], request)
     own = {1: Request(1, 20, Sampling(0), stop_token_ids=whole.tokens[0])}
-    assert [s.tokens for s in Job(d, NUMBERS, [[1], [1]], request, own)] == [whole.tokens, []]
+    assert [s.tokens for s in Job(gpt, [[1], [1]], request, own)] == [whole.tokens, []]
 
 
 def test_the_flags_and_the_output_file(run, tmp_path):

@@ -8,15 +8,15 @@ import triton
 from cards import CARDS
 from triton.backends.compiler import GPUTarget
 
-from model import GPT, Batch, GPTConfig
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.packed import Prefixes
+from nanogpt_inference.backends.quantization import int8_twin
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.kernels.gpu import decode_attention as attention
 from nanogpt_inference.kernels.gpu import forward, head, logprobs, sampler, tiles
 from nanogpt_inference.kernels.gpu import matmul as products
 from nanogpt_inference.kernels.gpu.packed_attention import attend_packed
-from nanogpt_inference.loading.int8 import use_int8
+from nanogpt_inference.model import GPT, GPTConfig
 
 gc.disable()  # a short process that makes many objects
 architecture = int(sys.argv[1])
@@ -54,19 +54,16 @@ if architecture != 89:  # which differs from 80 only in its shared memory, and i
 for rows, dtype, gelu in cases:
     model = GPT(GPTConfig(vocab_size=4096, n_layer=1, gelu=gelu, n_tokens=4090))
     model.to(torch.half if dtype == torch.int8 else dtype)
-    if dtype == torch.int8:
-        use_int8(model)
-    batch = Batch(rows, 8, torch.device("cpu"))
+    twin = int8_twin(model) if dtype == torch.int8 else None
+    batch = Rows(rows, 8, torch.device("cpu"))
     cache = list(cache_spec(model, dtype == torch.int8).zeros(rows, 8, torch.device("cpu")))
-    logits = forward.decode(model, batch.last, batch.pos, cache)
-    if rows == 1:
-        sampler.sample(logits, 1.0, 200, 0.9, batch)
+    logits = forward.decode(model, twin, batch.last, batch.pos, cache)
     if rows == 8:
         logprobs.logprobs(logits, batch.pos, 3)
         weight = model.lm_head.weight
         head.head_logprobs(weight[:rows], weight, batch.pos, 4090)
-        sampler.sample_rows(logits, Rows(rows, 8, torch.device("cpu")))
-        qkv, pos = logits.new_empty(rows, 3 * 768), batch.pos
+        sampler.sample(logits, batch)
+        qkv, pos = weight.new_empty(rows, 3 * 768), batch.pos
         prefixes = Prefixes(torch.stack(cache), pos, pos)
         attend_packed(qkv, 12, pos, pos, cache[0])
         attend_packed(qkv, 12, pos, pos, cache[0], [prefixes], pos)

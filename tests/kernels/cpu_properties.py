@@ -3,6 +3,7 @@
 As a script, it runs them all with the compiler that CC names: for sanitizers, and other CPUs.
 """
 
+import copy
 import functools
 import random
 import shutil
@@ -11,15 +12,18 @@ from ctypes import byref, c_int64, c_void_p
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 
-from model import GPT, Batch, GPTConfig, Sampling, sample_by_sorting
-from nanogpt_inference.backends import cpu as fused
-from nanogpt_inference.backends.rows import Rows
+from nanogpt_inference.backends.cpu import CpuBackend
+from nanogpt_inference.backends.packed import packed
+from nanogpt_inference.backends.pytorch import TorchBackend
+from nanogpt_inference.backends.rows import Rows, values_of
 from nanogpt_inference.kernels.cpu import build
 from nanogpt_inference.kernels.cpu.calls import Linear
 from nanogpt_inference.kernels.cpu.threads import call
-from nanogpt_inference.loading import half, int8
+from nanogpt_inference.loading import half
+from nanogpt_inference.model import GPT, Engine, GPTConfig, Sampling
 
 SEEDS = range(18)
 
@@ -34,14 +38,27 @@ def matmul_alone():
             return build.library.__wrapped__()
 
 
-def exactly(model):
-    """An int8 model whose own matrices are its codes times their scales, in float32."""
-    twin = model.int8
-    for layer, rounded in zip(half.matrices(model), half.matrices(twin), strict=True):
-        weight = rounded.weight * rounded.scales[:, None]
+def exactly(twin):
+    """A model whose own matrices are an int8 twin's codes times their scales, in float32."""
+    model = copy.deepcopy(twin)
+    for layer in half.matrices(model):
+        weight = layer.weight * layer.scales[:, None] + getattr(layer, "centre", 0)
         layer.weight = torch.nn.Parameter(weight)
-    model.transformer.ln_f = twin.transformer.ln_f
     return model
+
+
+def prefill(backend, idx, pos, cache):
+    """The logits after each row's tokens up to `pos`."""
+    lengths = pos.numpy() + 1
+    ids = np.concatenate([row[:n] for row, n in zip(idx.numpy(), lengths, strict=True)])
+    tokens = packed(ids, np.arange(len(idx)), lengths, idx.device)
+    return backend.extend(tokens, cache, wanted=(pos + 1).cumsum(0) - 1)
+
+
+def decode(backend, tokens, pos, cache):
+    rows = Rows(len(pos), 1, pos.device)
+    rows.last[:, 0], rows.pos[:] = tokens, pos
+    return backend.decode(rows, cache)
 
 
 @torch.no_grad()
@@ -67,26 +84,25 @@ def check_a_model(seed):
         )
     if seed % 3 == 1:
         half.use_half_weights(model)
-    if seed % 3 == 2:
-        int8.use_int8(model)
-        model = exactly(model)
+    backend = CpuBackend(model, int8=seed % 3 == 2)
+    if backend.twin:
+        model = exactly(backend.twin)
 
     B, T = pick.choice([1, 2, 5, 8, 19]), config.block_size
     idx = torch.randint(config.vocab_size, (B, T))
     expected = model(idx, idx)[0]
     rows, pos = torch.arange(B), torch.randint(T - 2, (B,))
-    cache = [kv.fill_(torch.nan) for kv in model.new_cache(B, T)]
-    prompts = idx[:, : pos.max() + 1]
+    cache = backend.cache_spec.zeros(B, T, idx.device).fill_(torch.nan)
 
     def assert_right(logits):
-        atol = 5e-3 if model.int8 else 2e-4  # int8 weights multiply inputs rounded to 16 bits
+        atol = 5e-3 if backend.twin else 2e-4  # int8 weights multiply inputs rounded to 16 bits
         torch.testing.assert_close(logits, expected[rows, pos], atol=atol, rtol=1e-4)
 
-    assert_right(fused.prefill(model, prompts, pos, None))
-    assert_right(fused.prefill(model, prompts, pos, cache))
+    assert_right(prefill(backend, idx, pos, None))
+    assert_right(prefill(backend, idx, pos, cache))
     for _ in range(2):
         pos += 1
-        assert_right(fused.decode(model, idx[rows, pos, None], pos, cache))
+        assert_right(decode(backend, idx[rows, pos], pos, cache))
 
 
 def check_a_float_matmul(seed):
@@ -98,7 +114,7 @@ def check_a_float_matmul(seed):
     N = pick.choice([1, 8, 37, 150])
     weights = torch.randn(N, K).to(pick.choice([torch.float16, torch.float32]))
     bias = torch.randn(N)
-    layer = Linear(weights.data_ptr(), None, bias.data_ptr(), N, K, weights.element_size())
+    layer = Linear(weights.data_ptr(), None, None, bias.data_ptr(), N, K, weights.element_size())
 
     x = torch.randn(n, K)
     x[5, -1] = torch.nan  # which must reach no other token
@@ -117,7 +133,7 @@ def check_an_int8_matmul(seed):
     codes = torch.randint(-127, 128, (37, K), dtype=torch.int8)
     codes[0], codes[1] = 127, -127
     scales = torch.rand(37)
-    layer = Linear(codes.data_ptr(), scales.data_ptr(), None, 37, K, 1)
+    layer = Linear(codes.data_ptr(), scales.data_ptr(), None, None, 37, K, 1)
 
     x = torch.randn(50, K) * 10 ** torch.randint(-6, 6, (50, 1)).float()
     x[0], x[1] = 0, 3  # with codes of 127, equal inputs give the largest sum
@@ -135,7 +151,7 @@ def check_an_int8_matmul(seed):
 
 
 def check_the_sampler(seed):
-    """It must give torch's very token, from a key and from torch's generator."""
+    """It must give torch's very token."""
     pick = random.Random(seed)
     torch.manual_seed(seed)
     B, V = 40, pick.choice([1, 5, 255, 257, 3000])
@@ -144,18 +160,20 @@ def check_the_sampler(seed):
         logits = logits.round()  # for ties
     logits[:, V // 2 + 1 : V - V // 4] = -torch.inf
     logits[0, -1], logits[1, 0], logits[2] = torch.nan, torch.inf, -torch.inf
+    in_torch = TorchBackend(GPT(GPTConfig(1, V, 1, 1, 1)), Engine())
     for _ in range(6):
         top_k, top_p = pick.choice([None, 1, 3, 200]), pick.choice([None, 0, 0.53, 0.9])
         sampling = Sampling(pick.choice([0, 0.3, 1, 4]), top_k, top_p)
         results = []
-        for sampler in (sample_by_sorting, fused.sample):
+        for sample in (in_torch.sample, CpuBackend.sampler):
             torch.manual_seed(seed)
-            batch, rows = Batch(B, 1, logits.device), Rows(B, 2, logits.device)
+            rows = Rows(B, 2, logits.device)
             rows.key.random_(2**62)
             rows.left.copy_(torch.arange(B) % 2 + 1)
-            sampler(logits, sampling, batch)
-            sampler(logits, sampling, rows)
-            results.append([batch.tokens, batch.length, rows.made, rows.ints, rows.tokens])
+            rows.temperature[:], rows.top_k[:], rows.top_p[:] = values_of(sampling)
+            rows.samplings = (sampling,)
+            sample(logits, rows)
+            results.append([rows.made, rows.ints, rows.tokens])
         torch.testing.assert_close(*results)
 
 

@@ -14,11 +14,11 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import NUMBERS, ROOT, decoder, tiny_model
+from helpers import ROOT, owner, tiny_model
 
-from model import generating
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.common import generating
 
 pytest.importorskip("triton")
 compiling = importlib.import_module("nanogpt_inference.kernels.gpu.compiling")
@@ -99,7 +99,7 @@ def test_cache_keys_do_not_depend_on_which_kernel_came_first():
         from nanogpt_inference.kernels.gpu import gemv as held
         from nanogpt_inference.kernels.gpu import launch
         from nanogpt_inference.kernels.gpu import sampler
-        kernels = [sampler._sample_rows, sampler._maxima, attention._attend, held._skinny_gemm]
+        kernels = [sampler._sample, sampler._maxima, attention._attend, held._skinny_gemm]
         for kernel in kernels[::{step}]:
             launch.hash_helpers_first(kernel)
         print([kernel.cache_key for kernel in kernels])
@@ -160,8 +160,7 @@ def test_rehearsing_a_step_with_every_option_changes_no_sample(monkeypatch):
     request = Request(1, 3, seed=0, top_logprobs=2, repetition_penalty=1.2, logit_bias={1: 2})
 
     def samples():
-        d = decoder("fused", tiny_model(n_layer=1))
-        return list(Job(d, NUMBERS, [[1, 2], [3]], request))
+        return list(Job(owner("fused", tiny_model(n_layer=1)), [[1, 2], [3]], request))
 
     def rehearse(backend, step, rows, cache):
         with generating(backend.device):

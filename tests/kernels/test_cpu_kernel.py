@@ -10,8 +10,7 @@ import pytest
 import torch
 from helpers import ROOT, tiny_model
 
-from nanogpt_inference.backends import cpu as fused
-from nanogpt_inference.loading.int8 import use_int8
+from nanogpt_inference.backends.cpu import CpuBackend
 
 
 @pytest.mark.parametrize("seed", cpu_properties.SEEDS)
@@ -47,13 +46,12 @@ def test_the_sanitizers_find_nothing():
 @pytest.mark.parametrize("rounded", [False, True])
 def test_the_number_of_threads_changes_no_bit(rounded):
     model, idx = tiny_model(device="cpu", n_embd=96), torch.arange(60).view(3, 20)
-    if rounded:
-        use_int8(model)
+    backend = CpuBackend(model, int8=rounded)
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 7):
             torch.set_num_threads(threads)
-            results.append(fused.prefill(model, idx, torch.tensor([19, 4, 0]), None))
+            results.append(cpu_properties.prefill(backend, idx, torch.tensor([19, 4, 0]), None))
     finally:
         torch.set_num_threads(before)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
@@ -61,7 +59,7 @@ def test_the_number_of_threads_changes_no_bit(rounded):
 
 @pytest.mark.parametrize(("token", "pos", "rows"), [(65, 0, 1), (-1, 0, 1), (0, 8, 1), (0, 0, 2)])
 def test_what_is_out_of_range_is_an_error(token, pos, rows):
-    model = tiny_model(device="cpu")
-    idx, positions = torch.full((rows, 1), token), torch.full((rows,), pos)
+    backend = CpuBackend(tiny_model(device="cpu"), int8=False)
+    cache = backend.cache_spec.zeros(1, 8, backend.device)
     with pytest.raises(ValueError, match="out of range"):
-        fused.decode(model, idx, positions, model.new_cache(1, 8))
+        cpu_properties.decode(backend, token, torch.full((rows,), pos), cache)

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="re
 START = """
 import os, re, signal, sys, threading, time, torch
 from pathlib import Path
-from model import GPT, GPTConfig
 from nanogpt_inference import load
+from nanogpt_inference.model import GPT, GPTConfig
 torch.set_num_threads(2)
 gpt = load(GPT(GPTConfig(1024, 4000, n_layer=4, n_head=4, n_embd=256)), device="cpu")
 assert gpt.engine == "fused"
@@ -35,13 +35,11 @@ def test_a_compiler_without_openmp_gets_torchs_threads_and_no_second_library(tmp
     compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*) exit 1;; esac; exec cc "$@" -O0\n')
     compiler.chmod(0o755)
     code = """
-from nanogpt_inference.backends import cpu
 threads = lambda: len(os.listdir("/proc/self/task"))
-idx, pos = torch.zeros(1, 4, dtype=torch.long), torch.tensor([3])
 for count in (2, 7):
     torch.set_num_threads(count)
     before = threads()
-    cpu.prefill(gpt.model, idx, pos, None)
+    gpt.backend.recompute(torch.zeros(1, 4, dtype=torch.long))
 libraries = set(re.findall(r"/lib.?omp\\S*", Path("/proc/self/maps").read_text()))
 print(threads() - before, len(libraries))
 """
@@ -63,9 +61,9 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
 
 def test_ctrl_c_ends_a_long_call_before_its_work_is_done_and_the_next_call_works():
     code = """
-from nanogpt_inference.backends import cpu
+from tests.kernels.cpu_properties import prefill
 expected = gpt.generate([1, 2], max_new_tokens=4, seed=0)
-cache = gpt.model.new_cache(64, 1024)
+cache = torch.stack(gpt.model.new_cache(64, 1024))
 
 def interrupt_once_it_has_begun():
     while not cache[0][0, 0, 0, 0].any():
@@ -75,7 +73,7 @@ def interrupt_once_it_has_begun():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Thread(target=interrupt_once_it_has_begun).start()
 try:
-    cpu.prefill(gpt.model, torch.ones(64, 1024, dtype=torch.long), torch.full((64,), 9), cache)
+    prefill(gpt.backend, torch.ones(64, 1024, dtype=torch.long), torch.full((64,), 1023), cache)
 except KeyboardInterrupt:
     print(cache[0][0, -1].any().item(), gpt.generate([1, 2], max_new_tokens=4, seed=0) == expected)
 """
@@ -87,6 +85,6 @@ def test_one_long_prompt_does_not_cost_every_row_its_memory():
 resident = lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 before = resident()
 gpt.generate([[i, 1] for i in range(63)] + [list(range(800))], max_new_tokens=8)
-print((resident() - before) / gpt.decoder.attached["runner"].cache.nbytes)
+print((resident() - before) / gpt.runner.cache.nbytes)
 """
     assert float(run(code)[0]) < 0.2

@@ -13,8 +13,8 @@ from helpers import (
     DEVICE,
     GREEDY,
     ROOT,
-    engine,
     needs_gpu,
+    owner,
     random_prompts,
     tiny_model,
     with_logits,
@@ -22,11 +22,14 @@ from helpers import (
 from torch.nn import Linear
 from torch.nn import functional as F
 
-from model import LayerNorm
+from nanogpt_inference.model import LayerNorm
 
 pytest.importorskip("triton")
-fused = importlib.import_module("nanogpt_inference.old_names._fused")
-attention = importlib.import_module("nanogpt_inference.kernels.gpu.packed_attention")
+decode_attention, packed_attention, residuals, products, forward, tiles = (
+    importlib.import_module(f"nanogpt_inference.kernels.gpu.{name}")
+    for name in "decode_attention packed_attention residual matmul forward tiles".split()
+)
+matmul = products.matmul
 # The interpreter has no bfloat16.
 HALVES = [torch.float16, torch.bfloat16] if CUDA else [torch.float16]
 
@@ -67,9 +70,8 @@ def test_embed():
         torch.randint(65, (3, 5), device=DEVICE),
     )
     wte, wpe = model.transformer.wte.weight.float(), model.transformer.wpe.weight.float()
-    assert torch.equal(fused.embed(model, idx, None)[0], (wte[idx] + wpe[:5]).flatten(0, 1))
     pos = torch.tensor([23, 0, 7], device=DEVICE)
-    x, arrived = fused.embed(model, idx[:, :1], pos)
+    x, arrived = residuals.embed(model, idx[:, :1], pos)
     assert torch.equal(x, wte[idx[:, 0]] + wpe[pos]) and not arrived.any()
 
 
@@ -78,15 +80,16 @@ def test_embed():
     ("rows", "K", "bias", "gelu"),
     [(1, 768, True, "tanh"), (2, 100, False, "exact"), (1, 2600, True, "")],
 )
-def test_matvec(dtype, rows, K, bias, gelu):
+def test_gemv(dtype, rows, K, bias, gelu):
     layer, norm = randomised(Linear(K, 37, bias), dtype), randomised(LayerNorm(K, bias, 0.1), dtype)
     x = torch.randn(rows, K, device=DEVICE) + 2
-    y = fused.matvec(x, layer, layer, norm=norm, gelu=gelu, valid=35)
+    tile = tiles.plan(1, K, half=True).qkv._replace(overlap=tiles.Overlap(True, 0.001, 0.002))
+    y = matmul(x, layer, tile, layer, norm=norm, gelu=gelu, valid=35)
     assert_close(y[:, :35], linear(normed(x, norm), layer, gelu)[:, :35], dtype)
     assert y[:, 35:].isneginf().all()
     residual = torch.randn(rows, 37, device=DEVICE)
     expected = residual + linear(x.to(dtype), layer)
-    fused.matvec(x.to(dtype), layer, layer, add_to=residual)
+    matmul(x.to(dtype), layer, tile, layer, add_to=residual)
     assert_close(residual, expected, torch.float32)
 
 
@@ -105,10 +108,9 @@ def test_matvec(dtype, rows, K, bias, gelu):
 )
 def test_matmul(dtype, M, N, K, bias, gelu):
     layer, x = randomised(Linear(K, N, bias), dtype), torch.randn(M, K, device=DEVICE).to(dtype)
-    y = fused.matmul(x, layer, layer, gelu=gelu, valid=None if gelu else N - 2)
-    assert_close(y[:, :-2], linear(x, layer, gelu)[:, :-2], dtype)
-    assert y[:, -2:].isneginf().all() == (not gelu)
-    parts = fused.matmul(x, layer, layer, split=True)
+    plan = tiles.plan(M, min(K, N), half=True, vectors=False)
+    assert_close(matmul(x, layer, plan.mlp_in, layer, gelu=gelu), linear(x, layer, gelu), dtype)
+    parts = matmul(x, layer, plan.mlp_out, layer, split=True)
     assert (len(parts) > 1) == (K > 512 and M > 16) and parts.is_contiguous()
     assert_close(parts.float().sum(0), x.float() @ layer.weight.float().T, dtype)
 
@@ -123,39 +125,56 @@ def test_matmul(dtype, M, N, K, bias, gelu):
     ],
 )
 def test_thin_products_with_the_norm_or_the_residual(dtype, M, K, BM, BN, warps, bias, gelu):
-    tile = fused.tiles.Tile(
-        "skinny_gemm", BM, BN, 32 * warps, warps, overlap=fused.tiles.Overlap(True, 0.001, 0.002)
+    tile = tiles.Tile(
+        "skinny_gemm", BM, BN, 32 * warps, warps, overlap=tiles.Overlap(True, 0.001, 0.002)
     )
     layer, norm = randomised(Linear(K, 37, bias), dtype), randomised(LayerNorm(K, bias, 0.1), dtype)
     x = torch.randn(M, K, device=DEVICE) * torch.arange(1, M + 1, device=DEVICE)[:, None] + 2
     x[1] = torch.nan  # which must stay in its row
     y, sound = (
-        fused.product(x, layer, tile, layer, norm=norm, gelu=gelu, valid=35),
+        matmul(x, layer, tile, layer, norm=norm, gelu=gelu, valid=35),
         x[:, 0].isfinite(),
     )
     assert_close(y[sound, :35], linear(normed(x, norm), layer, gelu)[sound, :35], dtype)
     assert y[:, 35:].isneginf().all() and y[1, :35].isnan().all()
     residual = torch.randn(M, 37, device=DEVICE)
     expected = residual + linear(x.to(dtype), layer)
-    fused.product(x.to(dtype), layer, tile, add_to=residual)
+    matmul(x.to(dtype), layer, tile, add_to=residual)
     assert_close(residual[sound], expected[sound], torch.float32)
 
 
-PLANS = {min(width, 1600): plans for width, plans in fused.tiles.PLANS.items()}
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [1, 3, 16, 20, 100, 200] + [1100] * CUDA)
+@pytest.mark.parametrize(("vocab_size", "n_tokens"), [(301, None), (320, 290)])
+def test_the_head_keeps_logits_near_minus_100_as_fine_as_float32(dtype, rows, vocab_size, n_tokens):
+    model = tiny_model(dtype=dtype, n_layer=1, vocab_size=vocab_size, n_tokens=n_tokens)
+    hidden, V = torch.randn(rows, 64, device=DEVICE).to(dtype), n_tokens or vocab_size
+    hidden[:, 0], model.lm_head.weight[:, 0] = 100, -1
+    offset = torch.randn(rows, device=DEVICE)
+    logits = forward.head(model, hidden, offset=offset)
+    expected = linear(hidden, model.lm_head)[:, :V] + offset[:, None]
+    torch.testing.assert_close(logits[:, :V], expected, atol=2e-4, rtol=0)
+    assert logits.size(1) == 320 and logits[:, V:].isneginf().all()
+    assert hasattr(logits, "maxima") == (rows > 16)
+    if rows > 16:
+        assert torch.equal(logits.maxima[:, :20], logits.view(rows, 20, 16).amax(2))
+
+
+PLANS = {min(width, 1600): plans for width, plans in tiles.PLANS.items()}
 # Each plan once.
 TABLE = {plan: (C, rows) for C, plans in PLANS.items() for rows, plan in plans.items()}
 
 
 @pytest.mark.parametrize(("C", "rows"), [key for key in TABLE.values() if CUDA or key[1] <= 8])
 def test_every_row_of_the_tile_table(C, rows):
-    plan, dtype = fused.tiles.plan(rows, C, half=True), torch.float16
+    plan, dtype = tiles.plan(rows, C, half=True), torch.float16
     for tile, N, K in zip(plan[:4], (3 * C, C, 4 * C, C), (C, C, C, 4 * C), strict=True):
         layer, x = (
             randomised(Linear(K, N if CUDA else 20), dtype),
             torch.randn(rows, K, device=DEVICE).to(dtype),
         )
         split = tile.parts > 1
-        y = fused.product(x, layer, tile, layer, split=split)
+        y = matmul(x, layer, tile, layer, split=split)
         assert_close(y.float().sum(0) + layer.bias if split else y, linear(x, layer), dtype)
 
 
@@ -168,7 +187,7 @@ def test_add_norm(dtype, n_parts, bias):
         norm.weight if bias else None,
     )
     total = x + parts.float().sum(0) + (shift if bias else 0)
-    y = fused.add_norm(x, parts if n_parts else None, shift, norm)
+    y = residuals.add_norm(x, parts if n_parts else None, shift, norm)
     assert_close(x, total, torch.float32)
     assert_close(y, normed(total, norm), dtype)
 
@@ -194,7 +213,7 @@ def test_attend(dtype, H, D, positions):
         cache[:, row, :, p:] = torch.nan  # it must read the live slots only
     expected = cache.clone()
     arrived = torch.zeros(B, H, dtype=torch.int32, device=DEVICE)
-    y = fused.attend(qkv.flatten(1), cache, pos, arrived)
+    y = decode_attention.attend(qkv.flatten(1), [cache], 0, decode_attention.Step(pos, arrived))
     for row, p in enumerate(positions):
         expected[:, row, :, p] = qkv[row, 1:]
         k, v = expected[:, row, :, : p + 1].float()
@@ -206,9 +225,9 @@ def test_attend(dtype, H, D, positions):
 
 
 @pytest.mark.parametrize("D", [64, 256])
-@pytest.mark.parametrize("tile", sorted(set(fused.tiles.DECODE_ATTENTION.values())), ids=str)
+@pytest.mark.parametrize("tile", sorted(set(tiles.DECODE_ATTENTION.values())), ids=str)
 def test_attend_with_every_tile_of_the_table(tile, D, monkeypatch):
-    monkeypatch.setattr(fused.tiles, "decode_attention", lambda *_: (*tile, 1))
+    monkeypatch.setattr(tiles, "decode_attention", lambda *_: (*tile, 1))
     test_attend(torch.float16, 1, D, [0, 37])
 
 
@@ -225,7 +244,7 @@ def test_packed_attention_and_its_cache_writes(dtype, H, D, lengths):
     qkv[lengths[0] + 1, 2] = torch.inf  # an overflow in the second text, which must stay there
     cache = torch.zeros(2, len(lengths), H, max(lengths), D, device=DEVICE, dtype=dtype)
     y, expected = (
-        attention.attend_packed(qkv.flatten(1), H, slot, pos, cache),
+        packed_attention.attend_packed(qkv.flatten(1), H, slot, pos, cache),
         torch.zeros_like(cache),
     )
     for row, n in zip(slots, lengths, strict=False):
@@ -259,7 +278,7 @@ def test_whole_runs_in_float16(heads, width, bias, vocab, rows):
     config = {"n_head": heads, "n_embd": width, "bias": bias, "vocab_size": vocab}
     model, reference = tiny_model(dtype=torch.float16, **config), tiny_model(**config)
     prompts = random_prompts([3, 1, 5] * rows)[:rows]
-    tokens, logits = with_logits(model, engine("fused", model), prompts, 4, GREEDY, rows)
+    tokens, logits = with_logits(owner("fused", model), prompts, 4, GREEDY, rows)
     for prompt, new, got in zip(prompts, tokens, logits, strict=True):
         text = torch.tensor([prompt + new[:-1]], device=DEVICE)
         expected = reference(text, text)[0][0, -4:]
@@ -292,7 +311,6 @@ def test_the_kernels_compile(architecture):
         "_join",
         "_maxima",
         "_sample",
-        "_sample_rows",
     }
 
 

@@ -17,13 +17,13 @@ import pytest
 import torch
 from helpers import ALPHABET, GPT2, ROOT, assert_refused, copy_gpt2_vocabulary, tiny_model
 
-import sample
-from model import GPT, GPTConfig
+from nanogpt_inference import sample
 from nanogpt_inference.loading import checkpoint
+from nanogpt_inference.model import GPT, GPTConfig
 
 
-def resume(out_dir):
-    return checkpoint.load("resume", str(out_dir), "cpu")
+def resume(out_dir, init_from="resume"):
+    return checkpoint.load(checkpoint.source_of(init_from, str(out_dir)), "cpu")[:2]
 
 
 def rewrite(out_dir, change):
@@ -62,7 +62,7 @@ def test_the_gelu_of_a_fine_tuned_gpt2(out_dir):
 def test_the_optimizer_state_is_not_read(out_dir):
     rewrite(out_dir, lambda saved: saved.update(optimizer={"state": torch.ones(50_000_000)}))
     code = (
-        "import bench, checkpoint, torch\n"
+        "import bench, torch; from nanogpt_inference.loading import checkpoint\n"
         "peak = bench.watch_memory(torch.device('cpu')); before = peak()\n"
         f"checkpoint.load({str(out_dir)!r}, device='cpu'); print(peak() - before)"
     )
@@ -182,21 +182,14 @@ def test_a_file_or_folder_under_any_name_and_either_flag(out_dir):
     expected = resume(out_dir)[0].state_dict()
     file = (out_dir / "ckpt.pt").rename(out_dir / "ckpt_2000.pt")
     for given in (file, out_dir):
-        for model, _ in (
-            checkpoint.load(given, device="cpu"),
-            checkpoint.load(out_dir=str(given), device="cpu"),
-        ):
+        for model, _ in (resume("out", init_from=given), resume(given)):
             torch.testing.assert_close(model.state_dict(), expected)
     shutil.copy(file, out_dir / "best.pt")
     with pytest.raises(ValueError, match="several checkpoints: name one of best.pt, ckpt_2000.pt"):
         resume(out_dir)
     with pytest.warns(UserWarning, match="not elsewhere"):
-        assert (
-            checkpoint.load(file.rename(out_dir / "weights"), "elsewhere", "cpu")[
-                0
-            ].config.block_size
-            == 16
-        )
+        model, _ = resume("elsewhere", init_from=file.rename(out_dir / "weights"))
+    assert model.config.block_size == 16
 
 
 @pytest.mark.parametrize("given", ["./absent", "absent/best.pt", "a/b/c", "notes.txt"])
@@ -263,7 +256,7 @@ def test_numpy_numbers_paths_and_dates_beside_the_weights_load(kind, out_dir):
 
     expected = resume(out_dir)[0].state_dict()
     rewrite(out_dir, add)
-    model, _, loss = checkpoint.load_with_loss(out_dir, None, "cpu", "float32")
+    model, _, loss = checkpoint.load(out_dir, "cpu", "float32")
     torch.testing.assert_close(model.state_dict(), expected)
     assert loss == 1.5
 

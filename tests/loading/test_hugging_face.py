@@ -12,7 +12,16 @@ import huggingface_hub
 import pytest
 import tokenizers
 import torch
-from helpers import GPT2, GREEDY, ROOT, assert_refused, copy_gpt2_vocabulary, records, tiny_model
+from helpers import (
+    GPT2,
+    GREEDY,
+    ROOT,
+    assert_refused,
+    copy_gpt2_vocabulary,
+    owner,
+    records,
+    tiny_model,
+)
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoTokenizer,
@@ -22,13 +31,12 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-import sample
-from model import GPT, Decoder, Engine
-from nanogpt_inference import load
+from nanogpt_inference import load, sample
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, hub, tokenizer
+from nanogpt_inference.model import GPT
 from nanogpt_inference.scoring.scoring import Scoring
 
 TEXT = (ROOT / "LICENSE").read_text()
@@ -292,11 +300,11 @@ def test_a_whole_model_stops_and_scores_as_in_transformers(tmp_path):
     last_new = max(set(free), key=free.index)
     edit(tmp_path / "generation_config.json", eos_token_id=[0, last_new], no_repeat_ngram_size=9)
     with pytest.warns(UserWarning, match="not applied: no_repeat_ngram_size"):
-        model, ours = checkpoint.load(tmp_path / "model.safetensors", device="cpu")
-    d = Decoder(model, Engine(cache=True))
-    (made,) = Job(d, ours, ["the"], Request(1, 9, GREEDY))
+        model, ours, _ = checkpoint.load(tmp_path / "model.safetensors", device="cpu")
+    gpt = owner("kv_cache", model, ours)
+    (made,) = Job(gpt, ["the"], Request(1, 9, GREEDY))
     assert (made.tokens, made.finish_reason) == (free[: free.index(last_new)], "stop")
-    (score,) = Scoring(d, ours, ["the"], [" Software"])
+    (score,) = Scoring(gpt, ["the"], [" Software"])
     assert prompt[0].tolist() + score.tokens == their_tokenizer.encode("the Software")
 
 

@@ -6,14 +6,23 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import CACHED, CUDA, DEVICE, GPT2, tiny_model
+from helpers import (
+    CACHED,
+    CUDA,
+    DEVICE,
+    FUSED,
+    GPT2,
+    NUMBERS,
+    graphs_of,
+    owner,
+    plain_greedy,
+    tiny_model,
+)
 from their_model import TheirGPT, training
 
-from model import Sampling
-from nanogpt_inference import engines, load
-from nanogpt_inference.batching.job import Job
-from nanogpt_inference.batching.request import Request
+from nanogpt_inference import load
 from nanogpt_inference.benchmark.runners import as_transformers
+from nanogpt_inference.checks import Unavailable
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 IDS = [5, 8, 11, 1, 30, 2, 2, 39, 7, 10, 13]
@@ -105,12 +114,12 @@ def test_rollouts_between_optimizer_steps(name, dtype):
     model = trained(steps=0)
     try:
         gpt = load(model, engine=name.removesuffix("_cpu"), dtype=dtype)
-    except engines.Unavailable as error:
+    except Unavailable as error:
         pytest.skip(str(error))
     options = {"num_samples": 2, "max_new_tokens": 8, "seed": 0, "logprobs": True}
     options |= {"repetition_penalty": 1.1, "temperature": 0}
     gpt.generate([1, 4], **options)
-    graphs = dict(gpt.decoder.graphs)
+    graphs = dict(graphs_of(gpt))
     addresses = [p.data_ptr() for p in gpt.model.parameters()]
     for step in training(model, 120):
         if step % 40 == 39:
@@ -119,7 +128,7 @@ def test_rollouts_between_optimizer_steps(name, dtype):
             expected = own_logprobs(model, [1, 4, *made.tokens])[1:]
             assert made.logprobs == pytest.approx(expected, abs=1e-4 if dtype != "auto" else 2e-2)
     assert made.tokens == list(range(7, 31, 3))  # it has learnt to count
-    assert gpt.decoder.graphs == graphs
+    assert graphs_of(gpt) == graphs
     assert [p.data_ptr() for p in gpt.model.parameters()] == addresses
 
 
@@ -285,7 +294,7 @@ def test_new_weights_outside_float16s_range_stay_in_float32():
     assert gpt.score(IDS) == load(model, device="cpu").score(IDS)
 
 
-def test_a_centred_model_that_has_moved_since_keeps_its_logits_for_the_penalty():
+def test_a_model_whose_head_has_moved_keeps_its_logits_for_the_penalty():
     options = {"max_new_tokens": 20, "temperature": 0, "repetition_penalty": 1.5}
     source, gpt = (load(tiny_model(seed), dtype="float32") for seed in (0, 1))
     source.model.lm_head.weight.data += torch.randn(64, device=DEVICE)
@@ -312,11 +321,9 @@ def test_the_tokenizer_of_a_live_model(out_dir):
     assert max(gpt.generate("a", max_new_tokens=30, top_k=None)[0].tokens) < 50257
 
 
-def test_a_job_that_goes_on_after_an_update_uses_nothing_that_the_old_weights_cached():
-    gpt, new = load(tiny_model(0, block_size=64), dtype="float32"), tiny_model(1, block_size=64)
-    request = Request(1, 50, Sampling(0), logprobs=True)
-    chunks = Job(gpt.decoder, gpt.tokenizer, [IDS], request).growing()
-    next(chunks)
+def test_a_stream_goes_on_after_an_update_with_nothing_that_the_old_weights_cached():
+    gpt, new = owner(FUSED, tiny_model(0, block_size=64)), tiny_model(1, block_size=64)
+    pieces = gpt.stream(IDS, max_new_tokens=50, temperature=0, stop_at_eot=False)
+    shown = NUMBERS.encode(next(pieces))
     gpt.update(new)
-    *_, (made,) = chunks
-    assert made.logprobs[-9:] == pytest.approx(own_logprobs(new, IDS + made.tokens)[-9:], abs=1e-3)
+    assert NUMBERS.encode("".join(pieces)) == plain_greedy(new, IDS + shown, 50 - len(shown))

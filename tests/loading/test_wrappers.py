@@ -9,7 +9,7 @@ import torch
 from helpers import assert_refused
 from safetensors.torch import save_file
 
-import sample
+from nanogpt_inference import sample
 from nanogpt_inference.loading import checkpoint
 
 

@@ -10,38 +10,36 @@ import pytest
 import torch
 from helpers import (
     CUDA,
-    DEVICE,
     ENGINES,
+    FUSED,
     GPT2,
     GREEDY,
     NUMBERS,
     ROOT,
     assert_as_alone,
-    decoder,
     needs_gpu,
+    owner,
     random_prompts,
     records,
     spelled,
     tiny_model,
 )
 
-import sample
-from model import Sampling
+from nanogpt_inference import sample
 from nanogpt_inference.backends import memory, policy, pytorch
-from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.batching import plan, scheduler
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, encoding, tokenizer
 from nanogpt_inference.loading.texts import named
+from nanogpt_inference.model import Sampling
 from nanogpt_inference.prefix import finding
 from nanogpt_inference.prefix.finding import Worth, distinct, find_prefixes
 from nanogpt_inference.scoring import scorer
 from nanogpt_inference.scoring.scoring import Scoring
 
-FUSED = ENGINES[4:]
-FAST = "fused" if CUDA else "fused_cpu"
+BOTH_FUSED = ENGINES[4:]
 
 
 @pytest.fixture
@@ -81,13 +79,19 @@ def test_a_prefix_is_common_to_its_users_and_none_that_pays_is_missed(seed):
         assert len(text) < more or sum(other[:more] == text[:more] for other in texts) * copies == 1
 
 
+def planned(*arguments):
+    job = Job(*arguments)
+    job.plan()
+    return job
+
+
 def few_prefixes(job, count):
     """Leave it room for so few prefixes that they must give way, and rows must wait."""
     depth = max(prefix.depth for prefix in distinct(job._prefixes))
     job._plan = job._plan._replace(capacity=job._plan.capacity._replace(prefixes=max(depth, count)))
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", BOTH_FUSED)
 @pytest.mark.parametrize("seed", range(16))
 def test_random_trees_against_each_prompt_alone(name, seed, share_everything, monkeypatch):
     small = name == "fused" and not CUDA
@@ -110,13 +114,11 @@ def test_random_trees_against_each_prompt_alone(name, seed, share_everything, mo
     )
     most = 3 if small else 24 // min(request.num_samples, 6)
     own = {i: replace(request, max_new_tokens=pick.randint(0, most)) for i in range(len(prompts))}
-    job = Job(
-        decoder(name, model), NUMBERS, spelled(prompts), replace(request, max_new_tokens=1), own
-    )
+    job = planned(owner(name, model), spelled(prompts), replace(request, max_new_tokens=1), own)
     assert any(job._prefixes)
     if seed % 2:
         few_prefixes(job, 2)
-    assert_as_alone(job, name)
+    assert_as_alone(job)
 
 
 def without_sharing(monkeypatch, run):
@@ -127,36 +129,36 @@ def without_sharing(monkeypatch, run):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_penalty_and_jobs_that_displace_each_other(seed, share_everything, monkeypatch):
-    d = decoder(FAST, tiny_model(block_size=30).for_inference(DEVICE, torch.float32))
+    gpt = owner(FUSED, tiny_model(block_size=30))
     request = Request(2, 25, Sampling(2), seed=1, batch_size=5, repetition_penalty=1.5, stride=2)
     prompts = [spelled(tree(random.Random(seed + i), 8, 30)) for i in (0, 9)]
 
     def jobs():
-        return [Job(d, NUMBERS, some, request) for some in prompts]
+        return [Job(gpt, some, request) for some in prompts]
 
     expected = without_sharing(monkeypatch, lambda: [list(job) for job in jobs()])
     assert list(zip(*jobs(), strict=True)) == list(zip(*expected, strict=True))
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", BOTH_FUSED)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_prefix_that_overflows_spoils_only_its_own_rows(name, share_everything):
     model = tiny_model(n_embd=8, n_head=1)
     prompts = spelled([[1, 2, 3, 4], [1, 2, 3, 5], [6] * 7 + [1], [6] * 7 + [2]])
     request = Request(1, 2, GREEDY, stop_at_eot=False)
-    d = decoder(name, model)
-    clean, written = list(Job(d, NUMBERS, prompts, request)), []
+    gpt = owner(name, model)
+    clean, written = list(Job(gpt, prompts, request)), []
     model.transformer.wpe.weight.data[5] = torch.inf
     with pytest.raises(FloatingPointError, match="prompt 2"):
-        written.extend(Job(d, NUMBERS, prompts, request))
+        written.extend(Job(gpt, prompts, request))
     assert written == clean[:2]
-    assert list(Job(d, NUMBERS, prompts[:2], request)) == clean[:2]
+    assert list(Job(gpt, prompts[:2], request)) == clean[:2]
 
 
 @pytest.fixture
 def extended(monkeypatch):
     """The number of tokens in each prefill of the fused engine."""
-    backend = type(backend_of(decoder(FAST, tiny_model())))
+    backend = type(owner(FUSED, tiny_model()).backend)
     counts, extend = [], backend.extend
 
     def counted(self, tokens, cache, wanted):
@@ -173,51 +175,50 @@ def interleaved(prefixes, each, length=200):
 
 
 def test_each_prefix_is_prefilled_once_unless_it_had_to_make_room(extended):
-    d = decoder(FAST, tiny_model(block_size=256, n_layer=1))
+    gpt = owner(FUSED, tiny_model(block_size=256, n_layer=1))
     prompts = spelled(interleaved(3, 10))
     request = Request(1, 2, GREEDY, batch_size=1)
-    expected = list(Job(d, NUMBERS, prompts, request))
+    expected = list(Job(gpt, prompts, request))
     assert sum(extended) == 3 * 199 + 30 * 3
-    assert d.cache[0].size(3) <= 64  # a row holds only its own tokens
+    assert gpt.runner.capacity.slots <= 64  # a row holds only its own tokens
 
     extended.clear()
-    d.release()
-    job = Job(d, NUMBERS, prompts, request)
+    job = planned(owner(FUSED, gpt.model), prompts, request)
     few_prefixes(job, 2)
     assert list(job) == expected
     assert extended.count(199) == 16  # the fewest possible: every other prompt after the first two
 
 
 def test_a_prefix_that_is_short_or_rare_is_not_shared():
-    d = decoder(FAST, tiny_model(block_size=256, n_layer=1))
+    gpt = owner(FUSED, tiny_model(block_size=256, n_layer=1))
     rare = random_prompts([200] * 200)
     for prompts in (interleaved(3, 60, length=20), rare + rare[:1]):
-        assert not any(Job(d, NUMBERS, spelled(prompts), Request(1, 2))._prefixes)
+        assert not any(planned(gpt, spelled(prompts), Request(1, 2))._prefixes)
 
 
 def test_memory_is_flat_in_the_number_of_prompts_and_prefixes():
-    d, sizes = decoder(FAST, tiny_model(block_size=128, n_layer=1, n_embd=8)), []
+    gpt, sizes = owner(FUSED, tiny_model(block_size=128, n_layer=1, n_embd=8)), []
     for count in (100, 400):
         prompts = spelled(random_prompts([100] * count))
-        job = Job(d, NUMBERS, prompts, Request(8, 2, GREEDY, batch_size=16))
+        job = Job(gpt, prompts, Request(8, 2, GREEDY, batch_size=16))
         tracemalloc.start()
         assert sum(1 for _ in job) == 8 * count and all(job._prefixes)
-        sizes.append((tracemalloc.get_traced_memory()[1], d.attached["runner"].capacity))
+        sizes.append((tracemalloc.get_traced_memory()[1], gpt.runner.capacity))
         tracemalloc.stop()
     assert sizes[1][1] == sizes[0][1] and sizes[1][0] < sizes[0][0] + 300 * 1000
 
 
 def test_more_rows_fit_where_they_share(monkeypatch):
-    d = decoder(FAST, tiny_model(block_size=1024))
+    gpt = owner(FUSED, tiny_model(block_size=1024))
     monkeypatch.setattr(memory, "free_memory", lambda device: 1e8)
     shared, apart = interleaved(1, 60, 900), random_prompts([903] * 60)
     sizes = [
-        Job(d, NUMBERS, spelled(prompts), Request(1, 8)).batch_size for prompts in (shared, apart)
+        planned(gpt, spelled(prompts), Request(1, 8)).batch_size for prompts in (shared, apart)
     ]
     assert sizes[0] == 60 and sizes[1] < 30
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", BOTH_FUSED)
 @pytest.mark.parametrize("seed", range(8))
 @torch.no_grad()
 def test_random_trees_of_scores_against_transformers(name, seed, share_everything, monkeypatch):
@@ -238,7 +239,7 @@ def test_random_trees_of_scores_against_transformers(name, seed, share_everythin
     if seed % 2:
         endings[::3] = [None] * len(endings[::3])
     texts = [ending and NUMBERS.decode(ending) for ending in endings]
-    scores = Scoring(decoder(name, tiny_model(**sizes)), NUMBERS, spelled(prompts), texts)
+    scores = Scoring(owner(name, tiny_model(**sizes)), spelled(prompts), texts)
     for prompt, ending, score in zip(prompts, endings, scores, strict=True):
         ids, given = prompt + (ending or []), len(prompt) if ending else 1
         table = theirs(torch.tensor([ids])).logits[0, given - 1 : -1].log_softmax(1)
@@ -253,11 +254,11 @@ def test_scoring_runs_the_examples_once_and_each_question_once(extended, monkeyp
     (examples,) = random_prompts([300])
     questions = [[i, *question] for i, question in enumerate(random_prompts([29] * 15, seed=1))]
     prompts = [examples + question for _ in range(4) for question in questions]
-    d = decoder(FAST, tiny_model(block_size=512, n_layer=1))
-    list(Scoring(d, NUMBERS, spelled(prompts), spelled(random_prompts([5] * 60))))
+    gpt = owner(FUSED, tiny_model(block_size=512, n_layer=1))
+    list(Scoring(gpt, spelled(prompts), spelled(random_prompts([5] * 60))))
     assert sum(extended) == 299 + 15 * 30 + 60 * 5
     extended.clear()
-    list(Scoring(d, NUMBERS, spelled(prompts[:15])))  # the texts themselves
+    list(Scoring(gpt, spelled(prompts[:15])))  # the texts themselves
     assert sum(extended) == 299 + 15 * 30
 
 
@@ -305,28 +306,28 @@ def test_texts_with_a_common_head_get_the_ids_that_they_get_alone():
 
 @needs_gpu
 def test_real_weights_with_prefixes_that_end_inside_a_token():
-    model, gpt2 = checkpoint.load(GPT2, dtype="float32")
+    model, gpt2, _ = checkpoint.load(GPT2, dtype="float32")
     text, pick = (ROOT / "LICENSE").read_text() * 3, random.Random(0)
     heads = [text[:2500], text[:1203], text[300:1700], text[50:200]]
     prompts = [pick.choice(heads) + text[i * 7 :][: pick.choice([0, 3, 200])] for i in range(40)]
     request = Request(3, 24, Sampling(0.9, 200, 0.95), "\n\n", batch_size=50, seed=3)
-    job = Job(decoder("fused", model), gpt2, prompts, request)
+    job = planned(owner("fused", model, gpt2), prompts, request)
     assert len(distinct(job._prefixes)) > 3
-    assert_as_alone(job, "fused")
+    assert_as_alone(job)
 
 
 @needs_gpu
 @pytest.mark.parametrize("batch_size", [1, 24, 600])
 def test_real_weights_in_half_precision_give_the_references_logprobs(batch_size, reference):
-    model, gpt2 = checkpoint.load(GPT2)
+    model, gpt2, _ = checkpoint.load(GPT2)
     text = (ROOT / "LICENSE").read_text() * 3
     prompts = [text[i % 3 * 100 : 2400] + text[i : i + 40] for i in range(max(24, batch_size))]
     request = Request(1, 12, seed=0, batch_size=batch_size, logprobs=True, stop_at_eot=False)
-    d = decoder("fused", model)
-    job = Job(d, gpt2, prompts, request)
+    gpt = owner("fused", model, gpt2)
+    job = Job(gpt, prompts, request)
     samples = list(job)
     assert all(job._prefixes) and samples == list(job)
-    scores = list(Scoring(d, gpt2, prompts, [text[:30]] * len(prompts)))
+    scores = list(Scoring(gpt, prompts, [text[:30]] * len(prompts)))
     for made in (samples[0], samples[-1], scores[1], scores[-1]):
         ids = gpt2.encode(made.prompt) + made.tokens
         with torch.no_grad():

@@ -8,27 +8,25 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
-    CACHED,
     CUDA,
     DEVICE,
     ENGINES,
+    FUSED,
     GPT2,
     NUMBERS,
     ROOT,
-    decoder,
+    owner,
     plain_greedy,
     random_prompts,
     spelled,
     tiny_model,
 )
 
-from model import weights_of
 from nanogpt_inference.backends import policy
-from nanogpt_inference.backends.choice import backend_of
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.loading import checkpoint, tokenizer
 from nanogpt_inference.scoring import requests
-from nanogpt_inference.scoring.scores import Scores
+from nanogpt_inference.scoring.scores import ScoreMaker
 from nanogpt_inference.scoring.scoring import PASSES_AHEAD, Scoring
 
 
@@ -45,7 +43,7 @@ def test_continuations_prompts_and_greedy(name):
     best = plain_greedy(model, prompts[0], 4)
     continuations = [best, None, None, [*plain_greedy(model, prompts[3], 1), 0, 0], []]
     texts = [None if ids is None else NUMBERS.decode(ids) for ids in continuations]
-    scores = list(Scoring(decoder(name, model), NUMBERS, spelled(prompts), texts))
+    scores = list(Scoring(owner(name, model), spelled(prompts), texts))
     assert [score.tokens for score in scores] == [best, prompts[1][1:], [], continuations[3], []]
     assert [score.greedy for score in scores] == [True, False, True, False, True]
     for i, given in ((0, 3), (1, 1), (3, 5)):
@@ -53,7 +51,7 @@ def test_continuations_prompts_and_greedy(name):
         assert scores[i].logprobs == pytest.approx(expected(theirs, ids, given), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["kv_cache", CACHED[-1]])
+@pytest.mark.parametrize("name", ["kv_cache", FUSED])
 @pytest.mark.parametrize("given", [1, 30])
 def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
     (ids,), theirs = (
@@ -61,7 +59,7 @@ def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
         as_transformers(tiny_model(device="cpu", block_size=8)),
     )
     texts = spelled([ids[:given], ids[given:]])
-    (score,) = Scoring(decoder(name, tiny_model(block_size=8)), NUMBERS, texts[:1], texts[1:])
+    (score,) = Scoring(owner(name, tiny_model(block_size=8)), texts[:1], texts[1:])
     assert score.tokens == ids[given:] and len(score.logprobs) == len(ids) - given
     for at in [*range(given, 47), len(ids) - 1]:
         contexts = [
@@ -70,25 +68,26 @@ def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
         assert min(abs(score.logprobs[at - given] - logprob) for logprob in contexts) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["kv_cache", CACHED[-1]])
+@pytest.mark.parametrize("name", ["kv_cache", FUSED])
 def test_real_gpt2(name, reference):
-    model, gpt2 = checkpoint.load(GPT2, device=DEVICE, dtype="float32")
+    model, gpt2, _ = checkpoint.load(GPT2, device=DEVICE, dtype="float32")
     texts = [
         "The capital of France is Paris",
         (ROOT / "LICENSE").read_text()[: 2000 if CUDA else 200],
     ]
-    for text, score in zip(texts, Scoring(decoder(name, model), gpt2, texts), strict=True):
+    for text, score in zip(texts, Scoring(owner(name, model, gpt2), texts), strict=True):
         assert score.logprobs == pytest.approx(expected(reference, gpt2.encode(text), 1), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ENGINES[1:2] + ENGINES[4:])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_overflow_names_its_text_and_spares_those_before(name):
-    model, texts = tiny_model(dtype=torch.float16), spelled(random_prompts([3, 4, 8, 3]))
-    clean, written = list(Scoring(decoder(name, model), NUMBERS, texts)), []
+    dtype = torch.float32 if name == "fused_cpu" else torch.float16
+    model, texts = tiny_model(dtype=dtype), spelled(random_prompts([3, 4, 8, 3]))
+    clean, written = list(Scoring(owner(name, model), texts)), []
     model.transformer.wpe.weight.data[5] = torch.inf
     with pytest.raises(FloatingPointError, match="prompt 2"):
-        written.extend(Scoring(decoder(name, model), NUMBERS, texts))
+        written.extend(Scoring(owner(name, model), texts))
     assert [s.logprobs for s in written] == [pytest.approx(s.logprobs, abs=0.02) for s in clean[:2]]
 
 
@@ -104,10 +103,10 @@ def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
     model = tiny_model()
 
     def scores(**changes):
-        d = decoder(CACHED[-1], model)
-        backend_of(d).policy = backend_of(d).policy._replace(**changes)
+        gpt = owner(FUSED, model)
+        gpt.backend.policy = gpt.backend.policy._replace(**changes)
         with pytest.warns(UserWarning, match="nothing to score") as notices:
-            found = list(Scoring(d, NUMBERS, prompts, endings, top_logprobs=2))
+            found = list(Scoring(gpt, prompts, endings, top_logprobs=2))
         assert sum("nothing" in str(notice.message) for notice in notices) == 1
         return found
 
@@ -122,32 +121,32 @@ def test_groups_passes_and_late_reads_change_no_score(seed, monkeypatch):
 
 
 def test_the_host_tokenises_and_makes_scores_while_passes_are_queued(monkeypatch):
-    d = decoder(CACHED[-1], tiny_model(vocab_size=50257, n_embd=16))
-    backend = backend_of(d)
+    gpt = owner(FUSED, tiny_model(vocab_size=50257, n_embd=16), tokenizer.from_pretrained(GPT2))
+    backend = gpt.backend
     backend.policy = backend.policy._replace(first_group=30, reads_late=True)
     monkeypatch.setattr(policy, "SCORING_TOKENS", 20)
     events = []
 
-    def note(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a: events.append(name) or original(*a))
+    def note(holder, name):
+        original = getattr(holder, name)
+        monkeypatch.setattr(holder, name, lambda *a: events.append(name) or original(*a))
 
     note(backend, "score")
     note(requests, "encode_prompts")
-    note(Scores, "add")
+    note(ScoreMaker, "add")
     texts = [f"{i} is a number, and so is {i + 1}" for i in range(60)]
-    list(Scoring(d, tokenizer.from_pretrained(GPT2), texts))
+    list(Scoring(gpt, texts))
     assert "encode_prompts" in events[events.index("score") :]
     assert events[: events.index("add")].count("score") == PASSES_AHEAD + 1
 
 
 @pytest.mark.parametrize(("cost", "tokens"), [(0, 19 + 2 * 2), (20, 2 * 21)])
 def test_a_prefix_is_shared_only_if_it_saves_more_than_the_hosts_time(cost, tokens, monkeypatch):
-    d = decoder(CACHED[-1], tiny_model())
-    backend, run = backend_of(d), []
-    flops = cost * 2 * sum(p.numel() for p in weights_of(d.model))
+    gpt = owner(FUSED, tiny_model())
+    backend, run = gpt.backend, []
+    flops = cost * 2 * sum(p.numel() for p in gpt.model.parameters())
     backend.policy = backend.policy._replace(least_saving=0, prefix_flops=flops)
     extend = backend.extend
     monkeypatch.setattr(backend, "extend", lambda t, *a, **k: run.append(t) or extend(t, *a, **k))
-    list(Scoring(d, NUMBERS, [[*range(20), 30, 31], [*range(20), 40, 41]]))
+    list(Scoring(gpt, [[*range(20), 30, 31], [*range(20), 40, 41]]))
     assert sum(len(packed.ids) for packed in run) == tokens

@@ -5,7 +5,7 @@ import re
 import pytest
 from helpers import assert_refused, records
 
-import sample
+from nanogpt_inference import sample
 
 TEXTS = ["ab", "cd", "ef", "gh"]
 LETTERS = [*"ABCD"]

@@ -10,12 +10,10 @@ import time
 
 import pytest
 import torch
-from helpers import ROOT, records, scripted_checkpoint, tiny_model
+from helpers import ROOT, SEPARATOR, records, scripted_checkpoint, tiny_model
 
-import sample
-from nanogpt_inference import load
+from nanogpt_inference import load, sample
 from nanogpt_inference.terminal import command
-from nanogpt_inference.terminal.output import SEPARATOR
 
 SAMPLE = [sys.executable, str(ROOT / "sample.py")]
 SHORT = ["--device=cpu", "--max_new_tokens=20", "--engine=kv_cache"]

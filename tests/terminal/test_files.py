@@ -122,7 +122,7 @@ def test_choices_and_accuracy(run, out_dir):
     gpt = load(out_dir, dtype="float32")
     lines = []
     right = [0, 0]
-    for i, prompt in enumerate(["ab", "c d", "好", "xyz", "e", "N=1"]):
+    for i, prompt in enumerate(["ab", "c d", "好", "xyz", "e", "N=2"]):
         lines.append({"prompt": prompt, "endings": endings, "label": [i % 4, str(i % 4)][i % 2]})
         logprobs = [gpt.score(prompt, ending)[0].logprobs for ending in endings]
         for j, measure in enumerate([sum, statistics.mean]):

@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 
 from nanogpt_inference.terminal import prompts
-from nanogpt_inference.terminal.prompts import read_prompts, read_text
+from nanogpt_inference.terminal.prompts import read_lines, read_text
 
 CLEAN = ["Café 你好", "  two\u2028parts\x0c, one line ", '{curly} "quoted"']
 PLAIN = "\n".join(CLEAN) + "\n"
@@ -23,6 +23,10 @@ UNTIDY = {
     "joined files": lambda text: text.replace("\n", "\n\ufeff").encode(),
     "other key case": lambda text: text.replace('"prompt"', '"Prompt"').encode(),
 }
+
+
+def read_prompts(path):
+    return {place: line.prompt for place, line in read_lines(path).items()}
 
 
 def saved(tmp_path, name, data):

@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 from helpers import assert_refused, records
 
-import sample
+from nanogpt_inference import sample
 from nanogpt_inference.terminal import prompts
 from nanogpt_inference.terminal.prompts import read_lines
 

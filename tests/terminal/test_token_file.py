@@ -9,8 +9,8 @@ import pytest
 import torch
 from helpers import assert_refused, records
 
-import sample
-from model import GPT, GPTConfig
+from nanogpt_inference import sample
+from nanogpt_inference.model import GPT, GPTConfig
 from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.token_file import FileRequests, TokenFile
 

@@ -119,11 +119,13 @@ def matmul(
             **options, **few_rows, BM=tile.BM, maxnreg=tile.registers,
         )  # fmt: skip
     else:
-        result.maxima = None if valid is None else sampler.new_maxima(result)
-        groups = 0 if valid is None else result.maxima.size(1)
+        maxima, groups = None, 0
+        if valid is not None:
+            result.maxima = maxima = sampler.new_maxima(result)  # which saves the sampler a pass
+            groups = maxima.size(1)
         launch(
             _matmul, grid,
-            *arguments, result.maxima, M,
+            *arguments, maxima, M,
             **options, GROUPS=groups, BM=tile.BM, num_stages=tile.stages,
         )  # fmt: skip
     return result

@@ -1,0 +1,139 @@
+"""An edit to model.py or sample.py applies, in a bare `python sample.py` and in `generate`."""
+
+import shutil
+import subprocess
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+from helpers import DEVICE, ROOT, own_logprobs, plain_greedy, records, tiny_model
+
+from nanogpt_inference import load, sample
+from nanogpt_inference.engines import plain_code
+
+SOURCE = (ROOT / "model.py").read_text()
+BEFORE_THE_CACHE = "        if cache is not None:\n            k, v = remember"
+
+
+def before_the_cache(line):
+    return BEFORE_THE_CACHE, f"        {line}\n{BEFORE_THE_CACHE}"
+
+
+# The old text, the new, and whether the cache still gives the same logits.
+EDITS = {
+    "scale": ("is_causal=causal)", "is_causal=causal, scale=1.0)", True),
+    "a norm on q and k": (
+        *before_the_cache("q, k = (F.rms_norm(t, t.shape[-1:]) for t in (q, k))"),
+        True,
+    ),
+    "a soft cap": ("logits = self.head(x)  #", "logits = 2 * (self.head(x) / 2).tanh()  #", True),
+    "the MLP": ("x = self.c_fc(x)\n", "x = self.c_fc(x).flip(-1)\n", True),
+    "rotary by arange(T)": (
+        *before_the_cache(
+            "a = torch.arange(T, device=x.device)[:, None]; "
+            "q, k = (t * a.cos().to(t) + torch.cat([-t[..., 8:], t[..., :8]], -1) * a.sin().to(t) "
+            "for t in (q, k))"
+        ),
+        False,
+    ),
+    "a token shift": (*before_the_cache("v = v + F.pad(v, (0, 0, 1, 0))[:, :, :-1]"), False),
+    "no mask": ("q, k, v, mask, dropout_p", "q, k, v, None, dropout_p", False),
+}
+
+
+def edited(old, new):
+    assert SOURCE.count(old) == 1
+    return SOURCE.replace(old, new)
+
+
+def model_from(source, out_dir, monkeypatch):
+    module = types.ModuleType("edited")
+    monkeypatch.setitem(sys.modules, "edited", module)
+    exec(source, vars(module))
+    saved = torch.load(out_dir / "ckpt.pt")
+    model = module.GPT(module.GPTConfig(**saved["model_args"])).to(DEVICE).eval()
+    model.load_state_dict(saved["model"])
+    return model
+
+
+def run_a_clone(folder, changed, *arguments):
+    shutil.copytree(ROOT / "nanogpt_inference", folder / "nanogpt_inference")
+    for file in ROOT.glob("*.py"):
+        (folder / file.name).write_text(changed.get(file.name, file.read_text()))
+    command = [sys.executable, "sample.py", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+FLAGS = ["--start=abc", "--num_samples=2", "--max_new_tokens=8", "--dtype=float32"]
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_bare_sample_py_runs_the_edited_model(name, out_dir, tmp_path, cli, monkeypatch):
+    old, new, keeps_the_cache = EDITS[name]
+    flags = [*FLAGS, "--logprobs", f"--output={tmp_path / 'rows.jsonl'}"]
+    done = run_a_clone(tmp_path, {"model.py": edited(old, new)}, *flags)
+    engine = "kv_cache" if keeps_the_cache else "baseline"
+    assert f"using engine {engine}: " in done.stderr and "model.py was edited" in done.stderr
+    model = model_from(edited(old, new), out_dir, monkeypatch)
+    plain = model_from(SOURCE, out_dir, monkeypatch)
+    for row in records((tmp_path / "rows.jsonl").read_text()):
+        ids = [2, 3, 4, *row["tokens"]]
+        assert row["logprobs"] == pytest.approx(own_logprobs(model, ids)[2:], abs=1e-3)
+        if name != "no mask":  # which only the cache needs
+            assert row["logprobs"] != pytest.approx(own_logprobs(plain, ids)[2:], abs=1e-2)
+
+    status, _, err = cli(sample, f"--out_dir={out_dir}", *flags)
+    assert status == 2 and "was made with another" in err[0]
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_model_generate_runs_the_edited_model(name, out_dir, monkeypatch):
+    old, new, keeps_the_cache = EDITS[name]
+    model = model_from(edited(old, new), out_dir, monkeypatch)
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        made = model.generate(torch.tensor([[2, 3, 4]], device=DEVICE), 20, top_k=1)
+    assert made[0, 3:].tolist() == plain_greedy(model, [2, 3, 4], 20)
+    assert any("without the KV cache" in str(n.message) for n in notices) != keeps_the_cache
+
+
+def test_a_bare_sample_py_runs_the_edited_sampler(out_dir, tmp_path, monkeypatch):
+    source = edited("return logits.argmax(1)", "return logits.argmin(1)")
+    done = run_a_clone(tmp_path, {"model.py": source}, *FLAGS, "--temperature=0", "--format=jsonl")
+    model, ids = model_from(SOURCE, out_dir, monkeypatch), [2, 3, 4]
+    for _ in range(8):
+        ids.append(model(torch.tensor([ids], device=DEVICE))[0].argmin().item())
+    assert [row["tokens"] for row in records(done.stdout)] == [ids[3:]] * 2
+
+
+def test_a_keyword_and_a_print_that_are_put_into_sample_py_apply(out_dir, tmp_path):
+    source = (ROOT / "sample.py").read_text()
+    source = source.replace("top_k=s.top_k,", "top_k=s.top_k, logit_bias={2: 100},")
+    source = source.replace("print(text, end", "print(text.upper(), end")
+    done = run_a_clone(tmp_path, {"sample.py": source}, *FLAGS)
+    assert done.stdout == "ABCAAAAAAAA\n---------------\n" * 2
+
+
+@pytest.mark.parametrize("flag", ["--dtype=int8", "--draft=out", "--engine=fused"])
+def test_what_needs_the_kernels_is_refused_after_an_edit(flag, out_dir, tmp_path):
+    done = run_a_clone(tmp_path, {"model.py": edited(*EDITS["scale"][:2])}, flag)
+    assert (done.returncode, done.stdout) == (2, "") and "plain GPT-2" in done.stderr
+
+
+def test_the_recorded_digest_is_that_of_model_py():
+    """If this fails, check that the kernels compute what model.py does, and record its digest."""
+    assert plain_code.FOUND == plain_code.DIGEST
+    line = "        x = self.c_fc(x)\n"
+    remarked = edited(line, f'        """A docstring."""\n        # And a comment\n{line}')
+    assert plain_code.digest_of(remarked.encode()) == plain_code.DIGEST
+
+
+def test_a_second_copy_of_our_classes_is_plain_too():
+    import model
+
+    state = tiny_model().state_dict()
+    second = model.GPT(model.GPTConfig(24, 65, 2, 2, 64)).to(DEVICE)
+    second.load_state_dict(state)
+    assert type(second) is not type(tiny_model()) and load(second).engine == "fused"
