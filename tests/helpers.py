@@ -151,7 +151,7 @@ def with_logits(gpt, prompts, n, sampling, rows):
     index, sample = torch.arange(rows, device=backend.device), backend.sample
 
     def recording(logits, batch):
-        log[index, n - batch.left[:rows]] = logits[:rows, :V].float()
+        log[index[: len(logits)], n - batch.left[:rows]] = logits[:rows, :V].float()
         sample(logits, batch)
 
     with mock.patch.object(backend, "sample", recording):

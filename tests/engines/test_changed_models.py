@@ -126,7 +126,6 @@ CHANGES = {  # each with the words that its notice must have
     "attn.config differs": lambda m, _: setattr(
         first(m).attn, "config", replace(m.config, gelu="tanh")
     ),
-    "float64" if CUDA else "in float32": lambda m, _: m.double(),
     "model is a Colder": lambda m, _: setattr(m, "__class__", Colder),
     "mlp.forward was replaced": lambda m, _: setattr(
         first(m).mlp, "forward", types.MethodType(relu_mlp, first(m).mlp)
@@ -274,6 +273,13 @@ def test_a_layer_that_the_cache_gets_wrong_goes_without_it(kind):
         assert_runs_its_own_code(gpt)
     with pytest.raises(ValueError, match="engine kv_cache would be wrong"):
         changed(engine="kv_cache").generate(IDS)
+
+
+def test_a_model_in_float64_runs_its_own_code():
+    gpt = load(tiny_model())
+    gpt.model.double()
+    with pytest.warns(UserWarning, match="using engine kv_cache.*: fused .* float"):
+        assert_runs_its_own_code(gpt)
 
 
 def test_dropout_follows_the_modules_mode():

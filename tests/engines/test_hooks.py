@@ -171,7 +171,7 @@ def test_an_update_between_two_samples_of_iterate_makes_the_running_ones_again()
         if len(made) == 1:
             gpt.update(new)
     assert all(sample in pair for sample, *pair in zip(made, before, after, strict=True))
-    assert made[0] == before[0] and made[-1] == after[-1] != before[-1]
+    assert made[0] == before[0] and made[-6:] == after[-6:] != before[-6:]
 
 
 def test_a_penalty_copies_nothing_as_large_as_the_head():

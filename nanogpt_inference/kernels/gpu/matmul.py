@@ -32,8 +32,10 @@ def _matmul(
     """y[part] = activate(x @ W.T + bias) for one BM x BN tile, over one part of K, in STEPS of BK.
 
     It computes the transpose, W @ x.T: Hopper's tensor cores want 64 rows on the left and take few
-    columns on the right, so that way round a small batch wastes little.
+    columns on the right, so that way round a small batch wastes little. But a large head goes the
+    plain way round, in which few threads share a group of logits.
     """
+    TRANSPOSED: constexpr = VALID is None or BM < 128
     m = tl.program_id(0) % tl.cdiv(M, BM) * BM + tl.arange(0, BM)[:, None]
     n = tl.program_id(0) // tl.cdiv(M, BM) * BN + tl.arange(0, BN)
     part = tl.program_id(1)
@@ -43,14 +45,18 @@ def _matmul(
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)  # before the loop: Triton would hoist the loads of x above a wait inside it
 
-    total = tl.zeros((BN, BM), tl.float32)
+    total = tl.zeros((BN, BM) if TRANSPOSED else (BM, BN), tl.float32)
     for step in range(STEPS):
         k = (part * STEPS + step) * BK + tl.arange(0, BK)[None, :]
         x = tl.load(X + m * K + k, (m < M) & (k < K), 0.0)
         w = tl.load(W + n[:, None] * K + k, (n[:, None] < OUTPUTS) & (k < K), 0)
-        total = tl.dot(widen(w), tl.trans(x), total)
+        if TRANSPOSED:
+            total = tl.dot(widen(w), tl.trans(x), total)
+        else:
+            total = tl.dot(x, tl.trans(widen(w)), total)
     prefetch_to_l2(NEXT, after, PDL)
-    y = activate(tl.trans(total) * scale + bias, n[None, :], GELU, VALID)
+    y = tl.trans(total) if TRANSPOSED else total
+    y = activate(y * scale + bias, n[None, :], GELU, VALID)
     if OFFSET is not None:
         y += tl.load(OFFSET + m, m < M)
     tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))

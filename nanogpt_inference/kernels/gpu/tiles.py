@@ -94,11 +94,11 @@ GPT2 = {  # by the most rows
     64: Plan(
         _matmul(32, 128, 7, early=True), _skinny(32, 16, 4, 2, after=4),
         _matmul(32, 128, 6, early=True, before=4), _matmul(32, 128, 5, 5, before=4),
-        _matmul(64, 128, 3), EARLY, PLAIN),
+        _matmul(64, 64, 4), EARLY, PLAIN),
     128: Plan(
         _matmul(32, 64, 8, before=5), _matmul(32, 128, 5, 2, before=2.5),
         _matmul(64, 64, 6, before=4), _matmul(64, 64, 8, 5, before=8),
-        _matmul(128, 64, 4), PLAIN, Overlap(early=True, before=2.5), Overlap(before=5)),
+        _matmul(128, 64, 3), PLAIN, Overlap(early=True, before=2.5), Overlap(before=5)),
     256: Plan(
         _matmul(128, 128, 4, before=5), _matmul(64, 128, 4, 2),
         CUBLAS, _matmul(128, 128, 4, 5, early=True, after=4),
