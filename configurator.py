@@ -51,7 +51,7 @@ def parse(settings: type, argv: list[str]) -> dict[str, Any]:
             flagged.discard(name)
         if unused := [k for k, v in found.items() if k not in types and type(v) in _EXPECTED]:
             print(f"{value}: not settings, so ignored: {', '.join(unused)}", file=sys.stderr)
-    paths = [field.name for field in dataclasses.fields(settings) if field.metadata["path"]]
+    paths = [field.name for field in dataclasses.fields(settings) if field.metadata.get("path")]
     return {
         key: os.path.expanduser(value) if key in paths else value for key, value in given.items()
     }
@@ -74,7 +74,7 @@ def _print_help(settings: type) -> None:
 def _print_flags(heading: str, fields: list[dataclasses.Field]) -> None:
     print(f"\n{heading}:")
     for field in fields:
-        print(f"  {f'--{field.name}={field.default!r}':<26} {field.metadata['meaning']}")
+        print(f"  {f'--{field.name}={field.default!r}':<26} {field.metadata.get('meaning', '')}")
 
 
 def _arguments(argv: list[str], types: dict[str, tuple]) -> Iterator[tuple[str | None, Any]]:

@@ -6,8 +6,10 @@
     4. CUDA graphs    record a step once, then launch it with one call
        The loop       puts those together. docs/walkthrough.md adds them one diff at a time
 
+Our sample.py runs the model and the sampler as you edit them here, with a loader and a loop of its
+own. `from_pretrained`, `generate` and the loop below serve nanoGPT's scripts, and yours.
+
 Shapes: B rows in the batch, T tokens a row, C channels, H heads of size D, V token ids.
-The cache has S slots a row, one for each position.
 """
 
 from __future__ import annotations
@@ -26,8 +28,6 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh"}
-# Not cuDNN, torch's first choice on Hopper: it plans for about 0.1 s at every new length.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # ---- 1. The model ----
 #
@@ -57,7 +57,7 @@ class CausalSelfAttention(nn.Module):
         B, T, C = x.shape
         qkv = self.c_attn(x).view(B, T, 3, self.config.n_head, -1)
         q, k, v = qkv.permute(2, 0, 3, 1, 4)  # queries, keys and values: (B, H, T, D) each
-        if cache is not None:
+        if cache is not None:  # part 2 explains `cache`, `pos` and `mask`; training has none
             k, v = remember(cache, pos, k, v)  # now those of all tokens so far
         dropout = self.config.dropout if self.training else 0.0
         causal = pos is None  # a token that is being decoded is the newest: none comes after it
@@ -97,7 +97,7 @@ class Block(nn.Module):
 
 @dataclass
 class GPTConfig:
-    block_size: int = 1024  # the most tokens that the model sees at once: its window
+    block_size: int = 1024  # the most tokens that the model sees at once
     vocab_size: int = 50304
     n_layer: int = 12
     n_head: int = 12
@@ -217,7 +217,7 @@ class GPT(nn.Module):
         top_k: int | None = None,
         *,
         top_p: float | None = None,
-        stride: int = 1,
+        stride: int = 1,  # how many of its oldest tokens a text drops when it outgrows block_size
         engine: Engine | None = None,
     ) -> Tensor:
         """The prompts `idx` (B, T), each followed by `max_new_tokens` new tokens."""
@@ -275,11 +275,11 @@ class GPT(nn.Module):
     # A token never looks at later ones, so its key and value never change, and they are all that
     # later tokens need of it. So keep them. The prompt runs once and fills the cache: that is the
     # prefill. From then on each step runs only the newest token: that is decoding.
-    # Both call `forward`, so an edit to the model holds for both.
+    # Both call `forward`, so an edit reaches both. It gets a `pos` only when decoding.
 
     def new_cache(self, rows: int, length: int) -> Cache:
         c, net = self.config, self.transformer
-        S = min(length, c.block_size)
+        S = min(length, c.block_size)  # slots in a row: one for each position
         D = c.n_embd // c.n_head
         # Zeros, not empty: a masked slot gets the weight 0, but 0 * NaN would still be NaN.
         return list(net.ln_f.weight.new_zeros(len(net.h), 2, rows, c.n_head, S, D))
@@ -287,7 +287,7 @@ class GPT(nn.Module):
     def prefill(self, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
         """Run whole texts (B, T), fill the cache, and return the last token's logits (B, V).
 
-        That token stands at `pos` (B,). Any after it are padding, which no real token looks at.
+        It stands at `pos` (B,), since a caller may pad short texts at the end to fill a batch.
         """
         logits, _ = self(idx, cache=cache, last=pos)
         return logits[:, 0]
@@ -312,7 +312,7 @@ def remember(cache: Tensor, pos: Tensor | None, k: Tensor, v: Tensor) -> tuple[T
     slot = pos.view(-1, 1, 1, 1).expand_as(k)
     keys.scatter_(2, slot, k)  # for each row b: keys[b, :, pos[b]] = k[b]
     values.scatter_(2, slot, v)
-    return keys, values  # with the slots after `pos`, which the mask hides
+    return keys, values  # all S slots, since part 4 needs fixed shapes; the mask hides empty ones
 
 
 def mask_after(pos: Tensor, cache: Cache) -> Tensor:
@@ -367,14 +367,14 @@ def sample_by_sorting(logits: Tensor, sampling: Sampling, batch: Batch) -> Tenso
         total = probs.cumsum(1)  # 0.5, 0.8, 0.95, 1
         last = (total[:, :-1] < p).sum(1, keepdim=True)  # for p = 0.9: index 2, the 0.15
         x.masked_fill_(x < best.gather(1, last), -torch.inf)
-    return batch.draw(x)
+    return batch.draw(x)  # as torch.multinomial would; `Batch` is in part 4
 
 
 # ---- 4. CUDA graphs ----
 #
-# A decode step is about 150 small kernels, and Python takes longer to launch each one than the GPU
-# takes to run it. A graph records the launches once, with their arguments, and then repeats them
-# all with one call. Python does not run in a replay. So a step must keep whatever changes in a
+# Each torch operation starts a kernel: a small program on the GPU. A decode step has about 150, and
+# Python takes longer to start one than the GPU takes to run it. A graph records them once, and then
+# replays them all with one call, in which no Python runs. So a step must keep whatever changes in a
 # tensor, keep its tensors' addresses and shapes, and never wait for a result.
 
 READ_EVERY = 128  # replays between two reads of the new tokens
@@ -388,7 +388,7 @@ class Batch:
         self.length = self.tokens.new_zeros(rows)  # how many of those each row has filled
         self.last = self.tokens.new_zeros(rows, 1)  # each row's newest token
         self.pos = self.tokens.new_zeros(rows)  # that token's position in the window
-        self.seed = self.tokens.new_zeros(1)  # for FlashInfer's random numbers
+        self.seed = self.tokens.new_zeros(1)  # for the sampler in sample.py
 
     def load(self, idx: Tensor) -> None:
         self.tokens[:, : idx.size(1)] = idx
@@ -401,12 +401,9 @@ class Batch:
         return self.tokens.gather(1, columns)
 
     def draw(self, x: Tensor) -> Tensor:
-        """A token (B,) for each row of logits: torch.multinomial, without its slow checks.
-
-        Divide each probability by an exponential random number. A token's chance of then being
-        the largest is its probability. (sample.py draws likewise, but seeds each row apart.)
-        """
+        """A token (B,) for each row of logits: torch.multinomial, without its slow checks."""
         probs = x.softmax(1)
+        # Divided by such a random number, each probability has just that chance to be the largest.
         exponential = -torch.rand_like(probs).clamp_(min=1e-30).log_()
         return probs.div_(exponential).argmax(1)
 
@@ -430,9 +427,9 @@ def capture(step: Callable[[], None], pool: Any = None) -> torch.cuda.CUDAGraph:
     return graph
 
 
-@functools.cache
+@functools.cache  # always the same one, since torch sets memory aside for each
 def _second_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # always the same one, since cuBLAS keeps memory for each
+    return torch.cuda.Stream(device)
 
 
 # ---- The loop ----
@@ -458,7 +455,7 @@ class Decoder:
         slots = 8 * math.ceil(length / 8)  # attention is fastest on a multiple of 8
         self.cache = model.new_cache(rows, slots) if engine.cache else []
         self.batch = Batch(rows, length, self.device)
-        self.tops = torch.zeros(rows, dtype=torch.float32, device=self.device)  # see `_add_token`
+        self.nan_check = torch.zeros(rows, dtype=torch.float32, device=self.device)
         self.graphs: dict[tuple, torch.cuda.CUDAGraph] = {}  # they point into those tensors
 
     def loop(self, idx: Tensor, n: int, sampling: Sampling, stride: int = 1) -> Iterator[Tensor]:
@@ -467,7 +464,7 @@ class Decoder:
         if not 1 <= stride <= block_size:
             raise ValueError(f"stride must be from 1 to {block_size}")
         self.batch.load(idx)
-        window = min(idx.size(1), block_size)  # how many of its last tokens a row shows the model
+        window = min(idx.size(1), block_size)  # the window is the tokens that the model sees
         read_every = READ_EVERY if self.engine.graphs else 1
         unread = 0
         for step in range(n):
@@ -485,7 +482,7 @@ class Decoder:
             # Reading waits for the GPU, which then idles until the next launch. So read seldom.
             unread += 1
             if step % read_every == 0 or step == n - 1:
-                if not self.tops.cpu().isfinite().all():
+                if not self.nan_check.cpu().isfinite().all():
                     raise FloatingPointError("the logits overflow: try bfloat16 or float32")
                 yield self.batch.newest(unread)
                 unread = 0
@@ -507,7 +504,7 @@ class Decoder:
         self._add_token(logits, sampling)
 
     def _add_token(self, logits: Tensor, sampling: Sampling) -> None:
-        self.tops += logits.amax(1)  # a graph cannot raise an error, but a NaN stays in this sum
+        self.nan_check += logits.amax(1)  # a graph cannot raise an error, but a NaN stays in a sum
         self.batch.append(self.engine.sampler(logits, sampling, self.batch))
 
     def run(self, step: Callable[..., None], *args: Any) -> None:
@@ -522,6 +519,10 @@ class Decoder:
                 self.graphs[key] = capture(lambda: step(*args), pool)
             else:
                 step(*args)
+
+
+# The ways in which torch may attend. Its first choice on an H100, cuDNN, stalls at each new length.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @contextmanager
@@ -573,7 +574,7 @@ def within_rounding(logits: Tensor, exact: Tensor) -> bool:
     """Of one token (V,). Rounding grows with how far the logits spread, and lie from zero."""
     in_tf32 = exact.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     precision = max(torch.finfo(exact.dtype).eps, 1e-3 if in_tf32 else 2e-5)
-    possible = exact > -torch.inf
+    possible = ~(logits.isneginf() & exact.isneginf())
     logits, exact = logits[possible].float(), exact[possible].float()
     error = (logits - exact).std(correction=0)
     return bool(error <= precision * (8 * exact.std(correction=0) + exact.mean().abs() / 2))

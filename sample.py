@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from nanogpt_inference import load
 from nanogpt_inference.configurator import setting
-from nanogpt_inference.model import Batch, Engine, Sampling, sample_by_sorting  # our model.py
+from nanogpt_inference.model import Batch, Engine, Sampling, sample_by_sorting  # ./model.py
 from nanogpt_inference.terminal.flags import MoreSettings
 from nanogpt_inference.terminal.session import start_session
 
@@ -24,7 +24,8 @@ from nanogpt_inference.terminal.session import start_session
 #
 # A token is within top-p if the tokens that are likelier than it add up to less than p. For one
 # token, that takes only a sum. So draw first and check afterwards. If the token fails, so does
-# every token that is no likelier: drop them all, and draw again. FlashInfer has a kernel for this.
+# every token that is no likelier: drop them all, and draw again. The FlashInfer library does
+# this on a GPU, and docs/walkthrough.md does it in ten lines of torch.
 
 
 def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> Tensor:
@@ -49,8 +50,9 @@ def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> Ten
 # ---- The engines ----
 #
 # Each is the one before it with one thing changed, and --engine picks one. The fifth is `fused`,
-# the default: the package's own kernels, which run no code from model.py or from this file.
-# Once you edit model.py, the default runs your version of it instead, sampler included.
+# the default: the model and the sampler written again for speed, in Triton (GPU) and in C (CPU).
+# It runs no code from model.py or from this table. So once you edit model.py, the default is
+# `kv_cache` instead, or `baseline` if your edit does not work with the cache.
 
 ENGINES = {
     "baseline": Engine(),
@@ -69,7 +71,7 @@ class Settings(MoreSettings):  # nanoGPT's flags are here, and ours in the base 
     init_from: str = setting("auto", "hub name, folder or file; auto: out_dir or gpt2", path=True)
     out_dir: str = setting("out", "nanoGPT's folder, or a model's folder or file", path=True)
     start: str = setting("\n", "the prompt, or FILE:path to read it from a file")
-    num_samples: int = setting(10, "samples for each prompt (1 if interactive, or with a draft)")
+    num_samples: int = setting(10, "samples for each prompt (1 if interactive, or with --draft)")
     max_new_tokens: int = setting(500, "the most tokens in a sample")
     temperature: float = setting(0.8, "lower is safer, higher is wilder; 0 is greedy")
     top_k: int | None = setting(200, "keep the k likeliest tokens; 0 or None keeps all")
@@ -82,16 +84,16 @@ class Settings(MoreSettings):  # nanoGPT's flags are here, and ours in the base 
 def main() -> None:
     with start_session(Settings) as session:  # it reads the flags, and the prompts that they name
         s = session.settings
-        gpt = load(
+        gpt = load(  # `gpt.model` is model.py's GPT, and `gpt.tokenizer` encodes and decodes
             session.source,  # what init_from and out_dir name
             device=s.device,
             dtype=s.dtype,
             engine=s.engine,
             compile=s.compile,
             tokenizer=s.tokenizer or None,
-            draft=s.draft or None,
+            draft=s.draft or None,  # a smaller model that guesses ahead, for speed
         )
-        if s.score:
+        if s.score:  # print how likely the prompts are, and generate nothing
             return session.score(gpt)
 
         # This takes any keyword of `gpt.generate`, and adds the prompts and the other flags.

@@ -45,6 +45,12 @@ def graphs_and_flashinfer_without_a_gpu(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def memory_for_the_other_workers():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def no_notice_of_compiling(monkeypatch):
     """A slow build prints a notice, which would fail any test that counts lines of stderr."""
     if compiling := sys.modules.get("nanogpt_inference.kernels.gpu.compiling"):

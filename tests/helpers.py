@@ -94,9 +94,9 @@ def graphs_of(gpt):
     return {} if isinstance(gpt.backend, CpuBackend) else gpt.backend.graphs.captured
 
 
-def collect(gpt, prompts, n, sampling=GREEDY, stride=1):
+def collect(gpt, prompts, n, sampling=GREEDY, **options):
     """The `n` tokens that follow each prompt. The seed comes from torch."""
-    request = Request(1, n, sampling, stop_at_eot=False, stride=stride)
+    request = Request(1, n, sampling, stop_at_eot=False, **options)
     return [sample.tokens for sample in Job(gpt, prompts, request)]
 
 
@@ -144,8 +144,11 @@ def own_logprobs(model, ids):
     return logits.log_softmax(1).gather(1, idx[0, 1:, None])[:, 0].tolist()
 
 
-def with_logits(gpt, prompts, n, sampling, rows):
-    """The tokens of a run, and for its first `rows` rows the logits (rows, n, V) behind them."""
+def with_logits(gpt, prompts, n, sampling, rows, **options):
+    """The tokens of a run, and for its first `rows` rows the logits (rows, n, V) behind them.
+
+    Unless an option looks at the logits, each token's may all be shifted alike.
+    """
     backend, V = gpt.backend, gpt.model.config.unpadded_vocab_size
     log = torch.zeros(rows, n + 1, V, device=backend.device)
     index, sample = torch.arange(rows, device=backend.device), backend.sample
@@ -156,7 +159,12 @@ def with_logits(gpt, prompts, n, sampling, rows):
 
     with mock.patch.object(backend, "sample", recording):
         backend.use_caches(gpt.runner.caches if gpt.runner else [])  # which drops its graphs
-        return collect(gpt, prompts, n, sampling), log[:, :n]
+        made = collect(gpt, prompts, n, sampling, batch_size=len(prompts), **options)
+    return made, log[:, :n]
+
+
+def centred(logits):
+    return logits - logits.mean(-1, keepdim=True)
 
 
 def copy_gpt2_vocabulary(folder):

@@ -133,7 +133,11 @@ def added_by(name):
             "top_p|flashinfer|graph|mask|pos: T",
         ),
         ("3-flashinfer", "cumsum|def sample_by_rejection", "graph|seed"),
-        ("4-cuda-graphs", "class Batch|def capture|def mask_after|READ_EVERY", r"threading|\block\b"),
+        (
+            "4-cuda-graphs",
+            "class Batch|def capture|def mask_after|READ_EVERY",
+            r"threading|\block\b",
+        ),
     ],
 )
 def test_each_diff_holds_its_step_and_no_other(name, holds, does_not_hold):

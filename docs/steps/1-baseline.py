@@ -16,8 +16,6 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 GELUS = {"gelu": "exact", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_tanh": "tanh"}
-# Not cuDNN, torch's first choice on Hopper: it plans for about 0.1 s at every new length.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 # ---- 1. The model ----
 #
@@ -84,7 +82,7 @@ class Block(nn.Module):
 
 @dataclass
 class GPTConfig:
-    block_size: int = 1024  # the most tokens that the model sees at once: its window
+    block_size: int = 1024  # the most tokens that the model sees at once
     vocab_size: int = 50304
     n_layer: int = 12
     n_head: int = 12
@@ -281,6 +279,10 @@ def sample_by_sorting(logits: Tensor, sampling: Sampling) -> Tensor:
         best, ids = x.topk(k)  # (B, k), likeliest first; with k = V this sorts the whole row
         x.masked_fill_(x < best[:, -1:], -torch.inf)
     return torch.multinomial(x.softmax(1), 1)[:, 0]
+
+
+# The ways in which torch may attend. Its first choice on an H100, cuDNN, stalls at each new length.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @contextmanager

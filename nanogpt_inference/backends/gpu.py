@@ -27,6 +27,7 @@ from nanogpt_inference.model import GPT
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
 PACKED_VARIANTS = (1024, 256, 128, 64)  # the other sizes take the same kernels as these
 FEW_TOKENS = 8  # up to so many tokens of one text run as the rows of a decode step
+FEW_LOGITS = 32  # rows: for so few, writing the logits in float32 costs next to nothing
 LEAST_SAVING = 4096  # prefixes add a kernel to each layer, which fewer tokens would not pay for
 
 
@@ -46,6 +47,17 @@ class GpuBackend(FusedBackend):
             fuses_head=self.dtype.itemsize == 2,
         )
         self.compiled_passes: set[tuple] = set()
+        self.shift = self._shift()
+
+    @torch.inference_mode(False)
+    def _shift(self) -> Tensor:
+        """Minus the head's mean row. Any vector would be right, so a stale one is not wrong."""
+        rows = self.model.lm_head.weight.data[: self.vocab_size]
+        return -rows.mean(0, dtype=torch.float32).nan_to_num(0, 0, 0)
+
+    def follow_weights(self) -> None:
+        super().follow_weights()
+        self.shift.copy_(self._shift())
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         is_few = len(tokens.lengths) == 1 and len(tokens.ids) <= FEW_TOKENS and not tokens.prefixes
@@ -135,8 +147,9 @@ class GpuBackend(FusedBackend):
         if rows.prefix_cache is not None:
             length = rows.prefix_len.minimum(rows.pos)  # which is 0 once a row has parked itself
             prefixes = Prefixes(rows.prefix_cache, rows.prefix_row, length)
-        weights = self.model, self.twin
-        return forward.decode(*weights, rows.last, rows.pos, list(cache), prefixes, rows.order)
+        may_shift = rows.may_shift and len(rows.pos) > FEW_LOGITS and self.dtype.itemsize == 2
+        arguments = self.model, self.twin, rows.last, rows.pos, list(cache), prefixes, rows.order
+        return forward.decode(*arguments, shift=self.shift if may_shift else None)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
         return Logprobs(*logprobs.logprobs(logits, tokens, top))

@@ -38,7 +38,7 @@ class Backend(Protocol):
         """
 
     def decode(self, rows: Rows, cache: Tensor) -> Tensor:
-        """Run each row's newest token, and return the logits (B, V)."""
+        """Run each row's newest token, and return the logits (B, V), shifted if the rows allow."""
 
     def recompute(self, idx: Tensor) -> Tensor:
         """Run whole windows (B, T) with no cache, and return the last token's logits (B, V)."""

@@ -10,19 +10,20 @@ from collections.abc import Sequence
 import torch
 
 from nanogpt_inference.backends.kv_cache import cache_spec
+from nanogpt_inference.checks import cause_of
 from nanogpt_inference.common import device_of, generating
 from nanogpt_inference.model import GPT, within_rounding, without_hooks
 
 SHORT = 5  # tokens in the second text
 
 
-def cache_agrees(model: GPT, length: int, end_tokens: Sequence[int]) -> bool:
-    """On a text of this length and a short one, for a padded prefill and a decode step."""
+def cache_fault(model: GPT, length: int, end_tokens: Sequence[int]) -> str | None:
+    """What goes wrong, if anything, in a padded prefill and a decode step of texts this long."""
     model = without_hooks(model)
     device = device_of(model)
     T = min(max(length, 4 * SHORT), model.config.block_size)
     if T < 3:
-        return False
+        return "its window is too short to try the KV cache"
     V = model.config.unpadded_vocab_size
     # Random ids would miss a model that treats an end token or a repeated one apart.
     special = [1, *end_tokens, 0, V - 1, 2, 2]
@@ -37,8 +38,10 @@ def cache_agrees(model: GPT, length: int, end_tokens: Sequence[int]) -> bool:
             model.prefill(long[:, :-1], pos[:1] - 1, list(cache[:, :, :1]))
             padded = model.prefill(short, pos[1:] - 1, list(cache[:, :, 1:]))
             decoded = model.decode(torch.cat([long[:, -1:], short[:, -1:]]), pos, list(cache))
-        except Exception:  # such as from a layer that takes no cache
-            return False
+        except Exception as error:  # such as from a layer that takes no cache
+            return f"it fails with the KV cache ({cause_of(error)})"
         texts = long, short, short[:, :-1]
         pairs = zip([*decoded, *padded], texts, strict=True)
-        return all(within_rounding(cached, model(text)[0][0, -1]) for cached, text in pairs)
+        if all(within_rounding(cached, model(text)[0][0, -1]) for cached, text in pairs):
+            return None
+    return "its logits differ with the KV cache, where a step gets one token, `pos` and `mask`"

@@ -2,12 +2,12 @@
 
 import sysconfig
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from nanogpt_inference import model as model_py
 from nanogpt_inference.backends import cpu
 from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.backends.pytorch import TorchBackend
@@ -15,6 +15,7 @@ from nanogpt_inference.backends.whole_texts import WholeTextBackend
 from nanogpt_inference.checks import Unavailable, cause_of
 from nanogpt_inference.common import device_of
 from nanogpt_inference.engines import flashinfer_probe, plain_code
+from nanogpt_inference.engines.edited_draw import with_edited_draw
 from nanogpt_inference.engines.snapshot import Snapshot
 from nanogpt_inference.model import GPT, Engine
 
@@ -132,7 +133,7 @@ def _check_the_compiler(device: torch.device) -> None:
 # ---- The model ----
 
 
-def for_model(fastest: Choice, wishes: Wishes, seen: Snapshot, cache_agrees: bool) -> Choice:
+def for_model(fastest: Choice, wishes: Wishes, seen: Snapshot, cache_fault: str | None) -> Choice:
     """What is left of the machine's choice for a model that may have been changed."""
     found = seen.change or seen.hook
     if not found:
@@ -143,26 +144,27 @@ def for_model(fastest: Choice, wishes: Wishes, seen: Snapshot, cache_agrees: boo
     if wishes.engine == "fused":
         raise Unavailable(f"engine {problem}: set `engine` to auto")
     if wishes.engine != "auto":
-        return _as_asked(fastest, seen, cache_agrees)
+        return _as_asked(fastest, seen, cache_fault)
 
-    # Only the passes change. A seed keeps its text, unless the sampler's own file was edited.
-    is_edited = plain_code.edit() is not None
-    sampler: Any = model_py.sample_by_sorting
-    if fastest.engine and not is_edited:
-        sampler = fastest.engine.sampler
-    if not cache_agrees:
-        problem = f"{found}, so that its logits differ with the KV cache"
+    name = "baseline" if cache_fault else "kv_cache"
+    if cache_fault:
+        problem = f"{found}, and {cache_fault}"
     elif fastest.engine and not fastest.engine.graphs:  # that runs the model's own code anyway
         problem = fastest.why
-    name = "kv_cache" if cache_agrees else "baseline"
+    elif seen.change:
+        problem += "; its own forward runs, at first on test texts, to try the KV cache"
+
+    # Only the passes change, so a seed keeps its text. But an edited model.py has its own sampler.
+    is_edited = plain_code.FOUND != plain_code.DIGEST
+    sampler = (table()[name] if is_edited else fastest.engine or Engine()).sampler
     fused_sampler = fastest.engine is None and not is_edited
-    return Choice(name, Engine(cache_agrees, sampler), problem, fused_sampler, is_plain=False)
+    return Choice(name, Engine(not cache_fault, sampler), problem, fused_sampler, is_plain=False)
 
 
-def _as_asked(choice: Choice, seen: Snapshot, cache_agrees: bool) -> Choice:
+def _as_asked(choice: Choice, seen: Snapshot, cache_fault: str | None) -> Choice:
     assert choice.engine
-    if not cache_agrees:
-        problem = f"{seen.change}, so that its logits differ with the KV cache"
+    if cache_fault:
+        problem = f"{seen.change}, and {cache_fault}"
         raise Unavailable(f"engine {choice.name} would be wrong: {problem}; set `engine` to auto")
     if seen.hook and choice.engine.graphs:
         why = f"without its graphs, which would not run Python, since {seen.hook}"
@@ -177,6 +179,8 @@ def backend_for(choice: Choice, model: GPT, wishes: Wishes) -> Backend:
     engine = choice.engine
     if engine is None:
         return fused_backend(model)(model, int8=wishes.dtype == "int8")
+    if plain_code.draw_is_edited():
+        engine = replace(engine, sampler=partial(with_edited_draw, engine.sampler))
     sampler = fused_backend(model).sampler if choice.fused_sampler else None
     takes_shortcuts = engine.cache and (choice.is_plain or engine.graphs)
     if takes_shortcuts:

@@ -43,8 +43,8 @@ def _fresh(*fields: Any) -> Part:
 
 def difference(model: GPT) -> str | None:
     """Other than hooks: the first thing that is not plain, like "model.lm_head is a LoRA"."""
-    if edit := plain_code.edit():
-        return edit
+    if plain_code.FOUND != plain_code.DIGEST:
+        return "model.py was edited"
     fresh = _fresh(*[getattr(model.config, name) for name in GPTConfig.__dataclass_fields__])
     comparison = Comparison(model.config, device_of(model), dtype_of(model), set())
     if found := comparison.in_module(model, fresh):

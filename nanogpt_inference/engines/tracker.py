@@ -21,7 +21,7 @@ class Tracker:
         self.wishes = wishes
         self.seen = Snapshot(layout=[], values=[], change=None, hook=None)
         self.version = 0
-        self.cache_agrees = True  # as far as we know
+        self.cache_fault: str | None = None  # as far as we know
 
     def look_at(self, model: GPT) -> News:
         now = snapshot_of(model)
@@ -31,7 +31,7 @@ class Tracker:
         if news.edited:
             self.seen = now
             self.version += 1
-            self.cache_agrees = True
+            self.cache_fault = None
         return news
 
     def has_changed(self, model: GPT) -> bool:
@@ -49,7 +49,7 @@ class Tracker:
         """Once a model has failed, it goes without the cache until it changes."""
         engine = self.choice().engine
         if engine and engine.cache:
-            self.cache_agrees = agreement.cache_agrees(model, length, end_tokens)
+            self.cache_fault = agreement.cache_fault(model, length, end_tokens)
 
     def choice(self) -> Choice:
-        return for_model(self.fastest, self.wishes, self.seen, self.cache_agrees)
+        return for_model(self.fastest, self.wishes, self.seen, self.cache_fault)

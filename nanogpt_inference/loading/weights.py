@@ -165,18 +165,17 @@ def sizes_of(weights: dict[str, Tensor]) -> dict[str, Any]:
 
 
 class _NoInitialWeights(TorchFunctionMode):
-    """Even on the meta device, drawing them makes torch import its compiler, for seconds."""
-
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__module__", None) == "torch.nn.init":
+        initialises = getattr(function, "__module__", None) == "torch.nn.init"
+        if initialises and isinstance(kwargs["tensor"], torch.nn.Parameter):
             return kwargs["tensor"]
         return function(*args, **(kwargs or {}))
 
 
 def empty_gpt(config: GPTConfig) -> GPT:
-    """Its weights have shapes, but no memory."""
+    """Its weights are never written, and so take no memory. Any other tensor of it is real."""
     try:
-        with torch.device("meta"), _NoInitialWeights():
+        with torch.device("cpu"), _NoInitialWeights():
             return GPT(config)
     except (TypeError, RuntimeError, ZeroDivisionError) as error:
         raise ValueError(f"expected the sizes of a GPT-2, not {config}") from error
@@ -187,13 +186,14 @@ def adopt(config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
     model = empty_gpt(config)
     for name, p in model.named_parameters():
         if name not in weights or weights[name].shape != p.shape:
-            raise ValueError(f"expected GPT-2 weights with {name} of shape {tuple(p.shape)}")
+            wanted = f"{name} of shape {tuple(p.shape)}"
+            raise ValueError(f"expected GPT-2 weights with {wanted}, which model.py has")
     check_tied(weights)
-    wte, wanted = weights["transformer.wte.weight"], model.state_dict()
+    own = model.state_dict()
     for name in weights:
-        if name not in wanted and not name.endswith(MASKS):
+        if name not in own and not name.endswith(MASKS):
             raise ValueError(f"expected GPT-2 weights, but found {name}")
-    model.load_state_dict({name: weights.get(name, wte) for name in wanted}, assign=True)
+    model.load_state_dict({name: weights.get(name, own[name]) for name in own}, assign=True)
     model.lm_head.weight = model.transformer.wte.weight
     return model.float()
 

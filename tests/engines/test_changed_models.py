@@ -269,7 +269,9 @@ def test_a_layer_that_the_cache_gets_wrong_goes_without_it(kind):
         return gpt
 
     gpt = changed()
-    with pytest.warns(UserWarning, match="baseline: .* logits differ with the KV cache"):
+    with pytest.warns(
+        UserWarning, match="baseline: .* (its logits differ|it fails) with the KV cache"
+    ):
         assert_runs_its_own_code(gpt)
     with pytest.raises(ValueError, match="engine kv_cache would be wrong"):
         changed(engine="kv_cache").generate(IDS)

@@ -8,13 +8,13 @@ import warnings
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT, own_logprobs, plain_greedy, records, tiny_model
+from helpers import DEVICE, ROOT, SEPARATOR, plain_greedy, records, tiny_model
 
 from nanogpt_inference import load, sample
 from nanogpt_inference.engines import plain_code
 
 SOURCE = (ROOT / "model.py").read_text()
-BEFORE_THE_CACHE = "        if cache is not None:\n            k, v = remember"
+BEFORE_THE_CACHE = "        if cache is not None:  #"
 
 
 def before_the_cache(line):
@@ -39,6 +39,21 @@ EDITS = {
         False,
     ),
     "a token shift": (*before_the_cache("v = v + F.pad(v, (0, 0, 1, 0))[:, :, :-1]"), False),
+    "a ban on repeats": (
+        "(B, T, V), or (B, 1, V)\n",
+        "\n        if targets is None:"
+        "\n            logits = logits.scatter(2, idx[:, None], -torch.inf)\n",
+        False,
+    ),
+    "a tensor of its own": (
+        "\n    def forward(self, x: Tensor) -> Tensor:\n        x = self.c_fc",
+        "        self.register_buffer('keep', torch.arange(config.n_embd) % 2)\n"
+        "        self.signs = 1 - 2 * self.keep\n\n"
+        "    def forward(self, x: Tensor) -> Tensor:\n"
+        "        x = x * self.keep.roll(1) * self.signs.to(x)\n"
+        "        x = self.c_fc",
+        True,
+    ),
     "no mask": ("q, k, v, mask, dropout_p", "q, k, v, None, dropout_p", False),
 }
 
@@ -54,8 +69,15 @@ def model_from(source, out_dir, monkeypatch):
     exec(source, vars(module))
     saved = torch.load(out_dir / "ckpt.pt")
     model = module.GPT(module.GPTConfig(**saved["model_args"])).to(DEVICE).eval()
-    model.load_state_dict(saved["model"])
+    model.load_state_dict(saved["model"], strict=False)
     return model
+
+
+@torch.no_grad()
+def stepwise(model, ids):
+    """The log-probabilities after the first three ids, by a call of `forward` for each."""
+    idx = torch.tensor([ids], device=DEVICE)
+    return [model(idx[:, :n])[0][0, -1].log_softmax(0)[ids[n]].item() for n in range(3, len(ids))]
 
 
 def run_a_clone(folder, changed, *arguments):
@@ -80,9 +102,9 @@ def test_a_bare_sample_py_runs_the_edited_model(name, out_dir, tmp_path, cli, mo
     plain = model_from(SOURCE, out_dir, monkeypatch)
     for row in records((tmp_path / "rows.jsonl").read_text()):
         ids = [2, 3, 4, *row["tokens"]]
-        assert row["logprobs"] == pytest.approx(own_logprobs(model, ids)[2:], abs=1e-3)
+        assert row["logprobs"] == pytest.approx(stepwise(model, ids), abs=1e-3)
         if name != "no mask":  # which only the cache needs
-            assert row["logprobs"] != pytest.approx(own_logprobs(plain, ids)[2:], abs=1e-2)
+            assert row["logprobs"] != pytest.approx(stepwise(plain, ids), abs=1e-2)
 
     status, _, err = cli(sample, f"--out_dir={out_dir}", *flags)
     assert status == 2 and "was made with another" in err[0]
@@ -99,20 +121,39 @@ def test_model_generate_runs_the_edited_model(name, out_dir, monkeypatch):
     assert any("without the KV cache" in str(n.message) for n in notices) != keeps_the_cache
 
 
-def test_a_bare_sample_py_runs_the_edited_sampler(out_dir, tmp_path, monkeypatch):
-    source = edited("return logits.argmax(1)", "return logits.argmin(1)")
-    done = run_a_clone(tmp_path, {"model.py": source}, *FLAGS, "--temperature=0", "--format=jsonl")
+@pytest.mark.parametrize(
+    ("old", "new", "flag"),
+    [
+        ("return logits.argmax(1)", "return logits.argmin(1)", "--temperature=0"),
+        ("x = logits.float() /", "x = -logits.float() /", "--top_k=1"),
+        ("probs.div_(exponential).argmax(1)", "x.argmin(1)", "--top_k=0"),
+        ("] = sample_by_sorting", "] = lambda logits, *_: logits.argmin(1)", "--top_k=0"),
+    ],
+    ids=["greedy", "the temperature", "the draw", "the engines' default"],
+)
+def test_a_bare_sample_py_runs_the_edited_sampler(old, new, flag, out_dir, tmp_path, monkeypatch):
+    done = run_a_clone(tmp_path, {"model.py": edited(old, new)}, *FLAGS, flag, "--format=jsonl")
     model, ids = model_from(SOURCE, out_dir, monkeypatch), [2, 3, 4]
     for _ in range(8):
         ids.append(model(torch.tensor([ids], device=DEVICE))[0].argmin().item())
     assert [row["tokens"] for row in records(done.stdout)] == [ids[3:]] * 2
 
 
-def test_a_keyword_and_a_print_that_are_put_into_sample_py_apply(out_dir, tmp_path):
+def test_an_edited_draw_follows_the_seed_at_any_batch_size(out_dir, tmp_path):
+    source = edited("probs = x.softmax(1)\n", "probs = (x / 9).softmax(1)\n")
+    one, two = (
+        run_a_clone(tmp_path / size, {"model.py": source}, *FLAGS, f"--out_dir={out_dir}", size)
+        for size in ("--batch_size=1", "--batch_size=2")
+    )
+    assert one.stdout == two.stdout and len(set(one.stdout.split(SEPARATOR))) == 3
+
+
+def test_a_keyword_and_a_flag_that_are_put_into_sample_py_apply(out_dir, tmp_path):
     source = (ROOT / "sample.py").read_text()
     source = source.replace("top_k=s.top_k,", "top_k=s.top_k, logit_bias={2: 100},")
-    source = source.replace("print(text, end", "print(text.upper(), end")
-    done = run_a_clone(tmp_path, {"sample.py": source}, *FLAGS)
+    source = source.replace("\n\n\ndef main", "\n    shout: bool = False\n\n\ndef main")
+    source = source.replace("print(text, end", "print(text.upper() if s.shout else text, end")
+    done = run_a_clone(tmp_path, {"sample.py": source}, *FLAGS, "--shout")
     assert done.stdout == "ABCAAAAAAAA\n---------------\n" * 2
 
 
@@ -124,7 +165,10 @@ def test_what_needs_the_kernels_is_refused_after_an_edit(flag, out_dir, tmp_path
 
 def test_the_recorded_digest_is_that_of_model_py():
     """If this fails, check that the kernels compute what model.py does, and record its digest."""
-    assert plain_code.FOUND == plain_code.DIGEST
+    assert (plain_code.FOUND, plain_code.draw_digest()) == (
+        plain_code.DIGEST,
+        plain_code.DRAW_DIGEST,
+    )
     line = "        x = self.c_fc(x)\n"
     remarked = edited(line, f'        """A docstring."""\n        # And a comment\n{line}')
     assert plain_code.digest_of(remarked.encode()) == plain_code.DIGEST

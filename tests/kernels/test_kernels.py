@@ -13,6 +13,7 @@ from helpers import (
     DEVICE,
     GREEDY,
     ROOT,
+    centred,
     needs_gpu,
     owner,
     random_prompts,
@@ -282,7 +283,21 @@ def test_whole_runs_in_float16(heads, width, bias, vocab, rows):
     for prompt, new, got in zip(prompts, tokens, logits, strict=True):
         text = torch.tensor([prompt + new[:-1]], device=DEVICE)
         expected = reference(text, text)[0][0, -4:]
-        assert (got - expected).norm() / expected.norm() < 0.02
+        assert centred(got - expected).norm() / expected.norm() < 0.02
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [33] + [100, 300] * CUDA)
+def test_many_rows_logits_are_shifted_before_they_are_rounded_unless_a_processor_looks(dtype, rows):
+    model = tiny_model(n_layer=1, n_head=1, n_embd=32)
+    model.transformer.ln_f.bias.data += 2
+    model.lm_head.weight.data -= 1.5
+    gpt, prompts = owner("fused", model.to(dtype)), random_prompts([1] * rows)
+    _, shifted = with_logits(gpt, prompts, 1, GREEDY, rows)
+    _, own = with_logits(gpt, prompts, 1, GREEDY, rows, repetition_penalty=1.0001)
+    assert own.mean() == pytest.approx(-96, abs=10) and shifted.mean(2).abs().max() < 0.5
+    rounding = torch.finfo(dtype).eps * shifted.abs().max()
+    assert centred(shifted - own).abs().max() < rounding + 0.011  # the penalty moves one by 0.01
 
 
 def run_script(name, *arguments, wrapper=(), **env):

@@ -11,6 +11,7 @@ from helpers import (
     DEVICE,
     GREEDY,
     assert_refused,
+    centred,
     graphs_of,
     needs_triton,
     owner,
@@ -92,7 +93,7 @@ def test_every_batch_size_computes_with_the_rounded_weights(name, heads, width, 
     for row in {0, rows // 2, rows - 1}:
         expected = plain_logits(gpt, prompts[row] + tokens[row][:-1])[-4:]
         limit = 0.05 if name == "fused" else 0.01  # the GPU's kernels round the cache too
-        assert (logits[row] - expected).norm() < limit * expected.norm()
+        assert centred(logits[row] - expected).norm() < limit * expected.norm()
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -9,7 +9,8 @@ working. Three things remove that:
 * Prefetching (Hopper too). Memory idles between kernels, so some kernels ask the L2 cache for the
   weights of a later one.
 
-The residual stream `x` and the logits are float32, and the rest is in the model's dtype.
+The residual stream `x` is float32. So are the logits, since GPT-2's lie near -100, where 16 bits
+are coarse. The rest is in the model's dtype.
 """
 
 from collections.abc import Iterator, Sequence
@@ -47,11 +48,15 @@ def decode(
     prefixes: "Prefixes | None" = None,
     order: Tensor | None = None,
     text_row: Tensor | None = None,
+    shift: Tensor | None = None,
 ) -> Tensor:
     """As `GPT.decode`: seven kernels a layer, or five for the smallest batches.
 
     A step with few rows reads the weights of the model's int8 `twin`, if it has one.
-    `Step` explains the last three arguments.
+    `Step` explains `prefixes`, `order` and `text_row`.
+
+    Many rows' logits take long to write. A `shift` (C,) is added to every row of the head's
+    weights. That moves all of a token's logits alike, to near 0, and they are written in 16 bits.
     """
     plan = _plan(model, len(idx))
     if twin and (int8_plan := tiles.int8_plan(len(idx), _width(model))):
@@ -64,10 +69,10 @@ def decode(
         qkv = _before_attention(x, pending, block, plan)
         y = attend(qkv, cache, layer, step, plan.attention, prefetch=block.mlp.c_fc)
         pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
-    centre = getattr(model.lm_head, "centre", None)
+    centre = getattr(model.lm_head, "centre", shift)  # int8's head lacks its centre
     offset = None if centre is None else x.new_empty(len(x))
     y = add_norm(x, *pending, model.transformer.ln_f, centre=centre, offset=offset)
-    return head(model, y, plan, offset)
+    return head(model, y, plan, offset, torch.float32 if shift is None else y.dtype)
 
 
 def _before_attention(x: Tensor, pending: Pending, block: Block, plan: tiles.Plan) -> Tensor:
@@ -134,14 +139,17 @@ def extend(
 
 
 def head(
-    model: GPT, hidden: Tensor, plan: tiles.Plan | None = None, offset: Tensor | None = None
+    model: GPT,
+    hidden: Tensor,
+    plan: tiles.Plan | None = None,
+    offset: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     tile = (plan or _plan(model, len(hidden))).head
     if tile is tiles.CUBLAS and hidden.itemsize == 2:
         tile = tiles.LARGE_HEAD  # cuBLAS is slow on rows of 50,257, and would find no maxima
-    return matmul(
-        hidden, model.lm_head, tile, valid=model.config.unpadded_vocab_size, offset=offset
-    )
+    V = model.config.unpadded_vocab_size
+    return matmul(hidden, model.lm_head, tile, valid=V, offset=offset, dtype=dtype)
 
 
 def _blocks(model: GPT) -> Iterator[tuple[Block, nn.Linear]]:

@@ -97,7 +97,7 @@ def _gemv(
     if SHIFT is not None:
         shifts = _pieces(SHIFT, k, True, K, BK, STEPS, ONCE=False)
     scale = 1.0 if SCALES is None else tl.load(SCALES + n, n < OUTPUTS)
-    bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < N)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + n, n < OUTPUTS)
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 
@@ -166,7 +166,7 @@ def _skinny_gemm(
     row, column = top + out // BN, left + out % BN
     Y += (part * M + row) * N + column
     scale = 1.0 if SCALES is None else tl.load(SCALES + column, column < OUTPUTS)
-    bias = 0.0 if BIAS is None else tl.load(BIAS + column, column < N)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + column, column < OUTPUTS)
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)
 

@@ -41,7 +41,7 @@ def _matmul(
     part = tl.program_id(1)
     OUTPUTS: constexpr = N if VALID is None else VALID
     scale = 1.0 if SCALES is None else tl.load(SCALES + n[None, :], n[None, :] < OUTPUTS)
-    bias = 0.0 if BIAS is None else tl.load(BIAS + n[None, :], n[None, :] < N)
+    bias = 0.0 if BIAS is None else tl.load(BIAS + n[None, :], n[None, :] < OUTPUTS)
     prefetch_to_l2(NEXT, before, PDL)
     wait(early, PDL)  # before the loop: Triton would hoist the loads of x above a wait inside it
 
@@ -77,14 +77,15 @@ def matmul(
     gelu: str = "",
     valid: int | None = None,
     offset: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The layer's output (M, N). With `split`: parts (some, M, N) for `add_norm`, without the bias.
 
     `prefetch` is a later layer, whose weights it asks for.
     Only the kernels of gemv.py take `norm` and `add_to`.
 
-    `valid` marks the head, and is its number of token ids. GPT-2's logits lie near -100, where
-    16 bits are coarse, so they are written in float32. `offset` (M,) is added to them.
+    `valid` marks the head, and is its number of token ids. `offset` (M,) is added to its logits,
+    which are then written in `dtype`.
     """
     (M, K), N, w, bias = x.shape, len(layer.weight), layer.weight, None if split else layer.bias
     tile = tiles.fitted(tile, M, N, K, tiles.hardware(x.device))
@@ -96,11 +97,11 @@ def matmul(
         return y[None] if split else y
 
     steps = cdiv(cdiv(K, tile.BK), tile.parts)
-    scales, dtype = (layer.scales, torch.float16) if w.dtype == torch.int8 else (None, w.dtype)
+    scales, usual = (layer.scales, torch.float16) if w.dtype == torch.int8 else (None, w.dtype)
     if valid is not None:  # padding aligns the rows, which makes them faster to write and to read
-        N, dtype = round_up(valid, 64), torch.float32
+        N = round_up(valid, 64)
     parts = cdiv(K, steps * tile.BK)
-    y = w.new_empty(parts, M, N, dtype=dtype) if add_to is None else add_to[None]
+    y = w.new_empty(parts, M, N, dtype=dtype or usual) if add_to is None else add_to[None]
     grid = cdiv(M, tile.BM) * cdiv(N, tile.BN), len(y)
     arguments = (x, w, scales, bias, y, *overlap_arguments(tile.overlap, prefetch, w), offset)
     options: Any = {

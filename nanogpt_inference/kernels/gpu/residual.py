@@ -48,7 +48,7 @@ def embed(model: GPT, idx: Tensor, pos: Tensor) -> tuple[Tensor, Tensor]:
 def _add_norm(
     X: Value, PARTS: Value, BIAS: Value,  # the residual stream, and what to add to it
     GAIN: Value, SHIFT: Value, Y: Value,  # the norm, and its output
-    CENTRE: Value, OFFSET: Value,  # before an int8 head: its centre, and the product with that
+    CENTRE: Value, OFFSET: Value,  # before the head: a vector, and each row's product with it
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
     C: constexpr, BC: constexpr, N_PARTS: constexpr, EPS: constexpr, STORE: constexpr,
     PDL: constexpr,

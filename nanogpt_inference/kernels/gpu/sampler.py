@@ -22,7 +22,7 @@ from nanogpt_inference.kernels.gpu.arithmetic import LOG2_E
 from nanogpt_inference.kernels.gpu.launch import launch, wait
 
 INF = constexpr(float("inf"))
-SIZE = constexpr(16)  # ids in a group: one 32-byte sector of memory
+SIZE = constexpr(16)  # ids in a group: in 16 bits, one 32-byte sector of memory
 TILE = constexpr(256)  # groups held in registers; a longer list is read again at every use
 
 
@@ -73,13 +73,14 @@ def _search(
     The values are `x` and, with a LIST, its tiles after the first. About `above_low` exceed `low`.
     """
     aim, log_low, log_high = _rough_log((k + most) * 0.5), _rough_log(above_low), _rough_log(0 * k)
-    searching = k > 0
+    top, searching = high, k > 0
     while searching:
         # Counts fall about exponentially as the floor rises, so guess along that curve, but keep
         # off the ends. Until some floor is known to be low enough, step down in growing strides.
         share = tl.minimum(tl.maximum((log_low - aim) / (log_low - log_high + 1), 0.0625), 0.9375)
         guess = (low * (1 - share) + high * share).to(LOGITS.dtype.element_ty).to(tl.float32)
-        middle = tl.where(low > -INF, low / 2 + high / 2, high - tl.abs(high) / 2 - 4)
+        stride = top - high + 10 + tl.abs(high) / 64  # the last part outweighs any rounding
+        middle = tl.where(low > -INF, low / 2 + high / 2, high - stride)
         middle = middle.to(LOGITS.dtype.element_ty).to(tl.float32)
         middle = tl.where((low < guess) & (guess < high), guess, middle)
         count = tl.sum((x > middle).to(tl.int32))
