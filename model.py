@@ -17,6 +17,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -78,8 +79,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.c_fc(x)
         x = F.gelu(x, approximate="tanh" if self.config.gelu == "tanh" else "none")
-        x = self.c_proj(x)
-        return self.dropout(x)
+        return self.dropout(self.c_proj(x))
 
 
 class Block(nn.Module):
@@ -158,8 +158,7 @@ class GPT(nn.Module):
         logits = self.head(x)  # (B, T, V), or (B, 1, V)
         if targets is None:
             return logits, None
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
-        return logits, loss
+        return logits, F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
 
     def crop_block_size(self, block_size: int) -> None:
         if not 1 <= block_size <= self.config.block_size:
@@ -206,8 +205,7 @@ class GPT(nn.Module):
         """FLOPs by the PaLM paper's count, as a share of an A100's 312e12 a second."""
         c = self.config
         flops_per_token = 6 * self.get_num_params() + 12 * c.n_layer * c.n_embd * c.block_size
-        tokens_per_second = c.block_size * fwdbwd_per_iter / dt
-        return flops_per_token * tokens_per_second / 312e12
+        return flops_per_token * c.block_size * fwdbwd_per_iter / dt / 312e12
 
     def generate(
         self,
@@ -547,13 +545,12 @@ def generating(device: torch.device, graphs: bool = False) -> Iterator[None]:
 def default_engine(model: GPT, length: int) -> Engine:
     """The fastest engine that gives what `forward` gives, on texts of this length."""
     device = next(model.parameters()).device
-    T = min(length, model.config.block_size)
+    T = min(max(length, 3), model.config.block_size)
     ids = [1, 0, -1, 50256, *(i**3 for i in range(T))]  # those that are often special, then any
     text = torch.tensor([ids[:T]], device=device) % model.config.unpadded_vocab_size
-    if T > 2 and cache_is_right(without_hooks(model), text):
+    if cache_is_right(without_hooks(model), text):
         return Engine(cache=True, graphs=device.type == "cuda" and not runs_other_python(model))
-    if T > 2:
-        warnings.warn("going on without the KV cache: it changes this model's logits", stacklevel=3)
+    warnings.warn("going on without the KV cache: it changes this model's logits", stacklevel=3)
     return Engine()
 
 
@@ -590,7 +587,10 @@ def without_hooks(module: Any) -> Any:
 
 
 def runs_other_python(model: GPT) -> bool:
-    """Has it a hook, or a layer that is neither ours nor torch's? A replay would skip those."""
+    """Has it an edit, a hook, or a layer of someone else's? A replay would skip their Python."""
+    with open(__file__, encoding="utf-8") as file:
+        if zlib.crc32(file.read().partition("# ---- The lesson ends")[0].encode()) != 0x262A78CE:
+            return True
     for m in model.modules():
         sources = {type(m).__module__, m.forward.__module__} - {__name__}
         if m._forward_hooks or m._forward_pre_hooks or any("torch.nn." not in s for s in sources):

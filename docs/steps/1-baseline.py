@@ -63,8 +63,7 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.c_fc(x)
         x = F.gelu(x, approximate="tanh" if self.config.gelu == "tanh" else "none")
-        x = self.c_proj(x)
-        return self.dropout(x)
+        return self.dropout(self.c_proj(x))
 
 
 class Block(nn.Module):
@@ -140,8 +139,7 @@ class GPT(nn.Module):
         logits = self.head(x)  # (B, T, V), or (B, 1, V)
         if targets is None:
             return logits, None
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
-        return logits, loss
+        return logits, F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
 
     def crop_block_size(self, block_size: int) -> None:
         if not 1 <= block_size <= self.config.block_size:
@@ -188,8 +186,7 @@ class GPT(nn.Module):
         """FLOPs by the PaLM paper's count, as a share of an A100's 312e12 a second."""
         c = self.config
         flops_per_token = 6 * self.get_num_params() + 12 * c.n_layer * c.n_embd * c.block_size
-        tokens_per_second = c.block_size * fwdbwd_per_iter / dt
-        return flops_per_token * tokens_per_second / 312e12
+        return flops_per_token * c.block_size * fwdbwd_per_iter / dt / 312e12
 
     def generate(
         self,

@@ -27,7 +27,6 @@ from nanogpt_inference.model import GPT
 PACKED_SIZES = (64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)
 PACKED_VARIANTS = (1024, 256, 128, 64)  # the other sizes take the same kernels as these
 FEW_TOKENS = 8  # up to so many tokens of one text run as the rows of a decode step
-FEW_LOGITS = 32  # rows: for so few, writing the logits in float32 costs next to nothing
 LEAST_SAVING = 4096  # prefixes add a kernel to each layer, which fewer tokens would not pay for
 
 
@@ -47,7 +46,7 @@ class GpuBackend(FusedBackend):
             fuses_head=self.dtype.itemsize == 2,
         )
         self.compiled_passes: set[tuple] = set()
-        self.shift = self._shift()
+        self.shift = self._shift() if self.dtype.itemsize == 2 else None  # float32 needs none
 
     @torch.inference_mode(False)
     def _shift(self) -> Tensor:
@@ -57,14 +56,17 @@ class GpuBackend(FusedBackend):
 
     def follow_weights(self) -> None:
         super().follow_weights()
-        self.shift.copy_(self._shift())
+        if self.shift is not None:
+            self.shift.copy_(self._shift())
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         is_few = len(tokens.lengths) == 1 and len(tokens.ids) <= FEW_TOKENS and not tokens.prefixes
         if is_few and cache is not None and wanted is not None:
             ids, pos, row = tokens[:3]
+            arguments = self.model, self.twin, ids, pos, list(cache)
+            shift = self.shift if tokens.may_shift else None
             with generating(self.device):
-                logits = forward.decode(self.model, self.twin, ids, pos, list(cache), text_row=row)
+                logits = forward.decode(*arguments, text_row=row, shift=shift)
             return logits if len(wanted) == len(ids) else logits[wanted]
         if wanted is not None:
             return self._pass(tokens, cache, wanted, partial(forward.head, self.model))
@@ -147,9 +149,8 @@ class GpuBackend(FusedBackend):
         if rows.prefix_cache is not None:
             length = rows.prefix_len.minimum(rows.pos)  # which is 0 once a row has parked itself
             prefixes = Prefixes(rows.prefix_cache, rows.prefix_row, length)
-        may_shift = rows.may_shift and len(rows.pos) > FEW_LOGITS and self.dtype.itemsize == 2
         arguments = self.model, self.twin, rows.last, rows.pos, list(cache), prefixes, rows.order
-        return forward.decode(*arguments, shift=self.shift if may_shift else None)
+        return forward.decode(*arguments, shift=self.shift if rows.may_shift else None)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, top: int, entropy: bool = False) -> Logprobs:
         return Logprobs(*logprobs.logprobs(logits, tokens, top))

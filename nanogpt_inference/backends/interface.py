@@ -15,7 +15,7 @@ from nanogpt_inference.backends.rows import Rows
 
 
 class Backend(Protocol):
-    """Logits (B, V) are the model's own. Any columns past its token ids hold -inf."""
+    """Logits (B, V) are the model's own, but for `may_shift`. Columns past its ids hold -inf."""
 
     is_fused: bool
     device: torch.device
@@ -38,7 +38,7 @@ class Backend(Protocol):
         """
 
     def decode(self, rows: Rows, cache: Tensor) -> Tensor:
-        """Run each row's newest token, and return the logits (B, V), shifted if the rows allow."""
+        """Run each row's newest token, and return the logits (B, V)."""
 
     def recompute(self, idx: Tensor) -> Tensor:
         """Run whole windows (B, T) with no cache, and return the last token's logits (B, V)."""

@@ -33,6 +33,7 @@ class Packed(NamedTuple):
     # For each text, on the host:
     lengths: np.ndarray
     cached: np.ndarray  # how many slots of its row come before it
+    may_shift: bool = False  # as in `Rows`
 
 
 def packed(

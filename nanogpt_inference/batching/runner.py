@@ -230,6 +230,7 @@ class ModelRunner:
             prefixes=None,
             lengths=np.array([tokens]),
             cached=SOME,
+            may_shift=rows.may_shift,
         )
         wanted = torch.arange(tokens - n, tokens, device=self.device)
         logits = self.backend.extend(text, self.cache[:, :, :, :, :width], wanted)

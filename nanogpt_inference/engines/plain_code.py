@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from nanogpt_inference import model as model_py
 from nanogpt_inference.backends import linear
 
-DIGEST = "b74210219311b272"  # change it only if the kernels still compute what model.py does
+DIGEST = "7f538c42a522af6f"  # change it only if the kernels still compute what model.py does
 DRAW_DIGEST = "282afffb603a998e"  # of `Batch.draw` alone
 METHODS = ("__call__", "_call_impl", "forward", "hidden", "head", "prefill", "decode")  # of a pass
 

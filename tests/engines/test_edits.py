@@ -1,10 +1,11 @@
 """An edit to model.py or sample.py applies, in a bare `python sample.py` and in `generate`."""
 
+import importlib.util
 import shutil
 import subprocess
 import sys
-import types
 import warnings
+import zlib
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from helpers import DEVICE, ROOT, SEPARATOR, plain_greedy, records, tiny_model
 
 from nanogpt_inference import load, sample
 from nanogpt_inference.engines import plain_code
+from nanogpt_inference.model import runs_other_python
 
 SOURCE = (ROOT / "model.py").read_text()
 BEFORE_THE_CACHE = "        if cache is not None:  #"
@@ -64,9 +66,12 @@ def edited(old, new):
 
 
 def model_from(source, out_dir, monkeypatch):
-    module = types.ModuleType("edited")
+    file = out_dir.parent / f"edited_{len(source)}.py"
+    file.write_text(source)
+    spec = importlib.util.spec_from_file_location("edited", file)
+    module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "edited", module)
-    exec(source, vars(module))
+    spec.loader.exec_module(module)
     saved = torch.load(out_dir / "ckpt.pt")
     model = module.GPT(module.GPTConfig(**saved["model_args"])).to(DEVICE).eval()
     model.load_state_dict(saved["model"], strict=False)
@@ -121,6 +126,14 @@ def test_model_generate_runs_the_edited_model(name, out_dir, monkeypatch):
     assert any("without the KV cache" in str(n.message) for n in notices) != keeps_the_cache
 
 
+def test_under_model_generate_a_print_runs_for_each_token(out_dir, monkeypatch, capsys):
+    source = edited("        return x\n", "        print(x.sum().item())\n        return x\n")
+    model = model_from(source, out_dir, monkeypatch)
+    model.generate(torch.tensor([[2, 3, 4]], device=DEVICE), 12)
+    assert len(capsys.readouterr().out.splitlines()) == 3 + 12  # the first three try the cache
+    assert sys.modules["edited"].runs_other_python(model)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "flag"),
     [
@@ -172,6 +185,12 @@ def test_the_recorded_digest_is_that_of_model_py():
     line = "        x = self.c_fc(x)\n"
     remarked = edited(line, f'        """A docstring."""\n        # And a comment\n{line}')
     assert plain_code.digest_of(remarked.encode()) == plain_code.DIGEST
+
+
+def test_model_py_knows_its_own_checksum():
+    """If this fails, record the checksum in `runs_other_python`, or `generate` uses no graphs."""
+    lesson = SOURCE.partition("# ---- The lesson ends")[0]
+    assert not runs_other_python(tiny_model()), hex(zlib.crc32(lesson.encode()))
 
 
 def test_a_second_copy_of_our_classes_is_plain_too():

@@ -57,7 +57,7 @@ for rows, dtype, gelu in cases:
     twin = int8_twin(model) if dtype == torch.int8 else None
     batch = Rows(rows, 8, torch.device("cpu"))
     cache = list(cache_spec(model, dtype == torch.int8).zeros(rows, 8, torch.device("cpu")))
-    shift = torch.zeros(768) if rows > 32 else None
+    shift = torch.zeros(768) if rows != 8 else None
     logits = forward.decode(model, twin, batch.last, batch.pos, cache, shift=shift)
     if rows == 8:
         logprobs.logprobs(logits, batch.pos, 3)

@@ -287,8 +287,8 @@ def test_whole_runs_in_float16(heads, width, bias, vocab, rows):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("rows", [33] + [100, 300] * CUDA)
-def test_many_rows_logits_are_shifted_before_they_are_rounded_unless_a_processor_looks(dtype, rows):
+@pytest.mark.parametrize("rows", [1, 3, 33] + [100, 300] * CUDA)
+def test_logits_are_shifted_before_they_are_rounded_unless_a_processor_looks(dtype, rows):
     model = tiny_model(n_layer=1, n_head=1, n_embd=32)
     model.transformer.ln_f.bias.data += 2
     model.lm_head.weight.data -= 1.5

@@ -72,10 +72,11 @@ def test_the_head_keeps_its_precision(name, trouble):
         wte[:, 0] /= 300
         ln_f.weight.data[0] = 300
     gpt = owner(name, model.half() if name == "fused" else model, dtype="int8")
-    tokens, logits = with_logits(gpt, [IDS], 4, GREEDY, 1)
-    expected = plain_logits(gpt, IDS + tokens[0][:-1])[-4:]
-    assert (logits[0] - expected).std() < 0.04 * expected.std(1).mean()
-    assert (logits[0] - expected).mean().abs() < 0.5  # the centre is added back
+    for options in ({}, {"logit_bias": {0: 0}}):
+        tokens, logits = with_logits(gpt, [IDS], 4, GREEDY, 1, **options)
+        expected = plain_logits(gpt, IDS + tokens[0][:-1])[-4:]
+        assert centred(logits[0] - expected).std() < 0.04 * expected.std(1).mean()
+    assert (logits[0] - expected).mean().abs() < 0.5  # a processor gets the centre added back
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -9,12 +9,12 @@ working. Three things remove that:
 * Prefetching (Hopper too). Memory idles between kernels, so some kernels ask the L2 cache for the
   weights of a later one.
 
-The residual stream `x` is float32. So are the logits, since GPT-2's lie near -100, where 16 bits
-are coarse. The rest is in the model's dtype.
+The residual stream `x` is float32, and the rest is in the model's dtype. But GPT-2's logits lie
+near -100, where 16 bits are coarse. So they are written in float32, or else shifted to near 0.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
@@ -55,8 +55,7 @@ def decode(
     A step with few rows reads the weights of the model's int8 `twin`, if it has one.
     `Step` explains `prefixes`, `order` and `text_row`.
 
-    Many rows' logits take long to write. A `shift` (C,) is added to every row of the head's
-    weights. That moves all of a token's logits alike, to near 0, and they are written in 16 bits.
+    A `shift` (C,) is as if added to every row of the head, which moves a token's logits alike.
     """
     plan = _plan(model, len(idx))
     if twin and (int8_plan := tiles.int8_plan(len(idx), _width(model))):
@@ -69,7 +68,9 @@ def decode(
         qkv = _before_attention(x, pending, block, plan)
         y = attend(qkv, cache, layer, step, plan.attention, prefetch=block.mlp.c_fc)
         pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
-    centre = getattr(model.lm_head, "centre", shift)  # int8's head lacks its centre
+    centre: Any = shift
+    if hasattr(model.lm_head, "centre"):  # int8's head lacks that, and so is shifted already
+        centre = model.lm_head.centre if shift is None else None
     offset = None if centre is None else x.new_empty(len(x))
     y = add_norm(x, *pending, model.transformer.ln_f, centre=centre, offset=offset)
     return head(model, y, plan, offset, torch.float32 if shift is None else y.dtype)
