@@ -295,7 +295,7 @@ def test_logits_are_shifted_before_they_are_rounded_unless_a_processor_looks(dty
     gpt, prompts = owner("fused", model.to(dtype)), random_prompts([1] * rows)
     _, shifted = with_logits(gpt, prompts, 1, GREEDY, rows)
     _, own = with_logits(gpt, prompts, 1, GREEDY, rows, repetition_penalty=1.0001)
-    assert own.mean() == pytest.approx(-96, abs=10) and shifted.mean(2).abs().max() < 0.5
+    assert own.mean().item() == pytest.approx(-96, abs=10) and shifted.mean(2).abs().max() < 0.5
     rounding = torch.finfo(dtype).eps * shifted.abs().max()
     assert centred(shifted - own).abs().max() < rounding + 0.011  # the penalty moves one by 0.01
 

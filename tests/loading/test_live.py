@@ -133,7 +133,6 @@ def test_rollouts_between_optimizer_steps(name, dtype):
 
 
 def test_an_update_gives_what_a_new_load_gives_with_a_penalty():
-    """The penalty needs the logits as they were before centring, so the centre must follow."""
     gpt = load(tiny_model(0), dtype="float32")
     options = {"max_new_tokens": 20, "temperature": 0, "repetition_penalty": 1.5}
     gpt.generate(IDS, **options)
@@ -141,6 +140,14 @@ def test_an_update_gives_what_a_new_load_gives_with_a_penalty():
     other.lm_head.weight.data += torch.randn(64, device=DEVICE)
     gpt.update(other.state_dict())
     assert gpt.generate(IDS, **options) == load(other, dtype="float32").generate(IDS, **options)
+
+
+def test_an_update_drops_the_padding_that_earlier_releases_gave_a_state_dict_on_a_gpu():
+    gpt, other = load(tiny_model(0), dtype="float32"), tiny_model(1)
+    state = other.state_dict()
+    padded = torch.nn.functional.pad(state["lm_head.weight"], (0, 0, 0, 128 - 65))
+    gpt.update(state | {"transformer.wte.weight": padded, "lm_head.weight": padded})
+    assert_scores_as(other, gpt)
 
 
 def test_weights_that_do_not_fit_change_nothing():
