@@ -7,7 +7,7 @@
        The loop       puts those together. docs/walkthrough.md adds them one diff at a time
 
 Our sample.py runs the model and the sampler as you edit them here, with a loader and a loop of its
-own. `from_pretrained`, `generate` and the loop below serve nanoGPT's scripts, and yours.
+own. `from_pretrained`, and `generate` with its loop, serve nanoGPT's scripts and yours.
 
 Shapes: B rows in the batch, T tokens a row, C channels, H heads of size D, V token ids.
 """
@@ -283,11 +283,8 @@ class GPT(nn.Module):
         return list(net.ln_f.weight.new_zeros(len(net.h), 2, rows, c.n_head, S, D))
 
     def prefill(self, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
-        """Run whole texts (B, T), fill the cache, and return the last token's logits (B, V).
-
-        It stands at `pos` (B,), since a caller may pad short texts at the end to fill a batch.
-        """
-        logits, _ = self(idx, cache=cache, last=pos)
+        """Run whole texts (B, T), fill the cache, and return the last token's logits (B, V)."""
+        logits, _ = self(idx, cache=cache, last=pos)  # each text ends at `pos`; padding may follow
         return logits[:, 0]
 
     def decode(self, idx: Tensor, pos: Tensor, cache: Cache) -> Tensor:
@@ -546,7 +543,8 @@ def default_engine(model: GPT, length: int) -> Engine:
     """The fastest engine that gives what `forward` gives, on texts of this length."""
     device = next(model.parameters()).device
     T = min(max(length, 3), model.config.block_size)
-    ids = [1, 0, -1, 50256, *(i**3 for i in range(T))]  # those that are often special, then any
+    special = [1, 0, -1, 50256]  # ids that an edit may treat apart; -1 will become the last id
+    ids = special + [i**3 for i in range(T)]  # and then ids from all over the vocabulary
     text = torch.tensor([ids[:T]], device=device) % model.config.unpadded_vocab_size
     if cache_is_right(without_hooks(model), text):
         return Engine(cache=True, graphs=device.type == "cuda" and not runs_other_python(model))
@@ -568,13 +566,14 @@ def cache_is_right(model: GPT, text: Tensor) -> bool:
 
 
 def within_rounding(logits: Tensor, exact: Tensor) -> bool:
-    """Of one token (V,). Rounding grows with how far the logits spread, and lie from zero."""
+    """Could rounding alone explain how one token's logits (V,) differ from the exact ones?"""
     in_tf32 = exact.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     precision = max(torch.finfo(exact.dtype).eps, 1e-3 if in_tf32 else 2e-5)
     possible = ~(logits.isneginf() & exact.isneginf())
     logits, exact = logits[possible].float(), exact[possible].float()
     error = (logits - exact).std(correction=0)
-    return bool(error <= precision * (8 * exact.std(correction=0) + exact.mean().abs() / 2))
+    size = 8 * exact.std(correction=0) + exact.mean().abs() / 2  # larger logits round more coarsely
+    return bool(error <= precision * size)
 
 
 def without_hooks(module: Any) -> Any:
@@ -589,8 +588,9 @@ def without_hooks(module: Any) -> Any:
 def runs_other_python(model: GPT) -> bool:
     """Has it an edit, a hook, or a layer of someone else's? A replay would skip their Python."""
     with open(__file__, encoding="utf-8") as file:
-        if zlib.crc32(file.read().partition("# ---- The lesson ends")[0].encode()) != 0x262A78CE:
-            return True
+        lesson, _, _ = file.read().partition("# ---- The lesson ends")
+    if zlib.crc32(lesson.encode()) != 0xBC9905E6:  # the checksum of the lesson as we wrote it
+        return True
     for m in model.modules():
         sources = {type(m).__module__, m.forward.__module__} - {__name__}
         if m._forward_hooks or m._forward_pre_hooks or any("torch.nn." not in s for s in sources):

@@ -23,7 +23,7 @@ from nanogpt_inference.batching.request import request_for
 from nanogpt_inference.batching.runner import ModelRunner
 from nanogpt_inference.checks import Unavailable
 from nanogpt_inference.common import device_of
-from nanogpt_inference.engines.choice import Choice, Wishes, backend_for
+from nanogpt_inference.engines.choice import Choice, LoadOptions, backend_for
 from nanogpt_inference.engines.tracker import Tracker
 from nanogpt_inference.loading import checkpoint, half, live
 from nanogpt_inference.loading.texts import Text, is_list, is_tokenised, one_text, without_padding
@@ -87,7 +87,7 @@ def load(
     model, its_tokenizer, val_loss = checkpoint.load(name, str(device), dtype, tokenizer)
     if dtype in ("auto", "int8") and not compile:
         half.use_half_weights(model)
-    gpt = LanguageModel(model, its_tokenizer, Wishes(dtype, engine, compile))
+    gpt = LanguageModel(model, its_tokenizer, LoadOptions(dtype, engine, compile))
     gpt.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else str(name)
     gpt.val_loss = val_loss
     gpt.follow_model(quietly=True)
@@ -120,17 +120,17 @@ class LanguageModel:
 
     backend: Backend
 
-    def __init__(self, model: GPT, tokenizer: Tokenizer, wishes: Wishes) -> None:
+    def __init__(self, model: GPT, tokenizer: Tokenizer, options: LoadOptions) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self.wishes = wishes
+        self.options = options
         self.name = "GPT"
         self.val_loss: float | None = None  # that training recorded
         self.draft: LanguageModel | None = None
         self.engine = "none yet"  # the name of the one that ran last
 
         self.runner: ModelRunner | None = None
-        self._tracker = Tracker(wishes)
+        self._tracker = Tracker(options)
         self._choice: Choice | None = None  # that the back end was made for
         self._last_notice = ""
         self._own_lock = threading.RLock()
@@ -139,11 +139,11 @@ class LanguageModel:
     def __getstate__(self) -> dict[str, Any]:
         """None of the machinery: the next call makes it again."""
         kept = ("model", "tokenizer", "name", "val_loss", "draft", "engine")
-        return {name: getattr(self, name) for name in kept} | {"options": self.wishes._asdict()}
+        return {name: getattr(self, name) for name in kept} | {"options": self.options._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        wishes = Wishes(**state.pop("options"))
-        vars(self).update(vars(LanguageModel(state["model"], state["tokenizer"], wishes)), **state)
+        options = LoadOptions(**state.pop("options"))
+        vars(self).update(vars(LanguageModel(state["model"], state["tokenizer"], options)), **state)
 
     def __repr__(self) -> str:
         device = str(device_of(self.model))
@@ -222,9 +222,9 @@ class LanguageModel:
                 raise ValueError(IN_A_CALL)
             if not (isinstance(model, nn.Module) and live.unwrapped(model) is self.model):
                 live.update(self.model, model)
-                if self.wishes.dtype == "auto":
+                if self.options.dtype == "auto":
                     half.use_half_weights(self.model, store=False)
-            self._tracker.distrust_the_weights()
+            self._tracker.invalidate_weights()
 
     def _job(self, prompts: Any, options: Mapping[str, Any]) -> Job:
         known = Options.__annotations__.keys()
@@ -267,40 +267,53 @@ class LanguageModel:
 
         A job gives the `length` of its longest text, and the version that it last ran on.
         """
-        tracker = self._tracker
-        if self._is_running:
-            if length or tracker.has_changed(self.model):
+        if self._is_running:  # so a hook or a `logits_processor` is calling
+            wants_to_generate = length > 0
+            if wants_to_generate or self._tracker.has_changed(self.model):
                 raise ValueError(IN_A_CALL)
             return
-        news = tracker.look_at(self.model)
-        if news.moved:
+        self._drop_what_is_stale()
+        has_changed_code = self._tracker.seen.change is not None
+        if has_changed_code and length > 0 and since != self.version:
+            self._try_the_cache(length)
+        choice = self._tracker.choice()
+        if choice != self._choice:
+            self._use(choice)
+        # Whether changed code keeps the cache is known only once it has a job.
+        if not (quietly and has_changed_code):
+            self._give_notice(choice)
+
+    def _drop_what_is_stale(self) -> None:
+        changes = self._tracker.look_at(self.model)
+        if changes.moved:
             self._choice = None
-        elif news.edited and self._choice:
+        elif changes.edited and self._choice:
             self.backend.follow_weights()
             if self.runner:
                 self.runner.drop_cached_tokens()
 
-        if tracker.choice().engine and (news.edited or not self._choice):
+        runs_on_torch = self._tracker.choice().engine is not None
+        if runs_on_torch and (changes.edited or not self._choice):
             half.widen(self.model)
-            tracker.accept(self.model)
+            self._tracker.accept(self.model)
 
-        if length and since != tracker.version and tracker.seen.change:
-            self._drop_runner()  # changed code may depend on anything, so nothing of it is kept
-            with self.running():
-                tracker.try_the_cache(self.model, length, self.tokenizer.ends)
-        if (choice := tracker.choice()) != self._choice:
-            self._use(choice)
-        # Whether a changed model keeps the cache is known only once it has a job.
-        if choice.why != self._last_notice and not (quietly and tracker.seen.change):
-            self._last_notice = choice.why
-            if choice.why:
-                warnings.warn(f"using engine {choice.name}: {choice.why}", stacklevel=2)
+    def _try_the_cache(self, length: int) -> None:
+        self._drop_runner()  # changed code may depend on anything, so nothing of it is kept
+        with self.running():
+            self._tracker.try_the_cache(self.model, length, self.tokenizer.ends)
+
+    def _give_notice(self, choice: Choice) -> None:
+        """Say why no faster engine runs, unless that was the last thing said."""
+        is_new = choice.why != self._last_notice
+        self._last_notice = choice.why
+        if is_new and choice.why:
+            warnings.warn(f"using engine {choice.name}: {choice.why}", stacklevel=3)
 
     def _use(self, choice: Choice) -> None:
         self._drop_runner()
         if self.draft and not choice.engine:
             self.draft.follow_model()
-        self.backend = backend_for(choice, self.model, self.wishes)
+        self.backend = backend_for(choice, self.model, self.options)
         self._choice = choice
         self.engine = choice.name
 

@@ -21,7 +21,7 @@ from nanogpt_inference import model as model_py
 from nanogpt_inference.api import LanguageModel, Sample, Score
 from nanogpt_inference.backends.linear import Linear, use_cpu_layers
 from nanogpt_inference.common import device_of, dtype_of
-from nanogpt_inference.engines.choice import Wishes, names
+from nanogpt_inference.engines.choice import LoadOptions, names
 from nanogpt_inference.loading import half, tokenizer
 from nanogpt_inference.terminal.command import one_line_errors
 
@@ -81,13 +81,13 @@ class Owner(LanguageModel):
         engine = state.get("_chosen") or state["engine"]
         was_auto = engine == "fused" and not vars(state["decoder"].engine).get("asked_by_name")
         asked = "auto" if was_auto or engine not in names() else engine
-        wishes = Wishes(state.get("_dtype", "float32"), asked)
-        LanguageModel.__init__(self, state["model"], state["tokenizer"], wishes)
+        options = LoadOptions(state.get("_dtype", "float32"), asked)
+        LanguageModel.__init__(self, state["model"], state["tokenizer"], options)
         self.name = str(state["name"])
-        if wishes.dtype in ("auto", "int8"):
+        if options.dtype in ("auto", "int8"):
             half.use_half_weights(self.model)
         if draft := state.get("_draft"):
-            self.draft = LanguageModel(draft.model, self.tokenizer, Wishes("int8"))
+            self.draft = LanguageModel(draft.model, self.tokenizer, LoadOptions("int8"))
 
 
 class Decoder(SimpleNamespace):

@@ -55,6 +55,21 @@ def tiny_model(seed=0, device=DEVICE, dtype=torch.float32, **config):
     return model.to(device, dtype).eval()
 
 
+def random_model(pick, seed):
+    """Of sizes that `pick` draws."""
+    heads, block, vocab = pick.randint(1, 3), pick.randint(2, 14), pick.choice([11, 40, 65])
+    return tiny_model(
+        seed,
+        block_size=block,
+        vocab_size=vocab,
+        n_layer=pick.randint(1, 2),
+        n_head=heads,
+        n_embd=heads * pick.choice([8, 20, 32] if CUDA else [4, 6]),
+        bias=pick.random() < 0.5,
+        gelu=pick.choice(["exact", "tanh"]),
+    )
+
+
 class OnStandIns(LanguageModel):
     """Runs a GPU's engine without one: on stand-ins, or in Triton's interpreter."""
 
@@ -77,7 +92,7 @@ def owner(name, model, tokenizer=None, dtype="float32"):
         wish = Engine(cache=True, graphs=True)
     needs_a_gpu = name in ("sampling", "fused") or getattr(wish, "graphs", False)
     kind = OnStandIns if needs_a_gpu and not CUDA else LanguageModel
-    gpt = kind(model, tokenizer, choice.Wishes(dtype, wish))
+    gpt = kind(model, tokenizer, choice.LoadOptions(dtype, wish))
     try:
         gpt.follow_model(quietly=True)
     except Unavailable as error:

@@ -7,7 +7,6 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import (
-    CUDA,
     DEVICE,
     GREEDY,
     LESSON,
@@ -15,6 +14,7 @@ from helpers import (
     lesson_engine,
     needs_gpu,
     plain_greedy,
+    random_model,
     random_prompts,
     tiny_model,
 )
@@ -37,17 +37,8 @@ def tokens_of(*args, **kwargs):
 @pytest.mark.parametrize("seed", range(8))
 def test_every_engine_gives_the_plain_loops_greedy_tokens(name, seed):
     pick = random.Random(seed)
-    heads, block, vocab = pick.randint(1, 3), pick.randint(2, 14), pick.choice([11, 40, 65])
-    model = tiny_model(
-        seed,
-        block_size=block,
-        vocab_size=vocab,
-        n_layer=pick.randint(1, 2),
-        n_head=heads,
-        n_embd=heads * pick.choice([8, 20, 32] if CUDA else [4, 6]),
-        bias=pick.random() < 0.5,
-        gelu=pick.choice(["exact", "tanh"]),
-    )
+    model = random_model(pick, seed)
+    block, vocab = model.config.block_size, model.config.vocab_size
     prompts = random_prompts([pick.randint(1, block // 2 + seed)] * (1 + seed % 3), vocab, seed)
     stride, n = 1 if seed % 2 else pick.randint(2, block), block + 3
     expected = [plain_greedy(model, prompt, n, stride) for prompt in prompts]

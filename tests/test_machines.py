@@ -27,7 +27,7 @@ CPU = (torch.device("cpu"), torch.float32)
 
 
 def chosen(name):
-    return choice.for_machine(tiny_model(device="cpu"), choice.Wishes(engine=name))
+    return choice.for_machine(tiny_model(device="cpu"), choice.LoadOptions(engine=name))
 
 
 @pytest.mark.parametrize(("version", "auto"), [("2.12.1", torch.float32), ("2.13.0", torch.half)])

@@ -167,7 +167,7 @@ def test_an_upgraded_gpt_gives_its_pickled_samples_and_scores(
     assert saved["scores"][0].logprob == sum(saved["scores"][0].logprobs)
 
     gpt = saved["gpt"]
-    assert (gpt.wishes.dtype, gpt.draft is not None) == (dtype, dtype == "float32")
+    assert (gpt.options.dtype, gpt.draft is not None) == (dtype, dtype == "float32")
     options = {"max_new_tokens": 20, "temperature": 4, "seed": 1, "repetition_penalty": penalty}
     for _ in range(2):
         samples = gpt.generate(["ab", [2]], **options, top_logprobs=2, stop="dd")

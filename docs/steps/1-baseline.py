@@ -1,5 +1,8 @@
 """GPT-2, with nanoGPT's classes and methods in its order. It needs only torch.
 
+Our sample.py runs the model and the sampler as you edit them here, with a loader and a loop of its
+own. `from_pretrained`, and `generate` with its loop, serve nanoGPT's scripts and yours.
+
 Shapes: B rows in the batch, T tokens a row, C channels, H heads of size D, V token ids.
 """
 

@@ -103,7 +103,9 @@ def install_stand_ins(step: int, model: GPT) -> list[str]:
     """Stand in for what the step needs and this machine lacks. Return the names of those."""
     lacking = []
     sampling = choice.table()["sampling"]
-    if step >= 3 and (why := choice.obstacle(sampling, model, choice.Wishes(engine="sampling"))):
+    if step >= 3 and (
+        why := choice.obstacle(sampling, model, choice.LoadOptions(engine="sampling"))
+    ):
         command.notice(f"FlashInfer cannot run here: it {why}")
         sys.modules["flashinfer"] = flashinfer_stand_in
         lacking.append("FlashInfer")

@@ -71,7 +71,7 @@ class Rows(Batch):
     # The same for all rows of a job:
     prefix_cache: Tensor | None = None
     samplings: tuple[Sampling, ...] = ()  # for a sampler in Python
-    may_shift = False  # all of a row's logits by one number, which only a processor would see
+    may_shift = False  # whether a back end may add one number to all of a row's logits
 
     def __init__(self, size: int, capacity: int, device: torch.device, top: int = 0) -> None:
         self.device = device

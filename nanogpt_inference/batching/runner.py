@@ -89,6 +89,7 @@ class ModelRunner:
             logprobs=requests[0].wants_logprobs,
             top_logprobs=requests[0].top_logprobs,
         )
+        # A shift changes no probability. But a penalty or a user's function would see it.
         self.rows.may_shift = not (self.mode.processors or self.mode.has_function)
         if self.mode.has_function and self.between_graphs is None:
             with torch.inference_mode(False):

@@ -13,7 +13,7 @@ from nanogpt_inference.api import LanguageModel
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.common import device_of
-from nanogpt_inference.engines.choice import Wishes
+from nanogpt_inference.engines.choice import LoadOptions
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import GPT
 
@@ -34,7 +34,7 @@ def measure_ragged(name: str, model: GPT, s: Settings) -> dict[str, Any]:
     tokenizer = Tokenizer(lambda text: ids[int(text)], [b"word"] * vocab)  # a prompt is its number
     request = Request(sampling=s.sampling(), seed=0)
     own = {i: replace(request, max_new_tokens=n) for i, n in enumerate(lengths[1].tolist())}
-    gpt = LanguageModel(model, tokenizer, Wishes(s.dtype, name))
+    gpt = LanguageModel(model, tokenizer, LoadOptions(s.dtype, name))
 
     runs: list[float] = []
     while not runs or (len(runs) <= s.repeats and sum(runs) < s.seconds):

@@ -13,7 +13,7 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.checks import Unavailable
 from nanogpt_inference.common import device_of, dtype_of
-from nanogpt_inference.engines.choice import Wishes, for_machine
+from nanogpt_inference.engines.choice import LoadOptions, for_machine
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import ATTENTION, GPT, Decoder, Engine, Sampling
 
@@ -32,10 +32,12 @@ def make_runner(
     if name.startswith("transformers"):
         return _transformers(model, length if name == "transformers_static" else None)
     if name == "compiled":
-        return _package(LanguageModel(model, tokenizer, Wishes(dtype, "cuda_graphs", compile=True)))
-    if engine := for_machine(model, Wishes(dtype, name)).engine:
+        return _package(
+            LanguageModel(model, tokenizer, LoadOptions(dtype, "cuda_graphs", compile=True))
+        )
+    if engine := for_machine(model, LoadOptions(dtype, name)).engine:
         return _lesson(model, engine, rows, length)
-    return _package(LanguageModel(model, tokenizer, Wishes(dtype, name)))
+    return _package(LanguageModel(model, tokenizer, LoadOptions(dtype, name)))
 
 
 def _lesson(model: GPT, engine: Engine, rows: int, length: int) -> Runner:

@@ -20,7 +20,7 @@ from nanogpt_inference.engines.snapshot import Snapshot
 from nanogpt_inference.model import GPT, Engine
 
 
-class Wishes(NamedTuple):
+class LoadOptions(NamedTuple):
     """What `load` was asked for."""
 
     dtype: str = "auto"
@@ -31,9 +31,9 @@ class Wishes(NamedTuple):
 class Choice(NamedTuple):
     name: str
     engine: Engine | None = None  # None for the fused kernels
-    why: str = ""  # not a faster one
+    why: str = ""  # the reason that no faster engine runs
     fused_sampler: bool = False  # it takes the place of the engine's
-    is_plain: bool = True  # the model
+    is_plain: bool = True  # whether the model is plain GPT-2
 
 
 def table() -> dict[str, Engine]:
@@ -49,13 +49,13 @@ def names() -> list[str]:
 # ---- The machine ----
 
 
-def for_machine(model: GPT, wishes: Wishes) -> Choice:
+def for_machine(model: GPT, options: LoadOptions) -> Choice:
     """For plain GPT-2. "auto" takes the fastest that can run, and any other runs or is refused."""
-    name = "fused" if wishes.engine == "auto" and wishes.dtype == "int8" else wishes.engine
-    if wishes.compile:
+    name = "fused" if options.engine == "auto" and options.dtype == "int8" else options.engine
+    if options.compile:
         _check_the_compiler(device_of(model))
     if name == "auto":
-        return _fastest(model, wishes)
+        return _fastest(model, options)
     if isinstance(name, Engine):
         choice = Choice("custom", name)
     elif name == "fused":
@@ -64,40 +64,40 @@ def for_machine(model: GPT, wishes: Wishes) -> Choice:
         choice = Choice(name, table()[name])
     else:
         raise ValueError(f"unknown engine {name!r}: choose from {', '.join(names())}")
-    if why := obstacle(choice.engine, model, wishes):
-        remedy = "choose another `dtype`" if wishes.dtype == "int8" else "choose another"
+    if why := obstacle(choice.engine, model, options):
+        remedy = "choose another `dtype`" if options.dtype == "int8" else "choose another"
         raise Unavailable(f"engine {choice.name} {why}; {remedy}")
     return choice
 
 
-def _fastest(model: GPT, wishes: Wishes) -> Choice:
+def _fastest(model: GPT, options: LoadOptions) -> Choice:
     reasons = []
-    if not wishes.compile:
-        if not (why := obstacle(None, model, wishes)):
+    if not options.compile:
+        if not (why := obstacle(None, model, options)):
             return Choice("fused")
         reasons.append(f"fused {why}")
     if device_of(model).type != "cuda":
         return Choice("kv_cache", table()["kv_cache"], "; ".join(reasons))
-    if not (why := obstacle(table()["cuda_graphs"], model, wishes)):
+    if not (why := obstacle(table()["cuda_graphs"], model, options)):
         return Choice("cuda_graphs", table()["cuda_graphs"], "; ".join(reasons))
     reasons.append(f"cuda_graphs {why}")
     # Graphs need nothing but torch, and are most of the gain.
     return Choice("kv_cache+graphs", Engine(cache=True, graphs=True), "; ".join(reasons))
 
 
-def obstacle(engine: Engine | None, model: GPT, wishes: Wishes) -> str | None:
+def obstacle(engine: Engine | None, model: GPT, options: LoadOptions) -> str | None:
     """Why this machine cannot run an engine, or for None the fused kernels, if it cannot."""
     kind = device_of(model).type
     if engine:
         uses_flashinfer = getattr(engine.sampler, "__name__", "") == "sample_by_rejection"
-        if wishes.dtype == "int8":
+        if options.dtype == "int8":
             return "cannot run int8, as only fused can"
         if kind != "cuda" and (engine.graphs or uses_flashinfer):
             return "needs a CUDA GPU"
         if uses_flashinfer:
-            return flashinfer_probe.obstacle(engine.sampler, model, wishes.engine != "auto")
+            return flashinfer_probe.obstacle(engine.sampler, model, options.engine != "auto")
         return None
-    if wishes.compile:
+    if options.compile:
         return "has nothing for `compile` to compile"
     if kind == "cpu":
         return cpu.obstacle(model)
@@ -133,17 +133,19 @@ def _check_the_compiler(device: torch.device) -> None:
 # ---- The model ----
 
 
-def for_model(fastest: Choice, wishes: Wishes, seen: Snapshot, cache_fault: str | None) -> Choice:
+def for_model(
+    fastest: Choice, options: LoadOptions, seen: Snapshot, cache_fault: str | None
+) -> Choice:
     """What is left of the machine's choice for a model that may have been changed."""
     found = seen.change or seen.hook
     if not found:
         return fastest
     problem = f"{fastest.name} runs only plain GPT-2, and {found}"
-    if wishes.dtype == "int8":
+    if options.dtype == "int8":
         raise Unavailable(f"int8 needs fused, but {problem}: leave `dtype` out")
-    if wishes.engine == "fused":
+    if options.engine == "fused":
         raise Unavailable(f"engine {problem}: set `engine` to auto")
-    if wishes.engine != "auto":
+    if options.engine != "auto":
         return _as_asked(fastest, seen, cache_fault)
 
     name = "baseline" if cache_fault else "kv_cache"
@@ -154,11 +156,13 @@ def for_model(fastest: Choice, wishes: Wishes, seen: Snapshot, cache_fault: str 
     elif seen.change:
         problem += "; its own forward runs, at first on test texts, to try the KV cache"
 
-    # Only the passes change, so a seed keeps its text. But an edited model.py has its own sampler.
-    is_edited = plain_code.FOUND != plain_code.DIGEST
-    sampler = (table()[name] if is_edited else fastest.engine or Engine()).sampler
-    fused_sampler = fastest.engine is None and not is_edited
-    return Choice(name, Engine(not cache_fault, sampler), problem, fused_sampler, is_plain=False)
+    has_cache = cache_fault is None
+    if plain_code.IS_EDITED:  # the edit may be in the sampler, so model.py's own must run
+        return Choice(name, Engine(has_cache, table()[name].sampler), problem, is_plain=False)
+    # Otherwise the sampler stays that of the fastest engine, so that a seed keeps its text.
+    if fastest.engine:
+        return Choice(name, Engine(has_cache, fastest.engine.sampler), problem, is_plain=False)
+    return Choice(name, Engine(has_cache), problem, fused_sampler=True, is_plain=False)
 
 
 def _as_asked(choice: Choice, seen: Snapshot, cache_fault: str | None) -> Choice:
@@ -175,17 +179,17 @@ def _as_asked(choice: Choice, seen: Snapshot, cache_fault: str | None) -> Choice
 # ---- The back end ----
 
 
-def backend_for(choice: Choice, model: GPT, wishes: Wishes) -> Backend:
+def backend_for(choice: Choice, model: GPT, options: LoadOptions) -> Backend:
     engine = choice.engine
     if engine is None:
-        return fused_backend(model)(model, int8=wishes.dtype == "int8")
+        return fused_backend(model)(model, int8=options.dtype == "int8")
     if plain_code.draw_is_edited():
         engine = replace(engine, sampler=partial(with_edited_draw, engine.sampler))
     sampler = fused_backend(model).sampler if choice.fused_sampler else None
-    takes_shortcuts = engine.cache and (choice.is_plain or engine.graphs)
-    if takes_shortcuts:
-        return TorchBackend(model, engine, sampler, wishes.compile)
-    return WholeTextBackend(model, replace(engine, graphs=False), sampler, wishes.compile)
+    # TorchBackend pads prompts, which a changed model could see. But graphs need its fixed shapes.
+    if engine.cache and (choice.is_plain or engine.graphs):
+        return TorchBackend(model, engine, sampler, options.compile)
+    return WholeTextBackend(model, replace(engine, graphs=False), sampler, options.compile)
 
 
 def fused_backend(model: GPT) -> Any:

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from nanogpt_inference import model as model_py
 from nanogpt_inference.backends import linear
 
-DIGEST = "7f538c42a522af6f"  # change it only if the kernels still compute what model.py does
+DIGEST = "d6515bdc97cf152f"  # change it only if the kernels still compute what model.py does
 DRAW_DIGEST = "282afffb603a998e"  # of `Batch.draw` alone
 METHODS = ("__call__", "_call_impl", "forward", "hidden", "head", "prefill", "decode")  # of a pass
 
@@ -42,6 +42,7 @@ def _is_docstring(node: Any) -> bool:
 
 
 FOUND = digest_of(Path(model_py.__file__).read_bytes())  # in the file that we run
+IS_EDITED = FOUND != DIGEST
 
 
 def draw_digest() -> str:
@@ -49,7 +50,7 @@ def draw_digest() -> str:
 
 
 def draw_is_edited() -> bool:
-    return FOUND != DIGEST and draw_digest() != DRAW_DIGEST
+    return IS_EDITED and draw_digest() != DRAW_DIGEST
 
 
 # Code can also be replaced while Python runs, as in `MLP.forward = mine`.

@@ -43,7 +43,7 @@ def _fresh(*fields: Any) -> Part:
 
 def difference(model: GPT) -> str | None:
     """Other than hooks: the first thing that is not plain, like "model.lm_head is a LoRA"."""
-    if plain_code.FOUND != plain_code.DIGEST:
+    if plain_code.IS_EDITED:
         return "model.py was edited"
     fresh = _fresh(*[getattr(model.config, name) for name in GPTConfig.__dataclass_fields__])
     comparison = Comparison(model.config, device_of(model), dtype_of(model), set())

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nanogpt_inference.engines import agreement
-from nanogpt_inference.engines.choice import Choice, Wishes, for_machine, for_model
+from nanogpt_inference.engines.choice import Choice, LoadOptions, for_machine, for_model
 from nanogpt_inference.engines.snapshot import Snapshot, snapshot_of
 from nanogpt_inference.model import GPT
 
 
-class News(NamedTuple):
+class Changes(NamedTuple):
     moved: bool  # its modules or its weights are others, or lie elsewhere
     edited: bool  # in any way
 
@@ -17,22 +17,22 @@ class News(NamedTuple):
 class Tracker:
     fastest: Choice  # on its machine
 
-    def __init__(self, wishes: Wishes) -> None:
-        self.wishes = wishes
+    def __init__(self, options: LoadOptions) -> None:
+        self.options = options
         self.seen = Snapshot(layout=[], values=[], change=None, hook=None)
         self.version = 0
         self.cache_fault: str | None = None  # as far as we know
 
-    def look_at(self, model: GPT) -> News:
+    def look_at(self, model: GPT) -> Changes:
         now = snapshot_of(model)
-        news = News(moved=now.layout != self.seen.layout, edited=now != self.seen)
-        if news.moved:
-            self.fastest = for_machine(model, self.wishes)
-        if news.edited:
+        changes = Changes(moved=now.layout != self.seen.layout, edited=now != self.seen)
+        if changes.moved:
+            self.fastest = for_machine(model, self.options)
+        if changes.edited:
             self.seen = now
             self.version += 1
             self.cache_fault = None
-        return news
+        return changes
 
     def has_changed(self, model: GPT) -> bool:
         return snapshot_of(model) != self.seen
@@ -41,7 +41,7 @@ class Tracker:
         """After a change of our own, which leaves its results as they are."""
         self.seen = snapshot_of(model)
 
-    def distrust_the_weights(self) -> None:
+    def invalidate_weights(self) -> None:
         """They may have been edited in a way that torch does not count."""
         self.seen = self.seen._replace(values=[])
 
@@ -52,4 +52,4 @@ class Tracker:
             self.cache_fault = agreement.cache_fault(model, length, end_tokens)
 
     def choice(self) -> Choice:
-        return for_model(self.fastest, self.wishes, self.seen, self.cache_fault)
+        return for_model(self.fastest, self.options, self.seen, self.cache_fault)

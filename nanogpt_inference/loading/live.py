@@ -153,7 +153,8 @@ def update(model: GPT, source: nn.Module | Mapping[str, Tensor]) -> None:
         copy_of(theirs)  # which compares its logits with ours
 
     wte = weights["transformer.wte.weight"]
-    if missing := model.config.vocab_size - len(wte):  # rows of padding; if negative, they are cut
+    wte = wte[: model.config.vocab_size]  # without any padding beyond ours
+    if missing := model.config.vocab_size - len(wte):
         wte = F.pad(wte, (0, 0, 0, missing))
     weights["transformer.wte.weight"] = weights["lm_head.weight"] = wte
     _widen_what_would_not_fit(model, weights)

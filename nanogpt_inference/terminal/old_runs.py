@@ -60,9 +60,9 @@ def _hold_as_they_did(model: GPT, gpt: Any) -> None:
     if device.type == "cuda":
         wte.data = F.pad(wte.data, (0, 0, 0, -len(wte) % 64))
     model.to(device, dtype_of(gpt.model))
-    if gpt.wishes.dtype in ("auto", "int8") and not gpt.wishes.compile:
+    if gpt.options.dtype in ("auto", "int8") and not gpt.options.compile:
         half.use_half_weights(model)
-    for layer in half.matrices(model) if gpt.wishes.dtype == "int8" else ():
+    for layer in half.matrices(model) if gpt.options.dtype == "int8" else ():
         weight = layer.weight.float()
         columns = column_scales(weight) if layer is model.lm_head else 1
         codes, scales = codes_and_scales(weight / columns)

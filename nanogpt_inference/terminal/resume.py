@@ -118,11 +118,11 @@ class Run:
             facts["window"] = job.window
         facts |= {
             "engine": random_numbers_of(job.gpt.engine, model),
-            "dtype": dtype_name(model, job.gpt.wishes.dtype),
+            "dtype": dtype_name(model, job.gpt.options.dtype),
             "model": model_digest(model),
             "tokenizer": _digest(job.tokenizer.pieces, job.tokenizer.ends),
         }
-        if plain_code.FOUND != plain_code.DIGEST:
+        if plain_code.IS_EDITED:
             facts["code"] = _digest(plain_code.FOUND)
         self.seed = seed
         self.facts = {name: str(value) for name, value in facts.items()}

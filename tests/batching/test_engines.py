@@ -14,6 +14,7 @@ from helpers import (
     needs_gpu,
     owner,
     plain_greedy,
+    random_model,
     random_prompts,
     tiny_model,
 )
@@ -29,17 +30,8 @@ from nanogpt_inference.model import Sampling
 @pytest.mark.filterwarnings("ignore:prompt .* so only the end is used")
 def test_every_engine_gives_the_plain_loops_greedy_tokens(name, seed):
     pick = random.Random(seed)
-    heads, block, vocab = pick.randint(1, 3), pick.randint(2, 14), pick.choice([11, 40, 65])
-    model = tiny_model(
-        seed,
-        block_size=block,
-        vocab_size=vocab,
-        n_layer=pick.randint(1, 2),
-        n_head=heads,
-        n_embd=heads * pick.choice([8, 20, 32] if CUDA else [4, 6]),
-        bias=pick.random() < 0.5,
-        gelu=pick.choice(["exact", "tanh"]),
-    )
+    model = random_model(pick, seed)
+    block, vocab = model.config.block_size, model.config.vocab_size
     prompts = random_prompts(
         [pick.randint(1, block // 2 + seed) for _ in range(1 + seed % 3)], vocab, seed
     )

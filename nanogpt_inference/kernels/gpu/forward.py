@@ -14,7 +14,7 @@ near -100, where 16 bits are coarse. So they are written in float32, or else shi
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import triton
@@ -55,7 +55,8 @@ def decode(
     A step with few rows reads the weights of the model's int8 `twin`, if it has one.
     `Step` explains `prefixes`, `order` and `text_row`.
 
-    A `shift` (C,) is as if added to every row of the head, which moves a token's logits alike.
+    With a `shift` (C,), the logits are those of a head that has it added to every row. That
+    moves all of a token's logits by the same number, which changes no probability.
     """
     plan = _plan(model, len(idx))
     if twin and (int8_plan := tiles.int8_plan(len(idx), _width(model))):
@@ -68,12 +69,18 @@ def decode(
         qkv = _before_attention(x, pending, block, plan)
         y = attend(qkv, cache, layer, step, plan.attention, prefetch=block.mlp.c_fc)
         pending = _after_attention(x, y, block, plan, prefetch=next_qkv)
-    centre: Any = shift
-    if hasattr(model.lm_head, "centre"):  # int8's head lacks that, and so is shifted already
-        centre = model.lm_head.centre if shift is None else None
+    centre = _to_add_to_each_row(model.lm_head, shift)
     offset = None if centre is None else x.new_empty(len(x))
     y = add_norm(x, *pending, model.transformer.ln_f, centre=centre, offset=offset)
     return head(model, y, plan, offset, torch.float32 if shift is None else y.dtype)
+
+
+def _to_add_to_each_row(lm_head: nn.Linear, shift: Tensor | None) -> Tensor | None:
+    """An int8 head is stored without its mean row, its centre. So it is shifted already."""
+    centre = getattr(lm_head, "centre", None)
+    if centre is None:
+        return shift
+    return centre if shift is None else None
 
 
 def _before_attention(x: Tensor, pending: Pending, block: Block, plan: tiles.Plan) -> Tensor:

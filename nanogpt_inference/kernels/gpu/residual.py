@@ -31,7 +31,7 @@ def _embed(
 
 
 def embed(model: GPT, idx: Tensor, pos: Tensor) -> tuple[Tensor, Tensor]:
-    """The residual stream (B * T, C) in float32, and a zeroed counter for each head of each row."""
+    """The residual stream (tokens, C) in float32, and a zeroed counter for each token and head."""
     net, C, H = model.transformer, model.config.n_embd, model.config.n_head
     x = idx.new_empty(idx.numel(), C, dtype=torch.float32)
     arrived = idx.new_empty(idx.numel(), H, dtype=torch.int32)

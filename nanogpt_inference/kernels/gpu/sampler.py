@@ -236,7 +236,7 @@ def sample(logits: Tensor, rows: Any) -> None:
     B, V = logits.shape
     maxima = getattr(logits, "maxima", None)  # only logits that come straight from the head
     if maxima is None:
-        logits = (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
+        logits = logits.contiguous()
         maxima = new_maxima(logits)
         BG = min(maxima.size(1), tiles.MAXIMA)
         grid = B, triton.cdiv(V, SIZE.value * BG)
