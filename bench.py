@@ -32,18 +32,20 @@ from nanogpt_inference.benchmark.setup import (
 )
 from nanogpt_inference.common import device_of
 from nanogpt_inference.configurator import parse, setting
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import GPT, Sampling
 from nanogpt_inference.sample import ENGINES
 
 NAMES = [*ENGINES, "fused"]  # the first four run in model.py's loop, and fused as sample.py runs it
+FOR_A_FORK = ["baseline", "traced"]
 
 
 @dataclass
 class Settings:
     """Measure decode speed, time to first token and memory, by engine and batch size."""
 
-    engines: str = setting(",".join(NAMES), f"also: {', '.join(PEERS)}")
+    engines: str = setting(",".join(NAMES), f"also: traced, {', '.join(PEERS)}")
     batch_sizes: str = setting("auto", "a list; auto: 1,8,32,128,512 on a GPU, else 1,4")
     prompt_length: int = setting(32, "tokens in each prompt")
     max_new_tokens: int = setting(100, "tokens made for each prompt; without a GPU, 32")
@@ -53,6 +55,7 @@ class Settings:
         "gpt2", "a hub name, folder or file; resume if out_dir is given", path=True
     )
     out_dir: str = setting("out", "the folder with nanoGPT's ckpt.pt", path=True)
+    model: str = setting("auto", "as in sample.py; a fork gets baseline and traced", path=True)
     random_weights: bool = setting(False, f"no download: init_from is one of {', '.join(SIZES)}")
     device: str = setting("auto", "as in sample.py")
     dtype: str = setting("auto", "as in sample.py")
@@ -157,6 +160,8 @@ def sweep(s: Settings) -> None:
     names, sizes = plan(s)
     results = report.Results(Path(s.results_dir))
     model, tokenizer = load_model(s)
+    if isinstance(model, Fork) and names == NAMES:
+        names = FOR_A_FORK
     fit_workload(s, Settings(), model.config.block_size)
     results.begin(describe(model, s))
     total = len(names) * len(sizes)
@@ -175,7 +180,7 @@ def sweep(s: Settings) -> None:
 
 def ragged_engine(results: report.Results, s: Settings) -> str | None:
     """The fastest engine that ran. Unless the job was asked for, only the fused engine takes it."""
-    ran = [name for name in NAMES if results.has_figures(name)]
+    ran = [name for name in [*ENGINES, "traced", "fused"] if results.has_figures(name)]
     if not ran or s.ragged == 0:
         return None
     return ran[-1] if s.ragged or ran[-1] == "fused" else None
@@ -184,7 +189,7 @@ def ragged_engine(results: report.Results, s: Settings) -> str | None:
 def main() -> None:
     with command.one_line_errors():
         given = parse(Settings, sys.argv[1:])
-        if "out_dir" in given:
+        if "out_dir" in given or given.get("model"):
             given.setdefault("init_from", "resume")
         if given.get("plot"):
             return report.plot(Path(given["plot"]))

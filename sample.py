@@ -52,7 +52,7 @@ def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> Ten
 # Each is the one before it with one thing changed, and --engine picks one. The fifth is `fused`,
 # the default: the model and the sampler written again for speed, in Triton (GPU) and in C (CPU).
 # It runs no code from model.py or from this table. So once you edit model.py, the default is
-# `kv_cache` instead, or `baseline` if your edit does not work with the cache.
+# `kv_cache` instead. If your edit does not work with that cache, see docs/forks.md.
 
 ENGINES = {
     "baseline": Engine(),
@@ -86,6 +86,7 @@ def main() -> None:
         s = session.settings
         gpt = load(  # `gpt.model` is model.py's GPT, and `gpt.tokenizer` encodes and decodes
             session.source,  # what init_from and out_dir name
+            model=s.model,  # the file with a fork's own GPT, if the checkpoint is a fork's
             device=s.device,
             dtype=s.dtype,
             engine=s.engine,

@@ -25,6 +25,7 @@ from nanogpt_inference.checks import Unavailable
 from nanogpt_inference.common import device_of
 from nanogpt_inference.engines.choice import Choice, LoadOptions, backend_for
 from nanogpt_inference.engines.tracker import Tracker
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading import checkpoint, half, live
 from nanogpt_inference.loading.texts import Text, is_list, is_tokenised, one_text, without_padding
 from nanogpt_inference.loading.tokenizer import Tokenizer
@@ -77,35 +78,36 @@ def load(
     tokenizer: Path | None = None,
     draft: Path | nn.Module | None = None,
     compile: bool = False,
+    model: Path = "auto",
 ) -> LanguageModel:
     """A GPT-2 by its hub name, any folder or file that sample.py takes, or a copy of a live model.
 
+    `model` is the file with a fork's code, which is then run. "" means plain GPT-2.
     `tokenizer` is a folder, a meta.pkl or a hub name, in place of the one that the model has.
     `draft` is a smaller model with the same token ids, for speculative decoding.
     """
     dtype = str(dtype).removeprefix("torch.")
-    model, its_tokenizer, val_loss = checkpoint.load(name, str(device), dtype, tokenizer)
-    if dtype in ("auto", "int8") and not compile:
-        half.use_half_weights(model)
-    gpt = LanguageModel(model, its_tokenizer, LoadOptions(dtype, engine, compile))
+    loaded = checkpoint.load(name, str(device), dtype, tokenizer, str(model))
+    gpt = LanguageModel(loaded.model, loaded.tokenizer, LoadOptions(dtype, engine, compile))
+    gpt.store_weights()
     gpt.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else str(name)
-    gpt.val_loss = val_loss
+    gpt.val_loss = loaded.val_loss
     gpt.follow_model(quietly=True)
     if draft is not None:
-        gpt.draft = _load_draft(draft, gpt)
+        gpt.draft = _load_draft(draft, gpt, "auto" if model else "")
     return gpt
 
 
-def _load_draft(name: Path | nn.Module, target: LanguageModel) -> LanguageModel:
+def _load_draft(name: Path | nn.Module, target: LanguageModel, model: str) -> LanguageModel:
     """A model that guesses the target's tokens. It is in int8: its errors cost only speed."""
     if not target.backend.is_fused:
         raise Unavailable("`draft` needs the fused engine, and plain GPT-2: leave it out")
     try:
-        draft = load(name, device=target.backend.device, dtype="int8")
+        draft = load(name, device=target.backend.device, dtype="int8", model=model)
     except ValueError as error:
         raise ValueError(f"`draft`: {error}") from error
     ours, its = target.tokenizer.pieces, draft.tokenizer.pieces
-    has_as_many = draft.model.config.unpadded_vocab_size == target.model.config.unpadded_vocab_size
+    has_as_many = draft.net.config.unpadded_vocab_size == target.net.config.unpadded_vocab_size
     if not has_as_many or (any(ours) and any(its) and ours != its):
         raise ValueError("`draft` has other token ids than the model: give one with its tokenizer")
     return draft
@@ -120,8 +122,8 @@ class LanguageModel:
 
     backend: Backend
 
-    def __init__(self, model: GPT, tokenizer: Tokenizer, options: LoadOptions) -> None:
-        self.model = model
+    def __init__(self, net: GPT | Fork, tokenizer: Tokenizer, options: LoadOptions) -> None:
+        self.net: Any = net  # what the package runs: `model` itself, or a `Fork` around it
         self.tokenizer = tokenizer
         self.options = options
         self.name = "GPT"
@@ -136,14 +138,27 @@ class LanguageModel:
         self._own_lock = threading.RLock()
         self._is_running = False
 
+    @property
+    def model(self) -> Any:
+        """The torch module: our GPT, or a copy of a fork's."""
+        return self.net.module if isinstance(self.net, Fork) else self.net
+
+    @model.setter
+    def model(self, module: Any) -> None:
+        if isinstance(self.net, Fork):
+            self.net.module = module
+        else:
+            self.net = module
+
     def __getstate__(self) -> dict[str, Any]:
         """None of the machinery: the next call makes it again."""
-        kept = ("model", "tokenizer", "name", "val_loss", "draft", "engine")
-        return {name: getattr(self, name) for name in kept} | {"options": self.options._asdict()}
+        kept = ("tokenizer", "name", "val_loss", "draft", "engine")
+        state = {name: getattr(self, name) for name in kept}
+        return state | {"model": self.net, "options": self.options._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        options = LoadOptions(**state.pop("options"))
-        vars(self).update(vars(LanguageModel(state["model"], state["tokenizer"], options)), **state)
+        net, options = state.pop("model"), LoadOptions(**state.pop("options"))
+        vars(self).update(vars(LanguageModel(net, state["tokenizer"], options)), **state)
 
     def __repr__(self) -> str:
         device = str(device_of(self.model))
@@ -221,10 +236,22 @@ class LanguageModel:
             if self._is_running:
                 raise ValueError(IN_A_CALL)
             if not (isinstance(model, nn.Module) and live.unwrapped(model) is self.model):
-                live.update(self.model, model)
-                if self.options.dtype == "auto":
-                    half.use_half_weights(self.model, store=False)
+                other = live.update(self.net, model, self.tokenizer.ends)
+                if other is not None:
+                    self._go_on_with(other)
+                elif self.options.dtype == "auto":
+                    half.use_half_weights(self.net, store=False)
             self._tracker.invalidate_weights()
+
+    def _go_on_with(self, module: nn.Module) -> None:
+        """It computes something else than our model. That must not end a training run."""
+        dtype, engine, compile = self.options
+        self.net = checkpoint.load(module, str(device_of(self.net)), dtype, self.tokenizer).model
+        if isinstance(self.net, Fork):  # so what was asked for GPT-2 may no longer be had
+            dtype = "auto" if dtype == "int8" else dtype
+            engine = engine if engine in ("baseline", "traced") else "auto"
+        self.options = self._tracker.options = LoadOptions(dtype, engine, compile)
+        self.store_weights()
 
     def _job(self, prompts: Any, options: Mapping[str, Any]) -> Job:
         known = Options.__annotations__.keys()
@@ -234,10 +261,15 @@ class LanguageModel:
 
     # ---- For the rest of the package ----
 
+    def store_weights(self) -> None:
+        """In float16 on a CPU, unless the options want them as they are."""
+        if self.options.dtype in ("auto", "int8") and not self.options.compile:
+            half.use_half_weights(self.net)
+
     @property
     def lock(self) -> threading.RLock:
         """Threads take turns here. A GPU's models share it: a capture needs the GPU to itself."""
-        device = device_of(self.model)
+        device = device_of(self.net)
         if device.type == "cuda":
             return _GPU_LOCKS.setdefault(device, self._own_lock)
         return self._own_lock
@@ -269,11 +301,11 @@ class LanguageModel:
         """
         if self._is_running:  # so a hook or a `logits_processor` is calling
             wants_to_generate = length > 0
-            if wants_to_generate or self._tracker.has_changed(self.model):
+            if wants_to_generate or self._tracker.has_changed(self.net):
                 raise ValueError(IN_A_CALL)
             return
         self._drop_what_is_stale()
-        has_changed_code = self._tracker.seen.change is not None
+        has_changed_code = self._tracker.seen.change is not None or self.options.engine == "traced"
         if has_changed_code and length > 0 and since != self.version:
             self._try_the_cache(length)
         choice = self._tracker.choice()
@@ -284,7 +316,7 @@ class LanguageModel:
             self._give_notice(choice)
 
     def _drop_what_is_stale(self) -> None:
-        changes = self._tracker.look_at(self.model)
+        changes = self._tracker.look_at(self.net)
         if changes.moved:
             self._choice = None
         elif changes.edited and self._choice:
@@ -294,13 +326,17 @@ class LanguageModel:
 
         runs_on_torch = self._tracker.choice().engine is not None
         if runs_on_torch and (changes.edited or not self._choice):
-            half.widen(self.model)
-            self._tracker.accept(self.model)
+            half.widen(self.net)
+            self._tracker.accept(self.net)
 
     def _try_the_cache(self, length: int) -> None:
-        self._drop_runner()  # changed code may depend on anything, so nothing of it is kept
+        # Changed code may depend on anything, so nothing that it has cached is kept.
+        if self.runner and self._choice and self._choice.trace:
+            self.runner.drop_cached_tokens()  # its graphs are as good as its trace
+        else:
+            self._drop_runner()
         with self.running():
-            self._tracker.try_the_cache(self.model, length, self.tokenizer.ends)
+            self._tracker.try_the_cache(self.net, length, self.tokenizer.ends)
 
     def _give_notice(self, choice: Choice) -> None:
         """Say why no faster engine runs, unless that was the last thing said."""
@@ -313,7 +349,7 @@ class LanguageModel:
         self._drop_runner()
         if self.draft and not choice.engine:
             self.draft.follow_model()
-        self.backend = backend_for(choice, self.model, self.options)
+        self.backend = backend_for(choice, self.net, self.options)
         self._choice = choice
         self.engine = choice.name
 
@@ -324,7 +360,7 @@ class LanguageModel:
         began_at = time.perf_counter()
         self._drop_runner()
         torch.cuda.empty_cache()  # or small tensors would settle in the old cache, and pin it
-        self.runner = ModelRunner(self.model, self.backend, capacity)
+        self.runner = ModelRunner(self.net, self.backend, capacity)
         self.backend.use_caches(self.runner.caches)
         self.backend.setup_seconds += time.perf_counter() - began_at
         return self.runner

@@ -7,7 +7,7 @@ from helpers import ROOT
 PACKAGE = ROOT / "nanogpt_inference"
 ORDER = (
     "upgrade benchmark api terminal engines batching scoring prefix loading backends kernels "
-    "checks json_rows common model configurator"
+    "checks json_rows fork common model configurator"
 ).split()
 
 

@@ -26,7 +26,7 @@ from helpers import (
 )
 
 from nanogpt_inference import common, load, sample
-from nanogpt_inference.backends.linear import Linear
+from nanogpt_inference.backends.linear import ONEDNN, Linear
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.model import Engine, Sampling, sample_by_sorting
@@ -177,7 +177,7 @@ def test_an_owner_can_be_copied_and_its_cache_goes_with_it_at_once(name):
         gc.enable()
 
 
-@pytest.mark.skipif(not Linear.onednn, reason="needs oneDNN")
+@pytest.mark.skipif(not ONEDNN, reason="needs oneDNN")
 @pytest.mark.parametrize(("width", "most"), [(128, 0), (512, 32)])
 @torch.no_grad()
 def test_onednn_sees_no_small_model_and_few_shapes(width, most, monkeypatch):

@@ -1,11 +1,10 @@
 """What the fused back ends of a GPU and of a CPU have in common."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.logprobs import Logprobs, Targets
-from nanogpt_inference.backends.packed import Packed
+from nanogpt_inference.backends.packed import Packed, rectangle
 from nanogpt_inference.backends.pytorch import SamplerKernel, TorchBackend
 from nanogpt_inference.backends.quantization import int8_twin, round_into
 from nanogpt_inference.model import GPT, Engine
@@ -26,12 +25,8 @@ class FusedBackend(TorchBackend):
             round_into(self.twin, self.model)
 
     def recompute(self, idx: Tensor) -> Tensor:
-        B, T = idx.shape
-        numbers = torch.arange(B * T, device=self.device)
-        pos, row = numbers % T, numbers // T
-        lengths = np.full(B, T)
-        tokens = Packed(idx.flatten(), pos, row, pos, None, lengths, cached=0 * lengths)
-        logits = self.extend(tokens, None, wanted=numbers[::T] + (T - 1))
+        tokens, last = rectangle(idx)
+        logits = self.extend(tokens, None, last)
         assert logits is not None
         return logits
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.common import dtype_of, round_up
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.model import GPT
 
 
@@ -42,7 +43,7 @@ class KVCacheSpec(NamedTuple):
 
 def cache_spec(model: GPT, int8: bool = False) -> KVCacheSpec:
     """As `GPT.new_cache` makes it, or in 8 bits as kernels/gpu/kv_cache.py describes."""
-    layers = len(model.transformer.h)
+    layers = model.config.n_layer if isinstance(model, Fork) else len(model.transformer.h)
     H = model.config.n_head
     D = model.config.n_embd // H
     if int8:

@@ -13,22 +13,23 @@ from torch.nn import functional as F
 from nanogpt_inference.common import dtype_of
 
 WIDE = 512  # on a narrower matrix, oneDNN gains nothing
+ONEDNN = torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and min(weight.shape) >= WIDE
+    if ONEDNN and inference and suits:
+        return _onednn_matmul(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):
-    onednn = (
-        torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
-    )
-
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if weight.dtype == torch.float16 and x.dtype == torch.float32:
             weight = weight.float()
-        inference = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
-        suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and min(weight.shape) >= WIDE
-        if self.onednn and inference and suits:
-            return _onednn_matmul(x, weight, self.bias)
-        return F.linear(x, weight, self.bias)
+        return linear(x, weight, self.bias)
 
 
 class Embedding(nn.Embedding):
@@ -59,10 +60,14 @@ def _onednn_matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y[:n].view(*x.shape[:-1], len(weight))
 
 
-def use_cpu_layers(model: Any) -> None:
+def use_cpu_linears(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
+
+
+def use_cpu_layers(model: Any) -> None:
+    use_cpu_linears(model)
     if type(wte := model.transformer.wte) is nn.Embedding:
         wte.__class__ = Embedding
         wte.register_buffer("like", torch.zeros((), dtype=dtype_of(model)), persistent=False)

@@ -58,6 +58,16 @@ def packed(
     return Packed(tokens, pos, row, slot, prefixes, lengths, cached)
 
 
+def rectangle(idx: Tensor) -> tuple[Packed, Tensor]:
+    """Texts (B, T), and the numbers of their last tokens. A graph may hold this."""
+    B, T = idx.shape
+    numbers = torch.arange(B * T, device=idx.device)
+    pos, row = numbers % T, numbers // T
+    lengths = np.full(B, T)
+    tokens = Packed(idx.flatten(), pos, row, pos, None, lengths, cached=0 * lengths)
+    return tokens, numbers[::T] + (T - 1)
+
+
 def ranges(firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Ranges end to end: firsts 7, 3 with lengths 2, 3 give 7, 8, 3, 4, 5."""
     places = lengths.cumsum() - lengths  # where each range begins in the result

@@ -53,6 +53,10 @@ class Policy(NamedTuple):
     def slots_for(self, tokens: int, block_size: int) -> int:
         return min(round_up(tokens, self.slot_multiple), block_size)
 
+    def with_one_shape(self, block_size: int) -> "Policy":
+        """For a step that is compiled for its shape."""
+        return self._replace(batch_sizes=(), cache_widths=(block_size,))
+
     def with_graphs(self) -> "Policy":
         return self._replace(
             batch_sizes=GRAPH_SIZES,  # each costs a capture

@@ -48,8 +48,7 @@ class TorchBackend:
         self.compiled_decode = None
         if compile and engine.cache:
             self.compiled_decode = torch.compile(model.decode)
-            one_shape: Any = {"batch_sizes": (), "cache_widths": (model.config.block_size,)}
-            self.policy = self.policy._replace(**one_shape)
+            self.policy = self.policy.with_one_shape(model.config.block_size)
         elif compile:
             self.forward = torch.compile(model)
 
@@ -105,7 +104,7 @@ class TorchBackend:
         logits = []
         for number, row in enumerate(tokens.row.tolist()):
             idx, pos = tokens.ids[number].view(1, 1), tokens.pos[number].view(1)
-            logits.append(self._decode(idx, pos, cache[:, :, row, None]))
+            logits.append(self.decode_at(idx, pos, cache[:, :, row, None]))
         return None if wanted is None else torch.cat(logits)[wanted]
 
     def _logits(self, tokens: Packed, wanted: Tensor, next_ids: Tensor) -> Tensor:
@@ -130,9 +129,9 @@ class TorchBackend:
         return result
 
     def decode(self, rows: Rows, cache: Tensor) -> Tensor:
-        return self._decode(rows.last, rows.pos, cache)
+        return self.decode_at(rows.last, rows.pos, cache)
 
-    def _decode(self, idx: Tensor, pos: Tensor, cache: Tensor) -> Tensor:
+    def decode_at(self, idx: Tensor, pos: Tensor, cache: Tensor) -> Tensor:
         decode = self.compiled_decode or self.model.decode
         return decode(idx, pos, list(cache))[:, : self.vocab_size]
 

@@ -40,7 +40,7 @@ class WholeTextBackend(TorchBackend):
             if cached:
                 numbers = list(neighbours)
                 some = slice(numbers[0], numbers[-1] + 1)
-                logits[some] = self._decode(rows.last[some], rows.pos[some], cache[:, :, some])
+                logits[some] = self.decode_at(rows.last[some], rows.pos[some], cache[:, :, some])
 
         others = np.flatnonzero(is_live & ~is_cached)
         budget = padding.scratch_tokens(self.model)

@@ -43,14 +43,14 @@ class Job:
         self.request = request
         self.own = own or {}
         self.draft = Draft(gpt.draft) if gpt.draft else None
-        self.window = window_for(gpt.model.config, request.window)
+        self.window = window_for(gpt.net.config, request.window)
         self._check_request()
         self.names = list(given)
         self.prompts = list(given.values())
         self.total = len(given) * request.num_samples  # samples
         self.tokens = encode_prompts(tokenizer, given)  # of each prompt
         self._crop()
-        check_ids(gpt.model, tokenizer, self.names, self.tokens)
+        check_ids(gpt.net, tokenizer, self.names, self.tokens)
         self._new = np.array([self.request_of(i).max_new_tokens for i in range(len(given))])
         self._lengths = self._new + [len(tokens) for tokens in self.tokens]  # of finished texts
 
@@ -80,7 +80,7 @@ class Job:
 
     def _check_request(self) -> None:
         """As far as that depends on the model."""
-        config = self.gpt.model.config
+        config = self.gpt.net.config
         request = self.request
         if request.stride > self.window:
             limit = "`window`" if request.window else "the model's block_size"
@@ -125,7 +125,8 @@ class Job:
         other = (lengths - new + 8 * (new - slid)).sum()
         if not backend.cache_spec.layers or sliding < 3 * other:
             return
-        token_seconds = 2 * self.gpt.model.get_num_params() / backend.policy.flops
+        weights = sum(p.numel() for p in self.gpt.net.parameters())
+        token_seconds = 2 * weights / backend.policy.flops
         step_seconds = token_seconds * self.window * self.batch_size
         job_seconds = token_seconds * sliding * self.request.num_samples
         if step_seconds > 1e-3 and job_seconds > 0.2:  # or else nobody would notice the gain
@@ -209,7 +210,7 @@ class Job:
             if isinstance(scheduler, Scheduler) and id(sample) in scheduler.left_no_token:
                 problem = "`logits_processor` left no token, or gave NaN or +inf"
                 raise ValueError(f"{name}: {problem}: leave at least one finite score")
-            raise overflow(self.gpt.model, name)
+            raise overflow(self.gpt.net, name)
         row_steps, setup_seconds = scheduler.row_steps, self.gpt.setup_seconds
         with self.gpt.running():
             scheduler.step()

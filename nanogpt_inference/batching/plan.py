@@ -64,7 +64,7 @@ def plan_job(
 ) -> tuple[JobPlan, list[Prefix | None]]:
     """The plan, and each prompt's prefix. `lengths` are those of the finished texts."""
     backend = gpt.backend
-    config = gpt.model.config
+    config = gpt.net.config
     block_size = config.block_size
     copies = request.num_samples
     samples = copies * len(prompts)

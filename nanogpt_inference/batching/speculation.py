@@ -81,7 +81,7 @@ class Speculation:
         self.is_shown = is_shown
         self.requests = requests
         self.plan = plan.with_rows(1, spare=False).without_prefixes()
-        self.window = min(plan.window, draft.gpt.model.config.block_size)
+        self.window = min(plan.window, draft.gpt.net.config.block_size)
 
         self.sequences = sequences
         self.sequence = next(sequences, None)
@@ -208,7 +208,7 @@ class Speculation:
     def _runners(self, sequence: Sequence) -> tuple[ModelRunner, ModelRunner]:
         """The target's and the draft's, with all but the sequence's last token in their caches."""
         capacity = self.plan.capacity
-        tokens = min(capacity.tokens, self.draft.gpt.model.config.block_size)
+        tokens = min(capacity.tokens, self.draft.gpt.net.config.block_size)
         drafts = Capacity(1, tokens, tokens, prefixes=0, prefix_slots=0, top_logprobs=0)
         runners = self.target.runner_for(capacity), self.draft.gpt.runner_for(drafts)
         if sequence is not self.prefilled or any(r.owner is not self.mark for r in runners):

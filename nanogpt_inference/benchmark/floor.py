@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.linear import Linear
@@ -47,12 +47,17 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     return {"bytes_per_s": bytes_per_s, "flops_per_s": 2 * n**3 / fastest(lambda: layer(square))}
 
 
+def _read_whole(model: GPT) -> set[Tensor]:
+    """All weights but embeddings, of which a step reads only a row. A tied head counts."""
+    layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+    return {p for layer in layers for p in layer.parameters(recurse=False)}
+
+
 def step_bytes(
     model: GPT, int8: bool, batch_size: int, prompt_length: int, max_new_tokens: int
 ) -> float:
     """What a step must read: each weight, and the cache that is live on average."""
-    read = [p for p in model.parameters() if p is not model.transformer.wpe.weight]
-    weights = sum(p.numel() if int8 and p.dim() == 2 else p.nbytes for p in read)
+    weights = sum(p.numel() if int8 and p.dim() == 2 else p.nbytes for p in _read_whole(model))
     spec = cache_spec(model, int8=int8 and device_of(model).type == "cuda")
     live_tokens = batch_size * (prompt_length + max_new_tokens / 2)
     return weights + live_tokens * spec.token_bytes
@@ -63,5 +68,5 @@ def step_us(model: GPT, batch_size: int, setup: dict[str, Any]) -> float:
     work, limits = setup["workload"], setup["ceilings"]
     int8 = setup["dtype"] == "int8"
     moved = step_bytes(model, int8, batch_size, work["prompt_length"], work["max_new_tokens"])
-    flops = 2 * model.get_num_params() * batch_size
+    flops = 2 * sum(p.numel() for p in _read_whole(model)) * batch_size
     return 1e6 * max(moved / limits["bytes_per_s"], flops / limits["flops_per_s"])

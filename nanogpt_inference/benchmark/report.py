@@ -33,6 +33,7 @@ COLOURS = {
     "kv_cache": "#56b4e9",
     "sampling": "#009e73",
     "cuda_graphs": "#0044aa",
+    "traced": "#e377c2",
     "fused": "#d62728",
     "compiled": "#9467bd",
     "transformers": "#e69f00",

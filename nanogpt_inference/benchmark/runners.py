@@ -13,7 +13,8 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.checks import Unavailable
 from nanogpt_inference.common import device_of, dtype_of
-from nanogpt_inference.engines.choice import LoadOptions, for_machine
+from nanogpt_inference.engines.choice import LoadOptions, for_machine, table
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import ATTENTION, GPT, Decoder, Engine, Sampling
 
@@ -29,13 +30,16 @@ def make_runner(
         torch.compiler.reset()  # so that each row compiles for its own shape, as a user's run does
         if dtype == "int8":
             raise Unavailable(f"{name} cannot run int8, as only fused can")
+    is_fork = isinstance(model, Fork)
     if name.startswith("transformers"):
+        if is_fork:
+            raise Unavailable(f"{name} runs only plain GPT-2")
         return _transformers(model, length if name == "transformers_static" else None)
     if name == "compiled":
-        return _package(
-            LanguageModel(model, tokenizer, LoadOptions(dtype, "cuda_graphs", compile=True))
-        )
-    if engine := for_machine(model, LoadOptions(dtype, name)).engine:
+        options = LoadOptions(dtype, "traced" if is_fork else "cuda_graphs", compile=True)
+        return _package(LanguageModel(model, tokenizer, options))
+    if name in table() and not is_fork:
+        engine: Any = for_machine(model, LoadOptions(dtype, name)).engine
         return _lesson(model, engine, rows, length)
     return _package(LanguageModel(model, tokenizer, LoadOptions(dtype, name)))
 

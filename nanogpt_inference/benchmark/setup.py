@@ -59,8 +59,10 @@ def load_model(s: Settings) -> tuple[GPT, Tokenizer]:
     """The tokenizer has no end-of-text, which random prompts would hold by chance."""
     if not s.random_weights:
         source = checkpoint.source_of(s.init_from, s.out_dir)
-        model, tokenizer, _ = checkpoint.load(source, s.device, s.dtype)
+        model, tokenizer, _ = checkpoint.load(source, s.device, s.dtype, code=s.model)
         return model, replace(tokenizer, eot=None)
+    if s.model not in ("auto", ""):
+        raise ValueError("a fork's sizes come from its checkpoint: leave `random_weights` out")
     if s.init_from not in SIZES:
         raise ValueError(f"with `random_weights`, `init_from` must be one of {', '.join(SIZES)}")
     device, dtype = placement(s.device, s.dtype)

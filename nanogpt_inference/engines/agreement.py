@@ -4,7 +4,6 @@ model.py asks this for its own loop. The scheduler asks more of a model: its row
 positions, and a prompt may be padded.
 """
 
-import random
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +11,7 @@ import torch
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.checks import cause_of
 from nanogpt_inference.common import device_of, generating
+from nanogpt_inference.loading.probing import probe_text
 from nanogpt_inference.model import GPT, within_rounding, without_hooks
 
 SHORT = 5  # tokens in the second text
@@ -24,17 +24,13 @@ def cache_fault(model: GPT, length: int, end_tokens: Sequence[int]) -> str | Non
     T = min(max(length, 4 * SHORT), model.config.block_size)
     if T < 3:
         return "its window is too short to try the KV cache"
-    V = model.config.unpadded_vocab_size
-    # Random ids would miss a model that treats an end token or a repeated one apart.
-    special = [1, *end_tokens, 0, V - 1, 2, 2]
-    others = random.Random(0).choices(range(V), k=T)
-    long = torch.tensor([[*special, *others][: T - 1]], device=device) % V  # one slot stays empty
+    long = probe_text(model.config, T - 1, end_tokens).to(device)  # one slot stays empty
     short = long[:, -SHORT:]
     pos = long.new_tensor([long.size(1) - 1, short.size(1) - 1])
 
     with generating(device):
-        cache = cache_spec(model).zeros(2, T, device)
         try:
+            cache = cache_spec(model).zeros(2, T, device)
             model.prefill(long[:, :-1], pos[:1] - 1, list(cache[:, :, :1]))
             padded = model.prefill(short, pos[1:] - 1, list(cache[:, :, 1:]))
             decoded = model.decode(torch.cat([long[:, -1:], short[:, -1:]]), pos, list(cache))

@@ -17,6 +17,7 @@ from nanogpt_inference.common import device_of
 from nanogpt_inference.engines import flashinfer_probe, plain_code
 from nanogpt_inference.engines.edited_draw import with_edited_draw
 from nanogpt_inference.engines.snapshot import Snapshot
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.model import GPT, Engine
 
 
@@ -34,6 +35,15 @@ class Choice(NamedTuple):
     why: str = ""  # the reason that no faster engine runs
     fused_sampler: bool = False  # it takes the place of the engine's
     is_plain: bool = True  # whether the model is plain GPT-2
+    trace: Any = None  # for `traced`, once it has generated
+
+
+class Findings(NamedTuple):
+    """Of a model that is not plain, as far as we know."""
+
+    cache_fault: str | None = None  # what goes wrong with its own KV cache
+    trace_fault: str | None = None
+    trace: Any = None
 
 
 def table() -> dict[str, Engine]:
@@ -43,7 +53,7 @@ def table() -> dict[str, Engine]:
 
 
 def names() -> list[str]:
-    return [*table(), "fused"]
+    return [*table(), "traced", "fused"]
 
 
 # ---- The machine ----
@@ -54,6 +64,10 @@ def for_machine(model: GPT, options: LoadOptions) -> Choice:
     name = "fused" if options.engine == "auto" and options.dtype == "int8" else options.engine
     if options.compile:
         _check_the_compiler(device_of(model))
+    if name == "traced" and options.dtype == "int8":
+        raise Unavailable("engine traced cannot run int8, as only fused can: leave `dtype` out")
+    if name == "traced" or (options.engine == "auto" and isinstance(model, Fork)):
+        return _fastest(model, LoadOptions())  # for its sampler
     if name == "auto":
         return _fastest(model, options)
     if isinstance(name, Engine):
@@ -133,43 +147,55 @@ def _check_the_compiler(device: torch.device) -> None:
 # ---- The model ----
 
 
-def for_model(
-    fastest: Choice, options: LoadOptions, seen: Snapshot, cache_fault: str | None
-) -> Choice:
+def for_model(fastest: Choice, options: LoadOptions, seen: Snapshot, found: Findings) -> Choice:
     """What is left of the machine's choice for a model that may have been changed."""
-    found = seen.change or seen.hook
-    if not found:
+    if options.engine == "traced":
+        if seen.hook:
+            raise would_be_wrong("traced", seen.hook)
+        return _on_its_own_code("traced", fastest, "", found.trace)
+    change = seen.change or seen.hook
+    if not change:
         return fastest
-    problem = f"{fastest.name} runs only plain GPT-2, and {found}"
+
+    problem = f"{fastest.name} runs only plain GPT-2, and {change}"
     if options.dtype == "int8":
         raise Unavailable(f"int8 needs fused, but {problem}: leave `dtype` out")
     if options.engine == "fused":
         raise Unavailable(f"engine {problem}: set `engine` to auto")
     if options.engine != "auto":
-        return _as_asked(fastest, seen, cache_fault)
+        return _as_asked(fastest, seen, found.cache_fault)
 
-    name = "baseline" if cache_fault else "kv_cache"
-    if cache_fault:
-        problem = f"{found}, and {cache_fault}"
-    elif fastest.engine and not fastest.engine.graphs:  # that runs the model's own code anyway
+    if found.cache_fault:
+        why = f"{change}, and {found.cache_fault}"
+        if no_trace := seen.hook or found.trace_fault:
+            return _on_its_own_code("baseline", fastest, f"{why}; also, {no_trace}")
+        return _on_its_own_code("traced", fastest, why, found.trace)
+    if fastest.engine and not fastest.engine.graphs:  # that runs the model's own code anyway
         problem = fastest.why
     elif seen.change:
         problem += "; its own forward runs, at first on test texts, to try the KV cache"
+    return _on_its_own_code("kv_cache", fastest, problem)
 
-    has_cache = cache_fault is None
+
+def _on_its_own_code(name: str, fastest: Choice, why: str, trace: Any = None) -> Choice:
+    choice = Choice(name, Engine(cache=name != "baseline"), why, is_plain=False, trace=trace)
+    assert choice.engine
     if plain_code.IS_EDITED:  # the edit may be in the sampler, so model.py's own must run
-        return Choice(name, Engine(has_cache, table()[name].sampler), problem, is_plain=False)
+        return choice._replace(engine=replace(choice.engine, sampler=table()["kv_cache"].sampler))
     # Otherwise the sampler stays that of the fastest engine, so that a seed keeps its text.
     if fastest.engine:
-        return Choice(name, Engine(has_cache, fastest.engine.sampler), problem, is_plain=False)
-    return Choice(name, Engine(has_cache), problem, fused_sampler=True, is_plain=False)
+        return choice._replace(engine=replace(choice.engine, sampler=fastest.engine.sampler))
+    return choice._replace(fused_sampler=True)
+
+
+def would_be_wrong(name: str, problem: str) -> Unavailable:
+    return Unavailable(f"engine {name} would be wrong: {problem}; set `engine` to auto")
 
 
 def _as_asked(choice: Choice, seen: Snapshot, cache_fault: str | None) -> Choice:
     assert choice.engine
-    if cache_fault:
-        problem = f"{seen.change}, and {cache_fault}"
-        raise Unavailable(f"engine {choice.name} would be wrong: {problem}; set `engine` to auto")
+    if cache_fault and choice.engine.cache:
+        raise would_be_wrong(choice.name, f"{seen.change}, and {cache_fault}")
     if seen.hook and choice.engine.graphs:
         why = f"without its graphs, which would not run Python, since {seen.hook}"
         choice = choice._replace(engine=replace(choice.engine, graphs=False), why=why)
@@ -186,10 +212,25 @@ def backend_for(choice: Choice, model: GPT, options: LoadOptions) -> Backend:
     if plain_code.draw_is_edited():
         engine = replace(engine, sampler=partial(with_edited_draw, engine.sampler))
     sampler = fused_backend(model).sampler if choice.fused_sampler else None
+    if choice.trace:
+        return _traced_backend(choice.trace, model, engine, sampler, options)
+    if choice.name == "traced":  # so far it has only scored
+        engine = replace(engine, cache=False)
     # TorchBackend pads prompts, which a changed model could see. But graphs need its fixed shapes.
     if engine.cache and (choice.is_plain or engine.graphs):
         return TorchBackend(model, engine, sampler, options.compile)
     return WholeTextBackend(model, replace(engine, graphs=False), sampler, options.compile)
+
+
+def _traced_backend(
+    trace: Any, model: GPT, engine: Engine, sampler: Any, options: LoadOptions
+) -> Backend:
+    from nanogpt_inference.backends.traced import TracedBackend
+
+    on_a_gpu = device_of(model).type == "cuda"
+    engine = replace(engine, graphs=on_a_gpu and not plain_code.SAMPLER_IS_EDITED)
+    gpu_kernels = on_a_gpu and not _gpu_obstacle(model)
+    return TracedBackend(model, trace, engine, sampler, options.compile, gpu_kernels)
 
 
 def fused_backend(model: GPT) -> Any:

@@ -4,9 +4,7 @@ Comparing logits cannot tell, because both sides would run the edited model.py. 
 by a digest of its syntax tree, which leaves out comments, docstrings and layout.
 """
 
-import ast
 import functools
-import hashlib
 import inspect
 import textwrap
 from pathlib import Path
@@ -17,32 +15,18 @@ from torch.nn import functional as F
 
 from nanogpt_inference import model as model_py
 from nanogpt_inference.backends import linear
+from nanogpt_inference.loading.syntax import digest_of, reached_digest
 
 DIGEST = "d6515bdc97cf152f"  # change it only if the kernels still compute what model.py does
 DRAW_DIGEST = "282afffb603a998e"  # of `Batch.draw` alone
+SAMPLER_DIGEST = "d66de2782407a7db"  # of all that an `Engine` reaches
 METHODS = ("__call__", "_call_impl", "forward", "hidden", "head", "prefill", "decode")  # of a pass
 
 
-def digest_of(source: bytes) -> str:
-    return hashlib.blake2b(repr(_outline(ast.parse(source))).encode(), digest_size=8).hexdigest()
-
-
-def _outline(node: Any) -> Any:
-    """As `ast.dump`, but the same in every Python: empty fields, which come and go, are dropped."""
-    if isinstance(node, list):
-        return [_outline(item) for item in node if not _is_docstring(item)]
-    if isinstance(node, ast.AST):
-        fields = [(name, value) for name, value in ast.iter_fields(node) if value not in (None, [])]
-        return type(node).__name__, [(name, _outline(value)) for name, value in fields]
-    return node
-
-
-def _is_docstring(node: Any) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-FOUND = digest_of(Path(model_py.__file__).read_bytes())  # in the file that we run
+SOURCE = Path(model_py.__file__).read_bytes()  # of the file that we run
+FOUND = digest_of(SOURCE)
 IS_EDITED = FOUND != DIGEST
+SAMPLER_IS_EDITED = IS_EDITED and reached_digest(SOURCE, "Engine") != SAMPLER_DIGEST
 
 
 def draw_digest() -> str:

@@ -12,6 +12,7 @@ from torch import nn
 
 from nanogpt_inference.common import device_of, dtype_of
 from nanogpt_inference.engines import plain_code
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading.weights import empty_gpt
 from nanogpt_inference.model import GPT, GPTConfig
 
@@ -43,6 +44,8 @@ def _fresh(*fields: Any) -> Part:
 
 def difference(model: GPT) -> str | None:
     """Other than hooks: the first thing that is not plain, like "model.lm_head is a LoRA"."""
+    if isinstance(model, Fork):
+        return f"this {type(model.module).__name__} is a fork"
     if plain_code.IS_EDITED:
         return "model.py was edited"
     fresh = _fresh(*[getattr(model.config, name) for name in GPTConfig.__dataclass_fields__])

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch.nn.modules import module as torch_modules
 
 from nanogpt_inference.engines import plain_model
+from nanogpt_inference.loading.live import unwrapped
 from nanogpt_inference.model import GPT
 
 
@@ -33,7 +34,7 @@ def snapshot_of(model: GPT) -> Snapshot:
 
 
 def _first_hook(model: GPT) -> str:
-    for name, module in model.named_modules(prefix="model"):
+    for name, module in unwrapped(model).named_modules(prefix="model"):
         if module._forward_hooks or module._forward_pre_hooks:
             return f"{name} has a hook"
     return "torch has a hook for every module"

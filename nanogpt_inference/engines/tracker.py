@@ -4,8 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nanogpt_inference.engines import agreement
-from nanogpt_inference.engines.choice import Choice, LoadOptions, for_machine, for_model
+from nanogpt_inference.engines.choice import (
+    Choice,
+    Findings,
+    LoadOptions,
+    for_machine,
+    for_model,
+    would_be_wrong,
+)
 from nanogpt_inference.engines.snapshot import Snapshot, snapshot_of
+from nanogpt_inference.engines.tracer import Tracer
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.model import GPT
 
 
@@ -22,16 +31,19 @@ class Tracker:
         self.seen = Snapshot(layout=[], values=[], change=None, hook=None)
         self.version = 0
         self.cache_fault: str | None = None  # as far as we know
+        self.tracer = Tracer()
 
     def look_at(self, model: GPT) -> Changes:
         now = snapshot_of(model)
         changes = Changes(moved=now.layout != self.seen.layout, edited=now != self.seen)
         if changes.moved:
             self.fastest = for_machine(model, self.options)
+            self.tracer = Tracer()
         if changes.edited:
             self.seen = now
             self.version += 1
-            self.cache_fault = None
+            self.tracer.earlier.clear()
+            self.cache_fault = "it has no KV cache of its own" if isinstance(model, Fork) else None
         return changes
 
     def has_changed(self, model: GPT) -> bool:
@@ -46,10 +58,16 @@ class Tracker:
         self.seen = self.seen._replace(values=[])
 
     def try_the_cache(self, model: GPT, length: int, end_tokens: Sequence[int]) -> None:
-        """Once a model has failed, it goes without the cache until it changes."""
-        engine = self.choice().engine
-        if engine and engine.cache:
+        """The model's own, unless that has failed since its last change. And then a trace's."""
+        choice = self.choice()
+        if choice.name != "traced" and choice.engine and choice.engine.cache:
             self.cache_fault = agreement.cache_fault(model, length, end_tokens)
+        is_named = self.options.engine == "traced"
+        if is_named or (self.cache_fault and self.options.engine == "auto" and not self.seen.hook):
+            self.tracer.follow(model, length, end_tokens)
+        if is_named and self.tracer.fault:
+            raise would_be_wrong("traced", self.tracer.fault)
 
     def choice(self) -> Choice:
-        return for_model(self.fastest, self.options, self.seen, self.cache_fault)
+        found = Findings(self.cache_fault, self.tracer.fault, self.tracer.trace)
+        return for_model(self.fastest, self.options, self.seen, found)

@@ -3,18 +3,22 @@
 import os
 import re
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from nanogpt_inference.backends.linear import use_cpu_layers
 from nanogpt_inference.common import device_of
-from nanogpt_inference.loading import half, live
+from nanogpt_inference.fork import Fork
+from nanogpt_inference.loading import forks, half, live
 from nanogpt_inference.loading import tokenizer as tokenizers
 from nanogpt_inference.loading.devices import placement
 from nanogpt_inference.loading.hub import WEIGHTS, MissingFile, has_their_config, read_model
+from nanogpt_inference.loading.probing import is_from_transformers
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.loading.training import read_checkpoint
 from nanogpt_inference.model import GPT
@@ -27,7 +31,7 @@ Source = str | os.PathLike[str]
 
 
 class Loaded(NamedTuple):
-    model: GPT
+    model: Any  # a GPT or a Fork
     tokenizer: Tokenizer
     val_loss: float | None = None  # that training recorded
 
@@ -37,28 +41,38 @@ def load(
     source: Source | nn.Module,
     device: str = "auto",
     dtype: str = "auto",
-    tokenizer: Source | None = None,
+    tokenizer: Source | Tokenizer | None = None,
+    code: str = "auto",
 ) -> Loaded:
-    """From a hub name, a folder, a file or a live model. The weights keep their values."""
-    where = placement(device, dtype)
-    if isinstance(source, nn.Module):
-        loaded = _from_memory(source, tokenizer)
-        if device == "auto" and device_of(loaded.model).type == "cuda":  # on its own card
-            where = placement(str(device_of(loaded.model)), dtype)
+    """From a hub name, a folder, a file or a live model. The weights keep their values.
+
+    `code` is the argument `model`, which says whose code a checkpoint is for.
+    """
+    where, activations = placement(device, dtype)
+    if not isinstance(source, nn.Module):
+        loaded = _from_files(source, tokenizer, code, where)
+    elif code not in ("auto", ""):
+        raise ValueError("a model in memory has its code already: leave `model` out")
     else:
-        loaded = _from_files(source, tokenizer)
-    config = loaded.model.config
-    if len(loaded.tokenizer.pieces) < config.unpadded_vocab_size:
-        config.n_tokens = len(loaded.tokenizer.pieces)
-    prepare(loaded.model, *where)
-    return loaded
+        loaded = _from_memory(live.unwrapped(source), partial(_tokenizer_of, source, tokenizer))
+        if device == "auto" and device_of(loaded.model).type == "cuda":  # on its own card
+            where, activations = placement(str(device_of(loaded.model)), dtype)
+    model = loaded.model
+    if len(loaded.tokenizer.pieces) < model.config.unpadded_vocab_size:
+        model.config.n_tokens = len(loaded.tokenizer.pieces)
+    if where.type == "cpu":
+        half.use_one_thread_after_a_fork()
+    if isinstance(model, Fork):
+        model = forks.prepared(model, where, activations, is_auto=dtype in ("auto", "int8"))
+    else:
+        prepare(model, where, activations)
+    return loaded._replace(model=model)
 
 
 def prepare(model: GPT, device: torch.device, activations: torch.dtype) -> None:
     model.to(device, activations).eval()
     if device.type == "cpu":
         use_cpu_layers(model)
-        half.use_one_thread_after_a_fork()
 
 
 def source_of(init_from: str, out_dir: str) -> Source:
@@ -74,23 +88,27 @@ def source_of(init_from: str, out_dir: str) -> Source:
     return checkpoint if checkpoint.is_file() else out_dir
 
 
-def _from_memory(module: nn.Module, tokenizer: Source | None) -> Loaded:
-    model = live.copy_of(module)
-    V = model.config.unpadded_vocab_size
-    if tokenizer is not None:
-        return Loaded(model, _named_tokenizer(tokenizer, V))
+def _from_memory(theirs: nn.Module, tokenizer_for: Callable[[int], Tokenizer]) -> Loaded:
+    model = live.copy_of(theirs)
+    tokenizer = tokenizer_for(model.config.unpadded_vocab_size)
+    return Loaded(live.confirmed(model, theirs, tokenizer.ends), tokenizer)
+
+
+def _tokenizer_of(module: nn.Module, named: Any, vocab_size: int) -> Tokenizer:
+    if named is not None:
+        return _named_tokenizer(named, vocab_size)
     theirs = live.unwrapped(module)
-    if live.is_from_transformers(theirs) and theirs.name_or_path:  # where it was loaded from
+    if is_from_transformers(theirs) and theirs.name_or_path:  # where it was loaded from
         try:
-            return Loaded(model, _tokenizer_beside(str(theirs.name_or_path), V))
+            return _tokenizer_beside(str(theirs.name_or_path), vocab_size)
         except ValueError as error:
-            warnings.warn(f"not using the model's own tokenizer: {error}", stacklevel=6)
-    if V in GPT2_SIZES:
-        return Loaded(model, tokenizers.from_pretrained("gpt2"))
-    return Loaded(model, tokenizers.ids_only(V))
+            warnings.warn(f"not using the model's own tokenizer: {error}", stacklevel=7)
+    if vocab_size in GPT2_SIZES:
+        return tokenizers.from_pretrained("gpt2")
+    return tokenizers.ids_only(vocab_size)
 
 
-def _from_files(given: Source, tokenizer: Source | None) -> Loaded:
+def _from_files(given: Source, tokenizer: Any, code: str, device: torch.device) -> Loaded:
     if not isinstance(given, str | os.PathLike) or not given:
         raise ValueError(f"the model must be given as a name or a path, not {given!r}")
     path = Path(given).expanduser()
@@ -99,11 +117,15 @@ def _from_files(given: Source, tokenizer: Source | None) -> Loaded:
         raise ValueError(f"there is no folder or file {given}: check the path")
 
     if file := _checkpoint_at(path):
-        model, dataset, val_loss = read_checkpoint(file)
-        V = model.config.vocab_size
+        module, dataset, val_loss = read_checkpoint(file, code)
+        tokenizer_for = partial(_find_tokenizer, file.parent, dataset)
         if tokenizer is not None:
-            return Loaded(model, _named_tokenizer(tokenizer, V), val_loss)
-        return Loaded(model, _find_tokenizer(file.parent, dataset, V), val_loss)
+            tokenizer_for = partial(_named_tokenizer, tokenizer)
+        if isinstance(module, GPT):
+            return Loaded(module, tokenizer_for(module.config.vocab_size), val_loss)
+        return _from_memory(module.to(device), tokenizer_for)._replace(val_loss=val_loss)
+    if code not in ("auto", ""):
+        raise ValueError(f"{given} is no checkpoint of a fork's: name that, or leave `model` out")
 
     name = str(given) if not path.exists() else str(path.parent if path.is_file() else path)
     is_whole_weights = path.is_file() and path.name != "config.json" and "-of-" not in path.name
@@ -149,7 +171,9 @@ def _checkpoint_at(path: Path) -> Path | None:
     return found[0] if found else None
 
 
-def _named_tokenizer(name: Source, vocab_size: int) -> Tokenizer:
+def _named_tokenizer(name: Source | Tokenizer, vocab_size: int) -> Tokenizer:
+    if isinstance(name, Tokenizer):
+        return name
     if not isinstance(name, str | os.PathLike):
         raise ValueError(f"`tokenizer` must be a folder, a meta.pkl or a hub name, not {name!r}")
     path = Path(name).expanduser()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nanogpt_inference.backends.linear import use_cpu_layers
 from nanogpt_inference.common import device_of, dtype_of
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.model import GPT
 
 
@@ -21,7 +22,7 @@ def use_half_weights(model: GPT, store: bool = True) -> None:
 
     Without `store`, a matrix that is float32 gets the same values, and stays where it is.
     """
-    if not _computes_in_float32_on_a_cpu(model):
+    if isinstance(model, Fork) or not _computes_in_float32_on_a_cpu(model):
         return
     for layer in matrices(model):
         weight = layer.weight

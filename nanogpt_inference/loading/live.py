@@ -1,41 +1,54 @@
-"""Take the weights of a model that is in memory, and check that we compute what it computes."""
+"""Take a model that is in memory: as our GPT if it computes GPT-2, and else as a fork."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nanogpt_inference.common import device_of, dtype_of, round_up
-from nanogpt_inference.loading import half, hub
+from nanogpt_inference.fork import Fork, copied
+from nanogpt_inference.loading import forks, half, hub
+from nanogpt_inference.loading.probing import (
+    differ,
+    distance,
+    is_from_transformers,
+    logits_of,
+    probe_text,
+    probing,
+)
 from nanogpt_inference.loading.weights import (
     adopt,
     check_tied,
     copies,
+    load_exactly,
+    refuse_shards,
     saved_fields,
     sizes_of,
     unwrapped_weights,
 )
 from nanogpt_inference.model import GELUS, GPT, GPTConfig
 
-PROBE_TOKENS = 512
+PROBE_TOKENS = 512  # or else one window
+
+# For a GPT that stands for someone's class: their module, less its weights. A state dict does not
+# bring its code, which may stop computing GPT-2 as the weights grow.
+_THEIR_CODE: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
 
 
 def unwrapped(module: nn.Module) -> Any:
     """The model inside torch.compile or DistributedDataParallel."""
     for name in ("_orig_mod", "module"):
-        if (inner := module._modules.get(name)) is not None:
+        if (inner := module._modules.get(name)) is not None and "config" not in vars(module):
             return unwrapped(inner)
     return module
 
 
 def _name_of(theirs: Any) -> str:
     return f"this {type(theirs).__name__}"
-
-
-def is_from_transformers(theirs: Any) -> bool:
-    return hasattr(theirs, "save_pretrained") and hasattr(theirs.config, "model_type")
 
 
 def _settings_of(theirs: Any) -> dict[str, Any]:
@@ -45,8 +58,7 @@ def _settings_of(theirs: Any) -> dict[str, Any]:
         fields = vars(config) | {"model_type": config.model_type}
         config = hub.config_of(fields, _name_of(theirs))
     if getattr(config, "n_head", None) is None:
-        problem = f"{_name_of(theirs)} has no config.n_head"
-        raise ValueError(f"expected a GPT like nanoGPT's, but {problem}")
+        raise ValueError("it has no config.n_head")
     norm = next((part for key, part in theirs.named_modules() if key.endswith("ln_f")), None)
     settings = {"n_head": config.n_head}
     if eps := getattr(norm, "eps", None):  # nanoGPT's own norm has it in its code
@@ -56,102 +68,106 @@ def _settings_of(theirs: Any) -> dict[str, Any]:
     return settings
 
 
-@torch.inference_mode(False)
-def copy_of(module: nn.Module) -> GPT:
-    """A float32 copy on the same device. It is refused unless it gives the module's own logits."""
-    theirs = unwrapped(module)
+def copy_of(theirs: nn.Module) -> GPT | Fork:
+    """In float32, on the same device. A GPT has only its tensors, until it is `confirmed`."""
+    refuse_shards(theirs.state_dict(), _name_of(theirs))
+    try:
+        return _as_gpt2(theirs, copy=True)
+    except ValueError as why_not:
+        return forks.copy_of(theirs, why_not)
+
+
+def _as_gpt2(theirs: Any, copy: bool) -> GPT:
     settings = _settings_of(theirs)
     weights = unwrapped_weights(theirs.state_dict(), _name_of(theirs))
     n_tokens = getattr(theirs.config, "n_tokens", None)
-    model = adopt(GPTConfig(**sizes_of(weights), **settings, n_tokens=n_tokens), copies(weights))
-    _match(model.eval(), theirs, [settings["gelu"]] if "gelu" in settings else ["exact", "tanh"])
+    config = GPTConfig(**sizes_of(weights), **settings, n_tokens=n_tokens)
+    return adopt(config, copies(weights) if copy else weights).eval()
+
+
+def confirmed(model: GPT | Fork, theirs: nn.Module, ends: Sequence[int]) -> GPT | Fork:
+    """That GPT, with the GELU that fits, if it gives the module's own logits. Else a fork."""
+    if isinstance(model, Fork):
+        return model
+    gelus = [model.config.gelu] if "gelu" in _settings_of(theirs) else ["exact", "tanh"]
+    if why_not := _difference(model, theirs, gelus, ends):
+        return forks.copy_of(theirs, why_not)
+    if type(theirs) is not GPT and not is_from_transformers(theirs):
+        with suppress(TypeError, RuntimeError):  # some modules cannot be copied
+            _THEIR_CODE[model] = copied(theirs, lambda p: torch.empty_like(p, device="meta"))
     return model
 
 
-@torch.no_grad()
-def _match(model: GPT, theirs: nn.Module, gelus: list[str]) -> None:
-    """Give the model the GELU that fits best, and refuse it if it still differs beyond rounding.
-
-    Many edits to nanoGPT keep its tensors, so only running the module can show them.
-    """
+def _difference(model: GPT, theirs: nn.Module, gelus: list[str], ends: Sequence[int]) -> str | None:
+    """Over whole windows, beyond rounding. The model is left with the GELU that fits best."""
     config = model.config
-    device = device_of(model)
-    generator = torch.Generator().manual_seed(0)
-    shape = (1, min(config.block_size, PROBE_TOKENS))
-    probe = torch.randint(config.unpadded_vocab_size, shape, generator=generator, device="cpu")
-    probe = probe.to(device)
-
-    def centred(logits: Tensor) -> Tensor:
-        logits = logits[..., : config.n_tokens].float()
-        return logits - logits.mean(-1, keepdim=True)
-
-    errors = {}
-    with torch.autocast(device.type, enabled=False):
-        expected = centred(_logits_of(theirs, probe))
-        for config.gelu in gelus:
-            ours = centred(model(probe, probe)[0][:, -expected.size(1) :])
-            errors[config.gelu] = ((ours - expected).norm() / expected.norm()).item()
-    config.gelu = min(errors, key=errors.__getitem__)
-
-    rough = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if not errors[config.gelu] <= (3e-3 if rough else 2e-4):
-        remedy = "sample with its own generate"
-        if _has_hooks(theirs):
-            remedy = "remove its hooks, and put them on the model that load gives"
-        raise ValueError(
-            f"{_name_of(theirs)} does not compute GPT-2: its logits differ from ours by "
-            f"{errors[config.gelu]:.2%}, so {remedy}"
-        )
-
-
-def _logits_of(theirs: nn.Module, probe: Tensor) -> Tensor:
-    """In float32 and without dropout. The module and torch's generators are left as they were."""
-    modes = {part: part.training for part in theirs.modules()}
-    widened = {key: p.float() for key, p in theirs.named_parameters() if p.dtype != torch.float32}
+    windows = max(1, PROBE_TOKENS // config.block_size)
+    text = probe_text(config, windows * config.block_size, ends).view(windows, -1)
+    text = text.to(device_of(model))
     try:
-        for part in modes:
-            part.training = False
-        with torch.random.fork_rng([probe.device] if probe.is_cuda else []):
-            if is_from_transformers(theirs):
-                options = {"use_cache": False, "return_dict": True}
-                return torch.func.functional_call(theirs, widened, probe, options).logits
-            output = torch.func.functional_call(theirs, widened, (probe, probe))
-        return output if isinstance(output, Tensor) else output[0]
-    except Exception as error:  # it is their code
-        problem = f"the forward of {_name_of(theirs)} gave no logits ({error!r})"
-        raise ValueError(
-            f"expected a GPT like nanoGPT's or a GPT2LMHeadModel, but {problem}"
-        ) from error
-    finally:
-        for part, training in modes.items():
-            part.training = training
+        exact = [logits[..., : config.n_tokens] for logits in logits_of(theirs, text)]
+    except ValueError as error:
+        return str(error)
+    ours = {}
+    for config.gelu in gelus:
+        with probing(model):
+            ours[config.gelu] = model(text, text)[0][..., : config.n_tokens]
+    config.gelu = min(gelus, key=lambda gelu: distance(ours[gelu], exact[1]))
+    if differ(ours[config.gelu][:, -1], exact[0]) or differ(ours[config.gelu], exact[1]):
+        has_hooks = any(m._forward_hooks or m._forward_pre_hooks for m in theirs.modules())
+        return "its logits differ" + ", and it has hooks" * has_hooks
+    return None
 
 
-def _has_hooks(theirs: nn.Module) -> bool:
-    """Libraries also hook a module by giving it a `forward` of its own."""
-    return any(
-        part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)
-        for part in theirs.modules()
-    )
+@torch.inference_mode(False)
+def update(model: GPT | Fork, source: Any, ends: Sequence[int]) -> nn.Module | None:
+    """Copy new weights to where the model's are. Nothing changes unless all of them fit.
 
-
-@torch.no_grad()
-def update(model: GPT, source: nn.Module | Mapping[str, Tensor]) -> None:
-    """Copy new weights to where the model's are. Nothing changes unless all of them fit."""
+    If the model would not compute what the source does, return a module to load in its place.
+    """
     theirs = unwrapped(source) if isinstance(source, nn.Module) else None
+    if isinstance(model, Fork):
+        return forks.update(model, source if theirs is None else theirs, ends)
     settings = saved_fields(source) if theirs is None else _settings_of(theirs)
-    state = source if theirs is None else theirs.state_dict()
-    weights = unwrapped_weights(state, "the source")
+    weights = unwrapped_weights(source if theirs is None else theirs.state_dict(), "the source")
     _check_shapes(model, weights)
-    check_tied(weights)
     for name in ("n_head", "gelu", "eps"):
         ours = getattr(model.config, name)
         if settings.get(name, ours) != ours:
             problem = f"the new weights are for {name}={settings[name]}, and the old for {ours}"
             raise ValueError(f"{problem}: load them as a new model")
-    if theirs is not None and _has_hooks(theirs):
-        copy_of(theirs)  # which compares its logits with ours
+    if theirs is None:
+        theirs = _on_their_code(model, source)
+    if theirs is not None and not _still_computes(model, theirs, ends):
+        return theirs
+    check_tied(weights)
+    _take(model, weights)
+    return None
 
+
+def _on_their_code(model: GPT, state: Mapping[str, Tensor]) -> nn.Module | None:
+    """The module that the model was loaded from, with these weights, if they are for that."""
+    if model in _THEIR_CODE:
+        with suppress(ValueError):
+            place: Any = {"device": device_of(model), "dtype": torch.float32}
+            theirs = copied(_THEIR_CODE[model], lambda p: torch.empty_like(p, **place))
+            load_exactly(theirs, state, "its class")
+            return theirs.to(device_of(model))
+    return None
+
+
+def _still_computes(model: GPT, theirs: nn.Module, ends: Sequence[int]) -> bool:
+    """Is it GPT-2, as the model is? Some edits show only once they have trained."""
+    try:
+        twin = _as_gpt2(theirs, copy=False)
+    except ValueError:
+        return False
+    twin.config.n_tokens = model.config.n_tokens
+    return not _difference(twin, theirs, [model.config.gelu], ends)
+
+
+@torch.no_grad()
+def _take(model: GPT, weights: dict[str, Tensor]) -> None:
     wte = weights["transformer.wte.weight"]
     wte = wte[: model.config.vocab_size]  # without any padding beyond ours
     if missing := model.config.vocab_size - len(wte):

@@ -5,13 +5,14 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from nanogpt_inference.loading import hub
+from nanogpt_inference.loading import fork_file, hub, nearby
 from nanogpt_inference.loading.weights import (
     SavedConfig,
     adopt,
     copies,
+    load_exactly,
     read_tensors,
     saved_fields,
     sizes_of,
@@ -26,30 +27,57 @@ KNOWN = {field.name for field in fields(GPTConfig)}
 
 
 class Checkpoint(NamedTuple):
-    model: GPT
+    model: nn.Module  # our GPT, or a fork's
     dataset: str | None
     val_loss: float | None
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, code: str = "auto") -> Checkpoint:
+    """`code` is a fork's file, or "" for ours, or "auto" for ours unless a fork's lies near."""
     saved = read_tensors(path)
-    state = state_dict_in(saved, str(path))
-    weights = copies(unwrapped_weights(state, str(path)))
-    arguments = _arguments(saved, path, weights)
-    if arguments is None:
-        model = adopt(hub.read_config(str(path.parent)), weights)
+    has_arguments = isinstance(saved, Mapping) and "model_args" in saved
+    model: nn.Module
+    if code not in ("auto", ""):
+        if not has_arguments:
+            raise ValueError(f"{path} has no model_args to build a fork from: leave `model` out")
+        arguments = _as_dict(saved["model_args"])
+        model = fork_file.build(Path(code).expanduser(), arguments, saved.get("model"))
+    elif has_arguments:
+        model = _on_our_code(saved, path, nearby.config_for(path) if code == "auto" else {})
     else:
-        if unknown := arguments.keys() - KNOWN:
-            raise ValueError(
-                f"{path} describes another model, with {', '.join(sorted(map(str, unknown)))}: "
-                "if it still computes GPT-2, build it in Python and pass it to load(model)"
-            )
-        model = adopt(GPTConfig(**arguments | saved_fields(state)), weights)
+        model = _gpt2(saved, path, {})
 
     loss = saved.get("best_val_loss", saved.get("val_loss"))
     has_loss = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
     dataset = _as_dict(saved.get("config")).get("dataset")
     return Checkpoint(model, dataset, float(loss) if has_loss else None)
+
+
+def _on_our_code(saved: Any, path: Path, defaults: dict[str, Any]) -> GPT:
+    """If model.py was edited, it may have other tensors and arguments than GPT-2."""
+    try:
+        return _gpt2(saved, path, defaults)
+    except ValueError as error:
+        if nearby.our_digest() in nearby.RELEASED:
+            raise ValueError(f"{error}; if it is a fork's, name its code with `model`") from error
+    try:
+        model = GPT(GPTConfig(**_as_dict(saved["model_args"])))
+    except TypeError as error:
+        raise ValueError(f"the model_args of {path} do not fit model.py: {error}") from error
+    load_exactly(model, saved.get("model"), "model.py")
+    return model
+
+
+def _gpt2(saved: Any, path: Path, defaults: dict[str, Any]) -> GPT:
+    state = state_dict_in(saved, str(path))
+    weights = copies(unwrapped_weights(state, str(path)))
+    arguments = _arguments(saved, path, weights)
+    if arguments is None:
+        return adopt(hub.read_config(str(path.parent)), weights)
+    if unknown := arguments.keys() - KNOWN:
+        names = ", ".join(sorted(map(str, unknown)))
+        raise ValueError(f"{path} describes another model than GPT-2, with {names}")
+    return adopt(GPTConfig(**defaults | arguments | saved_fields(state)), weights)
 
 
 def _as_dict(value: Any) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import re
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nanogpt_inference.loading.stand_ins import SavedConfig as SavedConfig
@@ -97,16 +98,21 @@ def refuse_adapter(name: str) -> NoReturn:
 
 
 def _check_whole(state: Any, name: str) -> None:
-    """Refuse peft's adapters, and the shards that FSDP gives each rank."""
     if not isinstance(state, Mapping):
         return
     has_no_model = _embedding_key(state) is None
-    for key, weight in state.items():
-        if re.search(ADAPTERS, str(key)) or (has_no_model and str(key).startswith("base_model.")):
+    for key in map(str, state):
+        if re.search(ADAPTERS, key) or (has_no_model and key.startswith("base_model.")):
             refuse_adapter(name)
+    refuse_shards(state, name)
+
+
+def refuse_shards(state: Mapping, name: str) -> None:
+    """Which FSDP gives each rank."""
+    for key, weight in state.items():
         is_flat = str(key).endswith("wte.weight") and getattr(weight, "ndim", 2) == 1
         if is_flat or "_flat_param" in str(key) or type(weight).__name__ in SHARDED:
-            raise ValueError(f"expected a whole GPT-2, but {name} has only shards: {GATHER}")
+            raise ValueError(f"expected a whole model, but {name} has only shards: {GATHER}")
 
 
 def unwrapped_weights(state: Any, name: str) -> dict[str, Tensor]:
@@ -200,9 +206,40 @@ def adopt(config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
 
 def check_tied(weights: dict[str, Tensor]) -> None:
     wte = weights["transformer.wte.weight"]
-    head = weights.get("lm_head.weight", wte)
-    if not head.is_set_to(wte) and not torch.equal(head.nan_to_num().to(wte), wte.nan_to_num()):
+    if not _are_equal(weights.get("lm_head.weight", wte), wte):
         raise ValueError("expected GPT-2 weights, whose lm_head is tied to wte")
+
+
+def load_exactly(module: nn.Module, state: Any, name: str) -> None:
+    """Copy in a state dict that has just the module's tensors, or else change nothing."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"expected a state dict for {name}, not {_keys_of(state)}")
+    refuse_shards(state, "the source")
+    own = module.state_dict(keep_vars=True)
+    given = {_bare(key): weight for key, weight in state.items()}
+    for key in given.keys() - set(map(_bare, own)):
+        if not key.endswith(MASKS):
+            raise ValueError(f"the weights do not fit {name}, which has no {key}")
+    of_tensor: dict[int, Any] = {}  # tied weights are one tensor under several keys
+    for key, tensor in own.items():
+        weight: Any = given.get(_bare(key), tensor if key.endswith(MASKS) else None)
+        if torch.is_tensor(tensor) and getattr(weight, "shape", None) != tensor.shape:
+            raise ValueError(f"the weights do not fit {name}, whose {key} is {tuple(tensor.shape)}")
+        first = of_tensor.setdefault(id(tensor), weight)
+        if first is not weight and not _are_equal(first, weight):
+            raise ValueError(f"the weights do not fit {name}, whose {key} is tied to another")
+    weights = OrderedDict((key, of_tensor[id(tensor)]) for key, tensor in own.items())
+    vars(weights)["_metadata"] = getattr(state, "_metadata", {})
+    with torch.inference_mode():  # in which tensors of either mode may be changed
+        module.load_state_dict(weights)
+
+
+def _bare(key: Any) -> str:
+    return re.sub(WRAPPERS, "", str(key)).removeprefix("module.")
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return a.is_set_to(b) or torch.equal(a.nan_to_num().to(b), b.nan_to_num())
 
 
 def saved_fields(state_dict: Any) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Scoring:
         **more: Any,
     ) -> None:
         """`more` has any other fields of `ScoringOptions`."""
-        config = gpt.model.config
+        config = gpt.net.config
         self.gpt = gpt
         self.tokenizer = gpt.tokenizer
         self.window = window_for(config, window)
@@ -68,7 +68,7 @@ class Scoring:
             self.requests = FileRequests(config, prompts, options)
         else:
             texts = named(prompts)
-            self.requests = TextRequests(gpt.model, gpt.tokenizer, texts, continuations, options)
+            self.requests = TextRequests(gpt.net, gpt.tokenizer, texts, continuations, options)
         self.total = len(self.requests)
         self.setup_seconds = 0.0
         self.running = ()  # no score is seen before it is whole
@@ -87,13 +87,13 @@ class Scoring:
 
     def batches(self, numbers: Iterable[int]) -> Iterator[list[Score]]:
         """After each pass: those scores with these rising numbers that are ready."""
-        scorer = Scorer(self.gpt.backend, self.gpt.model.config, self.options)
+        scorer = Scorer(self.gpt.backend, self.gpt.net.config, self.options)
         ahead = PASSES_AHEAD if scorer.backend.policy.reads_late else 0
         with self.gpt.running():
             for scores, count, wait in _late(self._passes(scorer, numbers), ahead):
                 yield scores.add(count, wait)
                 if scores.overflowed:
-                    raise overflow(self.gpt.model, scores.overflowed)
+                    raise overflow(self.gpt.net, scores.overflowed)
 
     def groups(self, numbers: Iterable[int]) -> Iterator[Group]:
         """While the caller has one group, a thread tokenises the next."""

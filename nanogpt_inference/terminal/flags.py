@@ -38,7 +38,7 @@ class MoreSettings:
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
     format: str = setting("text", "text, jsonl for one object a sample, or none")
     batch_size: int | None = setting(None, "samples made at once; None: what fits, up to 1,024")
-    engine: str = setting("auto", "baseline, kv_cache, sampling, cuda_graphs, fused or auto")
+    engine: str = setting("auto", "baseline, kv_cache, sampling, cuda_graphs, traced or fused")
     repetition_penalty: float = setting(1.0, "above 1, tokens in the text become less likely")
     logprobs: bool = setting(False, "write JSON Lines, with each token's log-probability")
     score: bool = setting(False, "generate nothing: score each line's continuation, or its prompt")
@@ -60,10 +60,12 @@ class MoreSettings:
     stop_token_ids: str | list[str] = setting("", "end a sample at these ids, like 198,13")
     include_stop: bool = setting(False, "keep the stop string or end token in the sample")
     draft: str = setting("", "a smaller model that guesses: faster, with the same text", path=True)
+    model: str = setting("auto", "a fork's model.py, to run its code; empty: GPT-2", path=True)
 
     GROUPS = {  # for --help
         "As in nanoGPT": "init_from out_dir start num_samples max_new_tokens temperature top_k "
         "seed device dtype compile",
+        "Forks": "model",
         "Speed": "engine batch_size draft stride window",
         "Sampling": "top_p repetition_penalty logit_bias",
         "Stopping": "stop stop_at_eot stop_token_ids include_stop",
@@ -77,7 +79,9 @@ def read(settings: type[Settings], argv: list[str], ranks: Ranks) -> Settings:
     given = parse(settings, argv)
     s = settings(**given)
     if s.init_from == "auto":
-        has_checkpoint = "out_dir" in given or any(Path(s.out_dir).glob("ckpt*.pt"))
+        has_checkpoint = (
+            "out_dir" in given or given.get("model") or any(Path(s.out_dir).glob("ckpt*.pt"))
+        )
         s.init_from = "resume" if has_checkpoint else "gpt2"
     if (s.interactive or s.draft) and "num_samples" not in given:
         s.num_samples = 1

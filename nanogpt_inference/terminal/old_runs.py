@@ -40,7 +40,7 @@ def go_on(
         return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # loading has given its notices once
-        model = checkpoint.load(source, "cpu", "float32", tokenizer).model
+        model = checkpoint.load(source, "cpu", "float32", tokenizer, code="").model
     _hold_as_they_did(model, output.job.gpt)
     if f" model={model_digest(model)} " in stored:
         run.facts["model"] = model_digest(model)
@@ -56,10 +56,10 @@ def _hold_as_they_did(model: GPT, gpt: Any) -> None:
     mean = wte[: model.config.n_tokens].mean(0)
     wte -= mean
     wpe += mean
-    device = device_of(gpt.model)
+    device = device_of(gpt.net)
     if device.type == "cuda":
         wte.data = F.pad(wte.data, (0, 0, 0, -len(wte) % 64))
-    model.to(device, dtype_of(gpt.model))
+    model.to(device, dtype_of(gpt.net))
     if gpt.options.dtype in ("auto", "int8") and not gpt.options.compile:
         half.use_half_weights(model)
     for layer in half.matrices(model) if gpt.options.dtype == "int8" else ():

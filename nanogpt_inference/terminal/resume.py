@@ -22,6 +22,7 @@ from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.common import device_of, dtype_of
 from nanogpt_inference.engines import plain_code
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading.devices import dtype_name
 from nanogpt_inference.model import GPT
 from nanogpt_inference.scoring.scoring import Scoring
@@ -44,8 +45,8 @@ def _digest(*facts: Any) -> str:
 def weight_sums(model: GPT) -> list[int]:
     """A sum of each tensor's bits is exact, and reads gigabytes in a moment."""
     sums = []
-    for weight in model.state_dict().values():
-        bits = weight.to(dtype_of(model)).contiguous().view(torch.int16)
+    for weight in filter(torch.is_tensor, model.state_dict().values()):
+        bits = torch.atleast_1d(weight.real).to(dtype_of(model)).contiguous().view(torch.int16)
         sums.append(int(bits.sum(-1, dtype=torch.int32).sum()))
     return sums
 
@@ -102,7 +103,7 @@ class Run:
         self, job: Job | Scoring, seed: int, copied: Mapping[int, Any], token_file: str | None
     ) -> None:
         """`copied` has the fields that go from each prompt's line to its rows."""
-        model = job.gpt.model
+        model = job.gpt.net
         config = model.config
         if isinstance(job, Job):
             facts = _settings(job.request)
@@ -122,8 +123,11 @@ class Run:
             "model": model_digest(model),
             "tokenizer": _digest(job.tokenizer.pieces, job.tokenizer.ends),
         }
-        if plain_code.IS_EDITED:
-            facts["code"] = _digest(plain_code.FOUND)
+        code = [plain_code.FOUND] * plain_code.IS_EDITED
+        if isinstance(model, Fork):
+            code += model.module.fork_code.digests
+        if code:
+            facts["code"] = _digest(*code)
         self.seed = seed
         self.facts = {name: str(value) for name, value in facts.items()}
         self.prompts = [_checksum(token_file)] if token_file else list(_prompts(job, copied))

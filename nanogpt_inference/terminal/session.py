@@ -150,7 +150,7 @@ class Session:
 
     def _remarks(self, job: Job | Scoring) -> list[str]:
         s = self.settings
-        remarks = half.remarks(job.gpt.model, s.dtype)
+        remarks = half.remarks(job.gpt.net, s.dtype)
         if s.seed is None and not s.score:
             remarks.append(f"seed {self.seed}")
         if isinstance(job, Job) and job.draft and job.draft.checked:

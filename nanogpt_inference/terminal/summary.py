@@ -74,6 +74,5 @@ class Summary:
             return None
         return (
             f"the loss is {self.loss:.2f}, far from the {self.val_loss:.2f} that the checkpoint "
-            "recorded: this is other data, or it was trained with an edited model.py, which a "
-            "checkpoint cannot show and load(model) can"
+            "recorded: this is other data, or a fork's checkpoint, whose code `model` can name"
         )

@@ -1,0 +1,151 @@
+"""Record a model's `forward` as a graph of operations, on one text of any length T."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from nanogpt_inference.fork import copied
+
+aten = torch.ops.aten
+
+
+class MixesTokens(Exception):
+    """In some other way than by an attention that we can put a cache behind."""
+
+
+def recorded(model: nn.Module, example: Tensor) -> fx.GraphModule:
+    """From ids (1, T) to every token's logits. It shares the model's weights."""
+    twin = copied(model, lambda p: p)  # a `forward` may store things, which would be placeholders
+    twin(example, example)  # any table that it extends on demand now has its full size
+    with _quiet():
+        shorter = example[:, :-1].clone()  # a table that is kept for one length is made anew
+        shapes = ({1: torch.export.Dim.AUTO},)
+        program = torch.export.export(_AllLogits(twin), (shorter,), dynamic_shapes=shapes)
+        if any(_schema_of(node, "is_mutable") for node in program.graph.nodes):
+            program = program.run_decompositions({})  # now no operation works in place
+        module = program.module(check_guards=False)
+    module.graph.set_codegen(fx.graph.CodeGen())  # plain arguments, and a plain result
+    module.graph.output_node().args = tuple(module.graph.output_node().all_input_nodes)
+    _merge_repeats(module.graph)
+    drop_unused(module.graph)
+    return module
+
+
+class _AllLogits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, idx: Tensor) -> Tensor:
+        with _AnyLength(idx.size(1)):
+            return self.model(idx, idx)[0]
+
+
+class _AnyLength(TorchFunctionMode):
+    """Stop as soon as the code needs T's value. Recording a loop over T could take an hour."""
+
+    def __init__(self, T: Any) -> None:
+        super().__init__()
+        self.T = T
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.T.node.expr.is_number:
+            raise MixesTokens("its code needs the text's length as a plain number")
+        return function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch explains at length what it cannot record."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()) as log, redirect_stderr(log):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _schema_of(node: fx.Node, field: str) -> Any:
+    return getattr(getattr(node.target, "_schema", None), field, ())
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """Each layer may work out the same angles or the same mask. Once is enough."""
+    first: dict[str, fx.Node] = {}
+    for node in graph.nodes:
+        original = first.setdefault(str((node.op, node.target, node.args, node.kwargs)), node)
+        if original is not node:
+            node.replace_all_uses_with(original)
+
+
+def drop_unused(graph: fx.Graph) -> None:
+    """Such as the loss."""
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+
+
+# ---- Where the tokens go ----
+
+
+def _result_of(node: fx.Node) -> Any:
+    """In the example, as a tensor with no values. Of several, the first."""
+    return tree_leaves(node.meta.get("val"))[0]
+
+
+def time_axes(node: fx.Node) -> list[int]:
+    """Those axes of its result whose size depends on T."""
+    result = _result_of(node)
+    shape = result.shape if isinstance(result, Tensor) else ()
+    return [axis for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)]
+
+
+def time_size(node: fx.Node) -> int | None:
+    """In the example: the size of its one time axis, if it has just one."""
+    axes = time_axes(node)
+    return _result_of(node).size(axes[0]).node.hint if len(axes) == 1 else None
+
+
+def is_attention(node: fx.Node) -> bool:
+    """Over time, and not over heads or learnt vectors."""
+    if node.target is not aten.scaled_dot_product_attention.default:
+        return False
+    keys: Any = node.args[1]
+    return time_axes(keys) == [keys.meta["val"].dim() - 2]
+
+
+def reading_tokens(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes whose values depend on the token ids. Each must treat every token alone."""
+    (idx,) = graph.find_nodes(op="placeholder")
+    found = {idx}
+    for node in graph.nodes:
+        is_work = node.op == "call_function" and node.target is not aten.sym_size.int
+        if not is_work or found.isdisjoint(node.all_input_nodes):
+            continue
+        found.add(node)
+        size = time_size(node)
+        if not size or size % (time_size(idx) or 1) or _works_along_time(node):
+            raise MixesTokens(f"{node.target} works across tokens")
+    return found
+
+
+def _works_along_time(node: fx.Node) -> bool:
+    """As a running sum does, which keeps the shape, or an index that picks other tokens."""
+    source = node.all_input_nodes[0]
+    names = [argument.name for argument in _schema_of(node, "arguments")]
+    given: Any = dict(zip(names, node.args, strict=False)) | node.kwargs
+    axes = []
+    if isinstance(given.get("indices"), list):
+        axes = [axis for axis, index in enumerate(given["indices"]) if index is not None]
+    elif time_axes(node) == time_axes(source) and not getattr(node.target, "is_view", False):
+        dims = tree_leaves([given.get("dim"), given.get("dims")])
+        axes = [dim % _result_of(source).dim() for dim in dims if dim is not None]
+    return any(axis in axes for axis in time_axes(source))

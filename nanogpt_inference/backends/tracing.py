@@ -1,0 +1,178 @@
+"""Give any model a KV cache, without editing it.
+
+Apart from attention, a transformer treats each token alone. So take its recorded `forward`, and let
+the T axis hold any N tokens of any rows. Only two things then have to change:
+
+* What was computed without the tokens, such as positions, rotary angles and masks, becomes a table
+  for the whole window. Each token looks up its own position there.
+* `scaled_dot_product_attention` becomes a call to the back end, which has the cache.
+
+The result has none of the model's Python in it, so a CUDA graph can replay it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional as F
+
+from nanogpt_inference.backends import recording
+from nanogpt_inference.backends.kv_cache import KVCacheSpec
+from nanogpt_inference.backends.linear import linear
+from nanogpt_inference.backends.recording import aten, time_axes, time_size
+from nanogpt_inference.common import device_of
+
+# (layer, q k v (N, 3, H, D), what its mask adds to the scores (H or 1, block, block)) -> (N, H, D)
+Attend = Callable[[int, Tensor, Tensor | None], Tensor]
+
+REPLACED: dict[Any, Any] = {
+    aten.view.default: aten.reshape.default,  # our attention's result has other strides
+    aten.linear.default: linear,  # which is faster on a CPU
+}
+
+
+class Trace:
+    """`step(idx (1, N), pos (N,), wanted, attend)` gives the wanted tokens' logits (1, n, V)."""
+
+    def __init__(self, model: Any) -> None:
+        block_size = model.config.block_size
+        self.window = torch.zeros(1, block_size, dtype=torch.long, device=device_of(model))
+        self.recorded = recording.recorded(model, self.window)
+        self.of_tokens = recording.reading_tokens(self.recorded.graph)
+        self.layers: Any = list(filter(recording.is_attention, self.recorded.graph.nodes))
+        self.masks = {layer: _mask_of(layer) for layer in self.layers}
+        if not self.layers or self.of_tokens.intersection(self.masks.values()):
+            raise recording.MixesTokens("it has no attention whose mask follows from positions")
+
+        # One cache serves all layers, so it is as wide as the widest needs.
+        examples = [x.meta["val"] for layer in self.layers for x in layer.args[:3]]  # (..., T, D)
+        H = max(math.prod(x.shape[:-2]) for x in examples)
+        D = max(x.size(-1) for x in examples)
+        self.cache_spec = KVCacheSpec(len(self.layers), 2, H, D, examples[0].dtype)
+
+        self.table_nodes, self.table_maker = self._without_tokens()
+        self.tables = self._new_tables()
+        causal = self._bias(self.window.new_ones(1, 1, dtype=torch.bool))
+        for layer, mask in self.masks.items():
+            if mask and torch.equal(self.tables[mask], causal):
+                self.masks[layer] = None
+        self.step = self._rewritten()
+
+    def follow_weights(self) -> None:
+        """A table may come from weights, as that of `wpe` does."""
+        for node, new in self._new_tables().items():
+            if new.data_ptr() != self.tables[node].data_ptr():  # or it is a view of a weight
+                self.tables[node].copy_(new)
+
+    # ---- The tables ----
+
+    def _without_tokens(self) -> tuple[list[fx.Node], fx.GraphModule]:
+        """The computed tensors that the tokens meet, and a module that computes only those."""
+        met = {x for node in self.of_tokens for x in node.all_input_nodes} - self.of_tokens
+        nodes = [x for x in met if x.op == "call_function" and torch.is_tensor(x.meta["val"])]
+        graph = fx.Graph()
+        new: dict[fx.Node, fx.Node] = {}
+        graph.graph_copy(self.recorded.graph, new)
+        graph.output([new[node] for node in nodes])
+        recording.drop_unused(graph)
+        return nodes, fx.GraphModule(self.recorded, graph)
+
+    def _new_tables(self) -> dict[fx.Node, Tensor]:
+        values = [value.to(self.window.device) for value in self.table_maker(self.window)]
+        tables = dict(zip(self.table_nodes, values, strict=True))
+        return tables | {mask: self._bias(tables[mask]) for mask in self.masks.values() if mask}
+
+    def _bias(self, mask: Tensor) -> Tensor:
+        """What a mask of either kind adds to the scores. Later tokens get -inf in any case."""
+        pos = torch.arange(self.window.size(1), device=mask.device)
+        if mask.dtype == torch.bool:
+            mask = mask.float().log()  # 0 or -inf
+        bias = mask.where(pos <= pos[:, None], -torch.inf)
+        return bias.reshape(-1, len(pos), len(pos)).to(self.cache_spec.dtype)
+
+    # ---- The step ----
+
+    def _rewritten(self) -> fx.GraphModule:
+        graph = fx.Graph()
+        idx, pos, wanted, attend = map(graph.placeholder, ("idx", "pos", "wanted", "attend"))
+        start_of_head = self._start_of_head()
+        new: dict[fx.Node, fx.Node] = {}
+        for node in self.recorded.graph.nodes:
+            if node.op == "placeholder":
+                new[node] = idx
+            elif node in self.tables:
+                self.recorded.register_buffer(name := f"table_{node.name}", self.tables[node])
+                new[node] = graph.get_attr(name)
+                if time_axes(node) and node not in self.masks.values():
+                    new[node] = graph.call_function(_pick, (new[node], *time_axes(node), pos))
+            elif node in self.layers:
+                inputs = fx.map_arg((*node.args[:3], self.masks[node]), new.__getitem__)
+                number, scale = self.layers.index(node), node.kwargs.get("scale")
+                H, D = self.cache_spec.heads, self.cache_spec.slot_size
+                new[node] = graph.call_function(_attention, (attend, number, *inputs, scale, H, D))
+            else:
+                new[node] = graph.node_copy(node, new.__getitem__)
+                new[node].target = REPLACED.get(node.target, node.target)
+            if node is start_of_head:
+                new[node] = graph.call_function(_pick, (new[node], *time_axes(node), wanted))
+        recording.drop_unused(graph)
+        return fx.GraphModule(self.recorded, graph)
+
+    def _start_of_head(self) -> fx.Node:
+        """The earliest tensor from which alone the logits follow. Only wanted tokens need go on."""
+        graph = self.recorded.graph
+        (logits,) = graph.output_node().all_input_nodes
+        start, needed = logits, {logits}
+        for node in reversed(graph.nodes):
+            if node not in needed:
+                continue
+            others = set(node.all_input_nodes) - self.of_tokens
+            if node in self.layers or any(map(_depends_on_length, others)):
+                break
+            needed = needed - {node} | self.of_tokens.intersection(node.all_input_nodes)
+            first, *rest = needed
+            if not rest and time_size(first) == time_size(logits):
+                start = first
+        return start
+
+
+def _mask_of(layer: Any) -> fx.Node | None:
+    return layer.args[3] if len(layer.args) > 3 else layer.kwargs.get("attn_mask")
+
+
+def _depends_on_length(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt) or bool(time_axes(node))
+
+
+def _pick(x: Tensor, axis: int, some: Tensor | None) -> Tensor:
+    return x if some is None else x.index_select(axis, some)
+
+
+def _attention(
+    attend: Attend,
+    layer: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    scale: float | None,
+    H: int,
+    D: int,
+) -> Tensor:
+    """Turn the model's q, k and v (..., N, width) into H heads of size D, with the usual scale."""
+    scale = q.size(-1) ** -0.5 if scale is None else scale
+    if scale != D**-0.5:
+        q = q * (scale * D**0.5)
+    heads = math.prod(q.shape[:-2])
+    parts = []
+    for x in (q, k, v):
+        x = x.reshape(-1, *x.shape[-2:]).transpose(0, 1)  # (N, its heads, its width)
+        if x.size(1) < heads:  # several queries share each key
+            x = x.repeat_interleave(heads // x.size(1), dim=1)
+        if x.shape[1:] != (H, D):
+            x = F.pad(x, (0, D - x.size(2), 0, H - heads))
+        parts.append(x)
+    y = attend(layer, torch.stack(parts, dim=1), bias)
+    return y[:, :heads, : v.size(-1)].transpose(0, 1).reshape(*q.shape[:-1], v.size(-1))
