@@ -189,7 +189,7 @@ def ragged_engine(results: report.Results, s: Settings) -> str | None:
 def main() -> None:
     with command.one_line_errors():
         given = parse(Settings, sys.argv[1:])
-        if "out_dir" in given or given.get("model"):
+        if "out_dir" in given or given.get("model", "") not in ("auto", ""):
             given.setdefault("init_from", "resume")
         if given.get("plot"):
             return report.plot(Path(given["plot"]))

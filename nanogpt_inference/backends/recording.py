@@ -22,13 +22,13 @@ class MixesTokens(Exception):
 
 
 def recorded(model: nn.Module, example: Tensor) -> fx.GraphModule:
-    """From ids (1, T) to every token's logits. It shares the model's weights."""
+    """From ids (1, T) to the last token's logits (1, 1, V). It shares the model's weights."""
     twin = copied(model, lambda p: p)  # a `forward` may store things, which would be placeholders
-    twin(example, example)  # any table that it extends on demand now has its full size
+    twin(example)  # any table that it extends on demand now has its full size
     with _quiet():
         shorter = example[:, :-1].clone()  # a table that is kept for one length is made anew
         shapes = ({1: torch.export.Dim.AUTO},)
-        program = torch.export.export(_AllLogits(twin), (shorter,), dynamic_shapes=shapes)
+        program = torch.export.export(_Logits(twin), (shorter,), dynamic_shapes=shapes)
         if any(_schema_of(node, "is_mutable") for node in program.graph.nodes):
             program = program.run_decompositions({})  # now no operation works in place
         module = program.module(check_guards=False)
@@ -39,14 +39,14 @@ def recorded(model: nn.Module, example: Tensor) -> fx.GraphModule:
     return module
 
 
-class _AllLogits(nn.Module):
+class _Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, idx: Tensor) -> Tensor:
         with _AnyLength(idx.size(1)):
-            return self.model(idx, idx)[0]
+            return self.model(idx)[0][:, -1:]
 
 
 class _AnyLength(TorchFunctionMode):
@@ -89,7 +89,6 @@ def _merge_repeats(graph: fx.Graph) -> None:
 
 
 def drop_unused(graph: fx.Graph) -> None:
-    """Such as the loss."""
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
 
 
@@ -105,13 +104,13 @@ def time_axes(node: fx.Node) -> list[int]:
     """Those axes of its result whose size depends on T."""
     result = _result_of(node)
     shape = result.shape if isinstance(result, Tensor) else ()
-    return [axis for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)]
+    return [axis for axis, size in enumerate(shape) if not str(size).isdigit()]
 
 
-def time_size(node: fx.Node) -> int | None:
-    """In the example: the size of its one time axis, if it has just one."""
+def time_size(node: fx.Node) -> int:
+    """In the example: the size of its time axis, or 0 unless it has just one."""
     axes = time_axes(node)
-    return _result_of(node).size(axes[0]).node.hint if len(axes) == 1 else None
+    return _result_of(node).size(axes[0]).node.hint or 0 if len(axes) == 1 else 0
 
 
 def is_attention(node: fx.Node) -> bool:
@@ -122,19 +121,33 @@ def is_attention(node: fx.Node) -> bool:
     return time_axes(keys) == [keys.meta["val"].dim() - 2]
 
 
-def reading_tokens(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes whose values depend on the token ids. Each must treat every token alone."""
+def token_flow(graph: fx.Graph) -> tuple[set[fx.Node], fx.Node | None]:
+    """The nodes that depend on the ids, and the one of them that keeps only the last token.
+
+    Every other must treat each token alone.
+    """
     (idx,) = graph.find_nodes(op="placeholder")
-    found = {idx}
+    of_all, of_last = {idx}, set[fx.Node]()
+    takes_last = None
     for node in graph.nodes:
-        is_work = node.op == "call_function" and node.target is not aten.sym_size.int
-        if not is_work or found.isdisjoint(node.all_input_nodes):
+        inputs = node.all_input_nodes
+        if node.op != "call_function" or node.target is aten.sym_size.int:
             continue
-        found.add(node)
-        size = time_size(node)
-        if not size or size % (time_size(idx) or 1) or _works_along_time(node):
+        if of_last.intersection(inputs):
+            of_last.add(node)
+            is_alone = not any(map(time_axes, inputs))
+        elif not of_all.intersection(inputs):
+            continue
+        elif time_axes(node):
+            of_all.add(node)
+            size = time_size(node)
+            is_alone = size > 0 and size % time_size(idx) == 0 and not _works_along_time(node)
+        else:
+            of_last.add(node)
+            is_alone, takes_last = takes_last is None, node
+        if not is_alone:
             raise MixesTokens(f"{node.target} works across tokens")
-    return found
+    return of_all | of_last, takes_last
 
 
 def _works_along_time(node: fx.Node) -> bool:

@@ -47,16 +47,16 @@ class TracedBackend(TorchBackend):
         if self.gpu_kernels:
             arrived = idx.new_zeros(len(idx), self.cache_spec.heads, dtype=torch.int32)
         attend = partial(_attend_to_the_cache, cache, pos, arrived)
-        return self.decode_step(idx.view(1, -1), pos, None, attend)[0, :, : self.vocab_size]
+        return self.decode_step(idx.view(1, -1), pos, attend, None)[:, 0, : self.vocab_size]
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         if tokens.cached.any():
             return super().extend(tokens, cache, wanted)
-        some = tokens.pos.new_zeros(1) if wanted is None else wanted  # a model may fail on none
+        run = self.trace.prefill if wanted is None else self.trace.step
         attend = partial(self._attend_within_texts, tokens, cache)
         with generating(self.device):
-            logits = self.trace.step(tokens.ids[None], tokens.pos, some, attend)
-        return None if wanted is None else logits[0, :, : self.vocab_size]
+            result = run(tokens.ids[None], tokens.pos, attend, wanted)
+        return None if wanted is None else result[:, 0, : self.vocab_size]
 
     def recompute(self, idx: Tensor) -> Tensor:
         tokens, last = rectangle(idx)
@@ -99,12 +99,10 @@ def _attend_causally(qkv: Tensor, bias: Tensor | None) -> Tensor:
 def _attend_to_the_cache(
     cache: Tensor, pos: Tensor, arrived: Tensor | None, layer: int, qkv: Tensor, bias: Tensor | None
 ) -> Tensor:
-    return _decode_attention(qkv, cache, layer, pos, bias, arrived)
+    attention = _opaque_attention if torch.compiler.is_compiling() else _decode_attention
+    return attention(qkv, cache, layer, pos, bias, arrived)
 
 
-# As an operator of its own, torch.compile leaves this as it is. We do not declare that it writes to
-# the cache: nothing else reads that, and the compiler might copy it.
-@torch.library.custom_op("nanogpt_inference::decode_attention", mutates_args=())
 def _decode_attention(
     qkv: Tensor, cache: Tensor, layer: int, pos: Tensor, bias: Tensor | None, arrived: Tensor | None
 ) -> Tensor:
@@ -115,14 +113,17 @@ def _decode_attention(
         from nanogpt_inference.kernels.gpu.decode_attention import Step, attend
 
         return attend(qkv.view(B, -1), [kv], 0, Step(pos, arrived)).view(B, H, D)
-    kv[:, torch.arange(B, device=pos.device), :, pos] = qkv[:, 1:]
+    new = qkv.transpose(0, 1).unsqueeze(3)  # (3, B, H, 1, D)
+    kv.scatter_(3, pos.view(B, 1, 1, 1).expand(2, B, H, 1, D), new[1:])
     S = kv.size(3)
     if bias is None:
         mask = torch.arange(S, device=pos.device) <= pos.view(B, 1, 1, 1)
     else:
         mask = bias[:, pos, None, :S].transpose(0, 1)  # (B, H or 1, 1, S)
-    y = F.scaled_dot_product_attention(qkv[:, 0, :, None], kv[0], kv[1], mask)
-    return y[:, :, 0].contiguous()
+    return F.scaled_dot_product_attention(new[0], kv[0], kv[1], mask).reshape(B, H, D).contiguous()
 
 
-_decode_attention.register_fake(lambda qkv, *_: qkv.new_empty(qkv[:, 0].shape))
+# torch.compile leaves an operator as it is. We do not declare that ours writes to the cache:
+# nothing else reads that, and the compiler might copy it.
+_opaque_attention = torch.library.custom_op("nanogpt::attend", _decode_attention, mutates_args=())
+_opaque_attention.register_fake(lambda qkv, *_: qkv.new_empty(qkv[:, 0].shape))

@@ -12,6 +12,7 @@ The result has none of the model's Python in it, so a CUDA graph can replay it.
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,26 +22,24 @@ from torch.nn import functional as F
 from nanogpt_inference.backends import recording
 from nanogpt_inference.backends.kv_cache import KVCacheSpec
 from nanogpt_inference.backends.linear import linear
-from nanogpt_inference.backends.recording import aten, time_axes, time_size
+from nanogpt_inference.backends.recording import aten, time_axes
 from nanogpt_inference.common import device_of
 
 # (layer, q k v (N, 3, H, D), what its mask adds to the scores (H or 1, block, block)) -> (N, H, D)
 Attend = Callable[[int, Tensor, Tensor | None], Tensor]
 
-REPLACED: dict[Any, Any] = {
-    aten.view.default: aten.reshape.default,  # our attention's result has other strides
-    aten.linear.default: linear,  # which is faster on a CPU
-}
-
 
 class Trace:
-    """`step(idx (1, N), pos (N,), wanted, attend)` gives the wanted tokens' logits (1, n, V)."""
+    """`step(idx (1, N), pos (N,), attend, wanted)` gives the logits (n, 1, V) of the wanted tokens.
+
+    `prefill` takes the same, and stops after the last attention.
+    """
 
     def __init__(self, model: Any) -> None:
         block_size = model.config.block_size
         self.window = torch.zeros(1, block_size, dtype=torch.long, device=device_of(model))
         self.recorded = recording.recorded(model, self.window)
-        self.of_tokens = recording.reading_tokens(self.recorded.graph)
+        self.of_tokens, self.takes_last = recording.token_flow(self.recorded.graph)
         self.layers: Any = list(filter(recording.is_attention, self.recorded.graph.nodes))
         self.masks = {layer: _mask_of(layer) for layer in self.layers}
         if not self.layers or self.of_tokens.intersection(self.masks.values()):
@@ -58,7 +57,8 @@ class Trace:
         for layer, mask in self.masks.items():
             if mask and torch.equal(self.tables[mask], causal):
                 self.masks[layer] = None
-        self.step = self._rewritten()
+        self.prefill = self._rewritten(until=self.layers[-1])
+        self.step = self._rewritten(until=self.recorded.graph.output_node().all_input_nodes[0])
 
     def follow_weights(self) -> None:
         """A table may come from weights, as that of `wpe` does."""
@@ -81,6 +81,7 @@ class Trace:
 
     def _new_tables(self) -> dict[fx.Node, Tensor]:
         values = [value.to(self.window.device) for value in self.table_maker(self.window)]
+        values = [x.contiguous() if 0 in x.stride() else x for x in values]  # to be written to
         tables = dict(zip(self.table_nodes, values, strict=True))
         return tables | {mask: self._bias(tables[mask]) for mask in self.masks.values() if mask}
 
@@ -94,60 +95,63 @@ class Trace:
 
     # ---- The step ----
 
-    def _rewritten(self) -> fx.GraphModule:
+    def _rewritten(self, until: fx.Node) -> fx.GraphModule:
         graph = fx.Graph()
-        idx, pos, wanted, attend = map(graph.placeholder, ("idx", "pos", "wanted", "attend"))
-        start_of_head = self._start_of_head()
+        idx, pos, attend, wanted = map(graph.placeholder, ("idx", "pos", "attend", "wanted"))
+        H, D = self.cache_spec.heads, self.cache_spec.slot_size
+        held = {}  # the weights and the tables, by name
         new: dict[fx.Node, fx.Node] = {}
         for node in self.recorded.graph.nodes:
+            name = f"held_{node.name}"
             if node.op == "placeholder":
                 new[node] = idx
+            elif node.op == "get_attr":
+                held[name] = attrgetter(str(node.target))(self.recorded)
+                new[node] = graph.get_attr(name)
             elif node in self.tables:
-                self.recorded.register_buffer(name := f"table_{node.name}", self.tables[node])
+                held[name] = self.tables[node]
                 new[node] = graph.get_attr(name)
                 if time_axes(node) and node not in self.masks.values():
-                    new[node] = graph.call_function(_pick, (new[node], *time_axes(node), pos))
+                    look_up = new[node], *time_axes(node), pos
+                    new[node] = graph.call_function(torch.index_select, look_up)
             elif node in self.layers:
                 inputs = fx.map_arg((*node.args[:3], self.masks[node]), new.__getitem__)
                 number, scale = self.layers.index(node), node.kwargs.get("scale")
-                H, D = self.cache_spec.heads, self.cache_spec.slot_size
                 new[node] = graph.call_function(_attention, (attend, number, *inputs, scale, H, D))
+            elif node is self.takes_last:
+                source, shape = node.all_input_nodes[0], node.meta["val"].shape[1:]
+                choice = wanted, new[source], *time_axes(source), list(shape)
+                new[node] = graph.call_function(_only, choice)
             else:
                 new[node] = graph.node_copy(node, new.__getitem__)
-                new[node].target = REPLACED.get(node.target, node.target)
-            if node is start_of_head:
-                new[node] = graph.call_function(_pick, (new[node], *time_axes(node), wanted))
-        recording.drop_unused(graph)
-        return fx.GraphModule(self.recorded, graph)
-
-    def _start_of_head(self) -> fx.Node:
-        """The earliest tensor from which alone the logits follow. Only wanted tokens need go on."""
-        graph = self.recorded.graph
-        (logits,) = graph.output_node().all_input_nodes
-        start, needed = logits, {logits}
-        for node in reversed(graph.nodes):
-            if node not in needed:
-                continue
-            others = set(node.all_input_nodes) - self.of_tokens
-            if node in self.layers or any(map(_depends_on_length, others)):
+                new[node].target = _to_call(node.target)
+            if node is until:
                 break
-            needed = needed - {node} | self.of_tokens.intersection(node.all_input_nodes)
-            first, *rest = needed
-            if not rest and time_size(first) == time_size(logits):
-                start = first
-        return start
+        graph.output(new[until])
+        recording.drop_unused(graph)
+        return fx.GraphModule(held, graph)
+
+
+def _to_call(operation: Any) -> Any:
+    if operation is aten.view.default:  # our attention's result has other strides
+        return torch.reshape
+    if operation is aten.linear.default:  # ours is faster on a CPU
+        return linear
+    is_pointwise = torch.Tag.pointwise in getattr(operation, "tags", ())
+    if is_pointwise or getattr(operation, "is_view", False):
+        return getattr(torch, operation.overloadpacket.__name__, operation)  # quicker to call
+    return operation
 
 
 def _mask_of(layer: Any) -> fx.Node | None:
     return layer.args[3] if len(layer.args) > 3 else layer.kwargs.get("attn_mask")
 
 
-def _depends_on_length(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymInt) or bool(time_axes(node))
-
-
-def _pick(x: Tensor, axis: int, some: Tensor | None) -> Tensor:
-    return x if some is None else x.index_select(axis, some)
+def _only(wanted: Tensor | None, x: Tensor, axis: int, shape: list[int]) -> Tensor:
+    """Where the model takes its one text's last token, these are as many texts' last tokens."""
+    if wanted is not None:
+        x = x.index_select(axis, wanted)
+    return x.reshape(-1, *shape)
 
 
 def _attention(

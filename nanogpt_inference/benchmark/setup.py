@@ -18,6 +18,7 @@ from nanogpt_inference.benchmark.runners import PEERS
 from nanogpt_inference.checks import check, checked_sampling
 from nanogpt_inference.common import device_of, dtype_of
 from nanogpt_inference.engines import choice
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading import checkpoint, half
 from nanogpt_inference.loading.devices import dtype_name, placement
 from nanogpt_inference.loading.tokenizer import Tokenizer, ids_only
@@ -126,7 +127,7 @@ def describe(model: GPT, s: Settings) -> dict[str, Any]:
         "model": Path(s.out_dir if s.init_from == "resume" else s.init_from).name,
         "random_weights": s.random_weights,
         "dtype": dtype_name(model, s.dtype),
-        "half_weights": s.dtype == "auto" and device.type == "cpu",
+        "half_weights": s.dtype == "auto" and device.type == "cpu" and not isinstance(model, Fork),
         "versions": versions,
         "workload": workload | {"temperature": 1.0},
         "ceilings": floor.ceilings(device, dtype),

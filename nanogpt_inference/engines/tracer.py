@@ -20,6 +20,8 @@ from nanogpt_inference.model import GPT, Engine, capture, within_rounding
 if TYPE_CHECKING:
     from nanogpt_inference.backends.tracing import Trace
 
+RANDOM = "its logits change from one pass to the next, as with dropout"
+
 
 class Tracer:
     """Before each job, it runs the model's own `forward` on a test text as long as the job's."""
@@ -49,8 +51,9 @@ class Tracer:
             is_known = earlier is not None and torch.equal(earlier, exact)
             if is_known or _agrees(self.trace, model, text, exact):
                 return
-        elif self.fault and (earlier is None or within_rounding(earlier, exact)):
-            return  # tracing takes seconds, so only a change to its code earns another try
+        elif self.fault not in (None, RANDOM):
+            if earlier is None or within_rounding(earlier, exact):
+                return  # tracing takes seconds, so only a change to its code earns another try
         self.earlier = {text.size(1): exact}
         self.trace, self.fault = _new_trace(model, text, exact)
 
@@ -59,7 +62,7 @@ def _new_trace(model: GPT, text: Tensor, exact: Tensor) -> tuple["Trace | None",
     from nanogpt_inference.backends.tracing import Trace  # which takes torch a second
 
     if not within_rounding(_own_logits(model, text), exact):
-        return None, "its logits change from one pass to the next, as with dropout"
+        return None, RANDOM
     trace = Trace(model)
     if not _agrees(trace, model, text, exact, in_a_graph=text.is_cuda):
         return None, "its logits differ when it is traced"

@@ -65,11 +65,10 @@ class MoreSettings:
     GROUPS = {  # for --help
         "As in nanoGPT": "init_from out_dir start num_samples max_new_tokens temperature top_k "
         "seed device dtype compile",
-        "Forks": "model",
         "Speed": "engine batch_size draft stride window",
         "Sampling": "top_p repetition_penalty logit_bias",
         "Stopping": "stop stop_at_eot stop_token_ids include_stop",
-        "Input": "prompts prompt_field per_prompt interactive tokenizer",
+        "Input": "prompts prompt_field per_prompt interactive tokenizer model",
         "Output": "format output keep logprobs top_logprobs",
         "Scoring": "score continuation_field label_field delimiter bos words entropy overlap",
     }
@@ -79,9 +78,8 @@ def read(settings: type[Settings], argv: list[str], ranks: Ranks) -> Settings:
     given = parse(settings, argv)
     s = settings(**given)
     if s.init_from == "auto":
-        has_checkpoint = (
-            "out_dir" in given or given.get("model") or any(Path(s.out_dir).glob("ckpt*.pt"))
-        )
+        is_named = "out_dir" in given or s.model not in ("auto", "")
+        has_checkpoint = is_named or any(Path(s.out_dir).glob("ckpt*.pt"))
         s.init_from = "resume" if has_checkpoint else "gpt2"
     if (s.interactive or s.draft) and "num_samples" not in given:
         s.num_samples = 1

@@ -259,7 +259,7 @@ class TakesNoCache(nn.Module):
 
 
 @pytest.mark.parametrize("kind", [PositionsFromLength, TakesNoCache])
-def test_a_layer_that_the_cache_gets_wrong_goes_without_it(kind):
+def test_a_layer_that_the_cache_gets_wrong_is_traced(kind):
     def changed(**options):
         gpt = load(tiny_model(), **options)
         if kind is TakesNoCache:
@@ -270,7 +270,7 @@ def test_a_layer_that_the_cache_gets_wrong_goes_without_it(kind):
 
     gpt = changed()
     with pytest.warns(
-        UserWarning, match="baseline: .* (its logits differ|it fails) with the KV cache"
+        UserWarning, match="traced: .* (its logits differ|it fails) with the KV cache"
     ):
         assert_runs_its_own_code(gpt)
     with pytest.raises(ValueError, match="engine kv_cache would be wrong"):

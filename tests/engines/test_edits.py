@@ -13,6 +13,8 @@ from helpers import DEVICE, ROOT, SEPARATOR, plain_greedy, records, tiny_model
 
 from nanogpt_inference import load, sample
 from nanogpt_inference.engines import plain_code
+from nanogpt_inference.loading import nearby
+from nanogpt_inference.loading.syntax import reached_digest
 from nanogpt_inference.model import runs_other_python
 
 SOURCE = (ROOT / "model.py").read_text()
@@ -58,6 +60,7 @@ EDITS = {
     ),
     "no mask": ("q, k, v, mask, dropout_p", "q, k, v, None, dropout_p", False),
 }
+MIX_TOKENS = ("a token shift", "a ban on repeats")
 
 
 def edited(old, new):
@@ -65,13 +68,18 @@ def edited(old, new):
     return SOURCE.replace(old, new)
 
 
-def model_from(source, out_dir, monkeypatch):
-    file = out_dir.parent / f"edited_{len(source)}.py"
+def code_from(source, folder, monkeypatch):
+    file = folder / f"edited_{len(source)}.py"
     file.write_text(source)
     spec = importlib.util.spec_from_file_location("edited", file)
     module = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "edited", module)
     spec.loader.exec_module(module)
+    return module
+
+
+def model_from(source, out_dir, monkeypatch):
+    module = code_from(source, out_dir.parent, monkeypatch)
     saved = torch.load(out_dir / "ckpt.pt")
     model = module.GPT(module.GPTConfig(**saved["model_args"])).to(DEVICE).eval()
     model.load_state_dict(saved["model"], strict=False)
@@ -101,7 +109,7 @@ def test_a_bare_sample_py_runs_the_edited_model(name, out_dir, tmp_path, cli, mo
     old, new, keeps_the_cache = EDITS[name]
     flags = [*FLAGS, "--logprobs", f"--output={tmp_path / 'rows.jsonl'}"]
     done = run_a_clone(tmp_path, {"model.py": edited(old, new)}, *flags)
-    engine = "kv_cache" if keeps_the_cache else "baseline"
+    engine = "kv_cache" if keeps_the_cache else "baseline" if name in MIX_TOKENS else "traced"
     assert f"using engine {engine}: " in done.stderr and "model.py was edited" in done.stderr
     model = model_from(edited(old, new), out_dir, monkeypatch)
     plain = model_from(SOURCE, out_dir, monkeypatch)
@@ -111,8 +119,43 @@ def test_a_bare_sample_py_runs_the_edited_model(name, out_dir, tmp_path, cli, mo
         if name != "no mask":  # which only the cache needs
             assert row["logprobs"] != pytest.approx(stepwise(plain, ids), abs=1e-2)
 
-    status, _, err = cli(sample, f"--out_dir={out_dir}", *flags)
+    status, _, err = cli(sample, f"--out_dir={out_dir}", "--model=", *flags)
     assert status == 2 and "was made with another" in err[0]
+
+
+OTHER_TENSORS = [
+    ("        self.transformer.wpe = nn.Embedding(config.block_size, config.n_embd)", "        "),
+    (" + net.wpe(positions))", ")"),
+    (
+        "self.lm_head.weight = self.transformer.wte.weight",
+        "self.gain = nn.Parameter(torch.rand(()))",
+    ),
+    (
+        "self.lm_head(self.transformer.ln_f(x))",
+        "self.lm_head(self.transformer.ln_f(x)) * self.gain",
+    ),
+    ("or 4 * config.n_embd", "or config.ratio * config.n_embd"),
+    ("    # nanoGPT's fields end here.", "    ratio: int = 4\n    # nanoGPT's fields end here."),
+]
+
+
+def test_an_edit_may_add_drop_and_reshape_tensors(out_dir, tmp_path, monkeypatch):
+    source = SOURCE
+    for old, new in OTHER_TENSORS:
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    code = code_from(source, tmp_path, monkeypatch)
+    arguments = torch.load(out_dir / "ckpt.pt")["model_args"] | {"ratio": 3}
+    model = code.GPT(code.GPTConfig(**arguments)).to(DEVICE).eval()
+    for p in model.parameters():
+        p.data.normal_(std=0.5)
+    torch.save({"model": model.state_dict(), "model_args": arguments}, out_dir / "ckpt.pt")
+    done = run_a_clone(tmp_path, {"model.py": source}, *FLAGS, "--logprobs")
+    assert "using engine kv_cache" in done.stderr and len(records(done.stdout)) == 2
+    for row in records(done.stdout):
+        assert row["logprobs"] == pytest.approx(
+            stepwise(model, [2, 3, 4, *row["tokens"]]), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("name", EDITS)
@@ -182,6 +225,8 @@ def test_the_recorded_digest_is_that_of_model_py():
         plain_code.DIGEST,
         plain_code.DRAW_DIGEST,
     )
+    assert reached_digest(SOURCE.encode(), "Engine") == plain_code.SAMPLER_DIGEST
+    assert nearby.our_digest() in nearby.RELEASED
     line = "        x = self.c_fc(x)\n"
     remarked = edited(line, f'        """A docstring."""\n        # And a comment\n{line}')
     assert plain_code.digest_of(remarked.encode()) == plain_code.DIGEST

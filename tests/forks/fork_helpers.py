@@ -15,6 +15,7 @@ FORKS = {
     "rms": "traced",
     "qk norm": "traced",
     "cap": "traced",
+    "cap when sampling": "traced",
     "rotary": "traced",
     "no wpe, rotary in place": "traced",
     "untied, only logits": "traced",
@@ -30,7 +31,6 @@ FORKS = {
     "positions restart": "baseline",
     "routing": "baseline",
     "loop": "baseline",
-    "cap when sampling": "baseline",
 }
 
 

@@ -93,19 +93,9 @@ def test_their_model_its_mode_and_the_random_state_are_untouched():
     assert not torch.equal(model.lm_head.weight, weights["lm_head.weight"])
 
 
-@pytest.mark.parametrize("edit", ["relu2", "rotary"])
-def test_an_edit_that_keeps_the_tensors_is_caught(edit):
-    with pytest.raises(ValueError, match="does not compute GPT-2.*differ from ours by"):
-        load(trained(edit))
-
-
-def test_what_is_no_gpt_is_refused():
-    with pytest.raises(ValueError, match="this Linear has no config.n_head"):
+def test_what_is_no_language_model_is_refused():
+    with pytest.raises(ValueError, match="this Linear .* has no config.block_size"):
         load(torch.nn.Linear(2, 2))
-    untied = trained(steps=0)
-    untied.lm_head.weight = torch.nn.Parameter(torch.randn_like(untied.lm_head.weight))
-    with pytest.raises(ValueError, match="tied"):
-        load(untied)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
@@ -207,12 +197,10 @@ def with_last(change):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        (untied, "tied"),
         (lambda: untied().state_dict(), "tied"),
         (with_four_heads, "n_head=4"),
         (lambda: ours(gelu="tanh"), "gelu=tanh"),
         (lambda: ours(eps=0.1).state_dict(), "eps=0.1"),
-        (steered, "does not compute GPT-2.*hooks"),
         (under_peft, "merge_and_unload"),
         (lambda: under_peft().state_dict(), "merge_and_unload"),
         (lambda: {"base_model.model.h.0.attn.c_attn.ia3_l": torch.ones(1)}, "merge_and"),
@@ -229,12 +217,19 @@ def test_update_refuses_what_is_another_model_and_takes_nothing(source, words):
     assert_scores_as(model, gpt)
 
 
+def test_load_refuses_an_adapter_too():
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        load(under_peft())
+
+
 @pytest.mark.parametrize(
-    ("source", "words"), [(steered, "hooks"), (under_peft, "merge_and_unload")]
+    "source", [untied, steered, lambda: trained("relu2"), lambda: trained("rotary")]
 )
-def test_load_refuses_them_too(source, words):
-    with pytest.raises(ValueError, match=words):
-        load(source())
+def test_what_has_gpt2s_tensors_and_computes_something_else_runs_as_it_is(source):
+    model, gpt = source(), load(trained(steps=0), dtype="float32")
+    gpt.update(model)
+    assert_scores_as(model, gpt)
+    assert_scores_as(model, load(model, dtype="float32"))
 
 
 def test_a_source_whose_hooks_only_watch_is_taken():

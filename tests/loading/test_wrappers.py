@@ -77,7 +77,7 @@ def test_hidden_files_are_no_checkpoints(out_dir):
 def test_what_cannot_be_loaded_says_what_was_found(out_dir, cli):
     saved = torch.load(out_dir / "ckpt.pt")
     for content, words in [
-        (saved | {"model_args": saved["model_args"] | {"rope": 1}}, ["rope", "load(model)"]),
+        (saved | {"model_args": saved["model_args"] | {"rope": 1}}, ["rope", "--model"]),
         ({"model": {"tok_emb.weight": torch.ones(1)}}, ["wte.weight", "tok_emb.weight"]),
         ({"student": saved["model"], "teacher": saved["model"]}, ["several models"]),
     ]:
