@@ -52,7 +52,7 @@ def sample_by_rejection(logits: Tensor, sampling: Sampling, batch: Batch) -> Ten
 # Each is the one before it with one thing changed, and --engine picks one. The fifth is `fused`,
 # the default: the model and the sampler written again for speed, in Triton (GPU) and in C (CPU).
 # It runs no code from model.py or from this table. So once you edit model.py, the default is
-# `kv_cache` instead. If your edit does not work with that cache, see docs/forks.md.
+# `kv_cache` instead. An edit that does not work with that cache runs as in docs/forks.md.
 
 ENGINES = {
     "baseline": Engine(),

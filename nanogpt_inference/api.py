@@ -78,7 +78,7 @@ def load(
     tokenizer: Path | None = None,
     draft: Path | nn.Module | None = None,
     compile: bool = False,
-    model: Path = "auto",
+    model: Path | None = None,
 ) -> LanguageModel:
     """A GPT-2 by its hub name, any folder or file that sample.py takes, or a copy of a live model.
 
@@ -87,14 +87,15 @@ def load(
     `draft` is a smaller model with the same token ids, for speculative decoding.
     """
     dtype = str(dtype).removeprefix("torch.")
-    loaded = checkpoint.load(name, str(device), dtype, tokenizer, str(model))
+    code = "auto" if model is None else str(model)
+    loaded = checkpoint.load(name, str(device), dtype, tokenizer, code)
     gpt = LanguageModel(loaded.model, loaded.tokenizer, LoadOptions(dtype, engine, compile))
     gpt.store_weights()
     gpt.name = type(live.unwrapped(name)).__name__ if isinstance(name, nn.Module) else str(name)
     gpt.val_loss = loaded.val_loss
     gpt.follow_model(quietly=True)
     if draft is not None:
-        gpt.draft = _load_draft(draft, gpt, "auto" if model else "")
+        gpt.draft = _load_draft(draft, gpt, "auto" if code else "")
     return gpt
 
 

@@ -7,14 +7,22 @@ import torch
 
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.policy import PREFILL_TOKENS
+from nanogpt_inference.fork import Fork
 from nanogpt_inference.model import GPT
 
 SCRATCH_BYTES = 2**28  # for keys and values on their way to the cache
 
 
+def pass_tokens(model: GPT) -> int:
+    """How many tokens a pass may have. Some forks return logits for all of them."""
+    if isinstance(model, Fork) and not model.needs_targets:
+        return min(PREFILL_TOKENS, SCRATCH_BYTES // model.config.vocab_size)
+    return PREFILL_TOKENS
+
+
 def scratch_tokens(model: GPT) -> int:
     """How many tokens' keys and values may be on their way to the cache."""
-    return max(1, min(PREFILL_TOKENS, SCRATCH_BYTES // cache_spec(model).token_bytes))
+    return max(1, min(pass_tokens(model), SCRATCH_BYTES // cache_spec(model).token_bytes))
 
 
 def groups(lengths: np.ndarray, budget: int, device: torch.device) -> Iterator[np.ndarray]:

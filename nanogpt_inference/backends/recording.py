@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -23,7 +24,7 @@ class MixesTokens(Exception):
 
 def recorded(model: nn.Module, example: Tensor) -> fx.GraphModule:
     """From ids (1, T) to the last token's logits (1, 1, V). It shares the model's weights."""
-    twin = copied(model, lambda p: p)  # a `forward` may store things, which would be placeholders
+    twin = copied(model, lambda p: p)  # whatever `forward` stores while recorded has no values
     twin(example)  # any table that it extends on demand now has its full size
     with _quiet():
         shorter = example[:, :-1].clone()  # a table that is kept for one length is made anew
@@ -57,7 +58,7 @@ class _AnyLength(TorchFunctionMode):
         self.T = T
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.T.node.expr.is_number:
+        if is_concrete_int(self.T):
             raise MixesTokens("its code needs the text's length as a plain number")
         return function(*args, **(kwargs or {}))
 
@@ -104,13 +105,15 @@ def time_axes(node: fx.Node) -> list[int]:
     """Those axes of its result whose size depends on T."""
     result = _result_of(node)
     shape = result.shape if isinstance(result, Tensor) else ()
-    return [axis for axis, size in enumerate(shape) if not str(size).isdigit()]
+    return [axis for axis, size in enumerate(shape) if not is_concrete_int(size)]
 
 
 def time_size(node: fx.Node) -> int:
     """In the example: the size of its time axis, or 0 unless it has just one."""
     axes = time_axes(node)
-    return _result_of(node).size(axes[0]).node.hint or 0 if len(axes) == 1 else 0
+    if len(axes) != 1:
+        return 0
+    return _result_of(node).size(axes[0]).node.hint or 0  # it has none if values decide it
 
 
 def is_attention(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from nanogpt_inference.backends import padding
 from nanogpt_inference.backends.packed import Packed, rectangle
 from nanogpt_inference.backends.policy import PREFILL_TOKENS
 from nanogpt_inference.backends.pytorch import SamplerKernel, TorchBackend
+from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.backends.tracing import Trace
 from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.common import generating
@@ -42,12 +43,23 @@ class TracedBackend(TorchBackend):
 
             self.policy = self.policy._replace(cache_widths=(SHORT, model.config.block_size))
 
+    def decode(self, rows: Rows, cache: Tensor) -> Tensor:
+        """The fused sampler would copy logits that are cut off, so it gets the padding too."""
+        if not self.kernel:
+            return super().decode(rows, cache)
+        logits = self._step(rows.last, rows.pos, cache)[:, : self.model.config.vocab_size]
+        logits[:, self.vocab_size :] = -torch.inf
+        return logits
+
     def decode_at(self, idx: Tensor, pos: Tensor, cache: Tensor) -> Tensor:
+        return self._step(idx, pos, cache)[:, : self.vocab_size]
+
+    def _step(self, idx: Tensor, pos: Tensor, cache: Tensor) -> Tensor:
         arrived = None
         if self.gpu_kernels:
             arrived = idx.new_zeros(len(idx), self.cache_spec.heads, dtype=torch.int32)
         attend = partial(_attend_to_the_cache, cache, pos, arrived)
-        return self.decode_step(idx.view(1, -1), pos, attend, None)[:, 0, : self.vocab_size]
+        return self.decode_step(idx.view(1, -1), pos, attend, None)[:, 0]
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         if tokens.cached.any():

@@ -96,32 +96,38 @@ class Trace:
     # ---- The step ----
 
     def _rewritten(self, until: fx.Node) -> fx.GraphModule:
+        """Copy the recorded graph node by node, with the two changes."""
         graph = fx.Graph()
         idx, pos, attend, wanted = map(graph.placeholder, ("idx", "pos", "attend", "wanted"))
         H, D = self.cache_spec.heads, self.cache_spec.slot_size
-        held = {}  # the weights and the tables, by name
-        new: dict[fx.Node, fx.Node] = {}
+        held: dict[str, Any] = {}  # the weights and the tables, by name
+        new: dict[Any, Any] = {}  # for each recorded node
+
+        def call(function: Callable, *arguments: Any) -> fx.Node:
+            return graph.call_function(function, arguments)
+
+        def hold(value: Any) -> fx.Node:
+            name = f"held_{len(held)}"
+            held[name] = value
+            return graph.get_attr(name)
+
         for node in self.recorded.graph.nodes:
-            name = f"held_{node.name}"
             if node.op == "placeholder":
                 new[node] = idx
             elif node.op == "get_attr":
-                held[name] = attrgetter(str(node.target))(self.recorded)
-                new[node] = graph.get_attr(name)
+                new[node] = hold(attrgetter(str(node.target))(self.recorded))
             elif node in self.tables:
-                held[name] = self.tables[node]
-                new[node] = graph.get_attr(name)
+                new[node] = hold(self.tables[node])
                 if time_axes(node) and node not in self.masks.values():
-                    look_up = new[node], *time_axes(node), pos
-                    new[node] = graph.call_function(torch.index_select, look_up)
+                    new[node] = call(torch.index_select, new[node], *time_axes(node), pos)
             elif node in self.layers:
-                inputs = fx.map_arg((*node.args[:3], self.masks[node]), new.__getitem__)
-                number, scale = self.layers.index(node), node.kwargs.get("scale")
-                new[node] = graph.call_function(_attention, (attend, number, *inputs, scale, H, D))
-            elif node is self.takes_last:
-                source, shape = node.all_input_nodes[0], node.meta["val"].shape[1:]
-                choice = wanted, new[source], *time_axes(source), list(shape)
-                new[node] = graph.call_function(_only, choice)
+                q, k, v = (new[x] for x in node.args[:3])
+                bias, scale = new.get(self.masks[node]), node.kwargs.get("scale")
+                layer = self.layers.index(node)
+                new[node] = call(_attention, attend, layer, q, k, v, bias, scale, H, D)
+            elif node == self.takes_last:
+                x, shape = node.all_input_nodes[0], list(node.meta["val"].shape[1:])
+                new[node] = call(_only, wanted, new[x], *time_axes(x), shape)
             else:
                 new[node] = graph.node_copy(node, new.__getitem__)
                 new[node].target = _to_call(node.target)
@@ -148,7 +154,7 @@ def _mask_of(layer: Any) -> fx.Node | None:
 
 
 def _only(wanted: Tensor | None, x: Tensor, axis: int, shape: list[int]) -> Tensor:
-    """Where the model takes its one text's last token, these are as many texts' last tokens."""
+    """Stands where the model takes the last token. Each wanted token becomes a row of a batch."""
     if wanted is not None:
         x = x.index_select(axis, wanted)
     return x.reshape(-1, *shape)

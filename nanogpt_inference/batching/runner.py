@@ -242,7 +242,7 @@ class ModelRunner:
         rows = self.rows[:n]
         rows.slide(mode.window, 1)
         windows = rows.tokens[:, : mode.window]
-        some = packs(np.full(n, mode.window), policy.PREFILL_TOKENS)
+        some = packs(np.full(n, mode.window), padding.pass_tokens(self.model))
         parts = [self.backend.recompute(windows[pack]) for pack in some]
         self._sample(torch.cat(parts), rows, mode)
 

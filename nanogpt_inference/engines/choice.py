@@ -166,9 +166,9 @@ def for_model(fastest: Choice, options: LoadOptions, seen: Snapshot, found: Find
         return _as_asked(fastest, seen, found.cache_fault)
 
     if found.cache_fault:
-        why = f"{change}, and {found.cache_fault}"
+        why = f"fused runs only plain GPT-2, and {change}; {found.cache_fault}"
         if no_trace := seen.hook or found.trace_fault:
-            return _on_its_own_code("baseline", fastest, f"{why}; also, {no_trace}")
+            return _on_its_own_code("baseline", fastest, f"{why}; {no_trace}")
         return _on_its_own_code("traced", fastest, why, found.trace)
     if fastest.engine and not fastest.engine.graphs:  # that runs the model's own code anyway
         problem = fastest.why
@@ -178,14 +178,12 @@ def for_model(fastest: Choice, options: LoadOptions, seen: Snapshot, found: Find
 
 
 def _on_its_own_code(name: str, fastest: Choice, why: str, trace: Any = None) -> Choice:
-    choice = Choice(name, Engine(cache=name != "baseline"), why, is_plain=False, trace=trace)
-    assert choice.engine
+    """The sampler stays that of the fastest engine, so that a seed keeps its text."""
+    sampler_of = fastest.engine  # None for the fused sampler
     if plain_code.IS_EDITED:  # the edit may be in the sampler, so model.py's own must run
-        return choice._replace(engine=replace(choice.engine, sampler=table()["kv_cache"].sampler))
-    # Otherwise the sampler stays that of the fastest engine, so that a seed keeps its text.
-    if fastest.engine:
-        return choice._replace(engine=replace(choice.engine, sampler=fastest.engine.sampler))
-    return choice._replace(fused_sampler=True)
+        sampler_of = table()["kv_cache"]
+    engine = Engine(cache=name != "baseline", sampler=(sampler_of or Engine()).sampler)
+    return Choice(name, engine, why, fused_sampler=not sampler_of, is_plain=False, trace=trace)
 
 
 def would_be_wrong(name: str, problem: str) -> Unavailable:

@@ -72,12 +72,18 @@ def update(fork: Fork, source: Any, ends: Sequence[int]) -> nn.Module | None:
     theirs = probed = source
     if not isinstance(source, nn.Module):
         theirs = copied(fork.module, lambda p: torch.empty_like(p, dtype=torch.float32))
+        theirs.train()
         load_exactly(theirs, source, "the model")
         probed = without_hooks(theirs)
     _check_causal(probed, fork)
     text = probe_text(fork.config, fork.config.block_size, ends)
     exact = logits_of(probed, text)
-    load_exactly(fork.module, theirs.state_dict(), "the model")
+    mode = fork.module.training
+    try:  # some layers, such as LoRA's, merge their weights when the mode changes
+        fork.module.train(theirs.training)
+        load_exactly(fork.module, theirs.state_dict(), "the model")
+    finally:
+        fork.module.train(mode)
     ours = logits_of(without_hooks(fork.module), text, widen=False)
     limit = ROUNDING.get(dtype_of(fork), ROUNDING[torch.float32])
     return None if all(kl < limit for kl in map(mean_kl, ours, exact)) else theirs

@@ -58,7 +58,7 @@ def _settings_of(theirs: Any) -> dict[str, Any]:
         fields = vars(config) | {"model_type": config.model_type}
         config = hub.config_of(fields, _name_of(theirs))
     if getattr(config, "n_head", None) is None:
-        raise ValueError("it has no config.n_head")
+        raise ValueError(f"expected a config.n_head in {_name_of(theirs)}")
     norm = next((part for key, part in theirs.named_modules() if key.endswith("ln_f")), None)
     settings = {"n_head": config.n_head}
     if eps := getattr(norm, "eps", None):  # nanoGPT's own norm has it in its code

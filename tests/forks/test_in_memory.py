@@ -40,6 +40,32 @@ def test_update_gives_the_forks_own_results_and_keeps_the_graphs(edits, as_state
     assert gpt.backend is backend and graphs.items() <= graphs_of(gpt).items()
 
 
+class Merging(torch.nn.Linear):
+    """As LoRA's layers: outside training, its update is part of its weight."""
+
+    def __init__(self):
+        super().__init__(32, 32)
+        self.update = torch.nn.Parameter(torch.randn(32, 32) / 8)
+        self.is_merged = False
+
+    def train(self, mode=True):
+        if self.is_merged == mode:
+            self.weight.data += -self.update if mode else self.update
+            self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.is_merged else x @ self.update.T)
+
+
+def test_a_layer_that_merges_its_weights_outside_training():
+    model = fork("relu2")
+    model.transformer.h[0].attn.c_proj = Merging().to(DEVICE)
+    gpt = load(model.train(), dtype="float32")
+    gpt.update(train(model).state_dict())
+    assert_generates_as(model, gpt)
+
+
 def grown(model):
     model.load_state_dict(fork(", ".join(model.config.edits), size=6).state_dict())
     return model

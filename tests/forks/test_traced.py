@@ -175,6 +175,13 @@ def test_what_would_be_wrong_is_refused(edits, options, words):
         load(fork(edits), **options).generate(IDS)
 
 
+def test_a_forks_padding_is_never_drawn(out_dir):
+    with pytest.warns(UserWarning, match="using the 40 tokens"):
+        gpt = load(fork("relu2", vocab_size=64), tokenizer=out_dir, dtype="float32")
+    (made,) = gpt.generate("ab", max_new_tokens=200, temperature=9, top_k=None, seed=0)
+    assert 30 < max(made.tokens) < 40 and gpt.engine == "traced"
+
+
 def test_baseline_by_name():
     model = fork("rotary")
     assert_generates_as(model, load(model, engine="baseline", dtype="float32"))
