@@ -305,9 +305,11 @@ class LanguageModel:
             if wants_to_generate or self._tracker.has_changed(self.net):
                 raise ValueError(IN_A_CALL)
             return
+        if (theirs := live.with_their_flags(self.net)) is not None:
+            self._go_on_with(theirs)
         self._drop_what_is_stale()
         has_changed_code = self._tracker.seen.change is not None or self.options.engine == "traced"
-        if has_changed_code and length > 0 and since != self.version:
+        if has_changed_code and length > 0 and self._tracker.is_untried(self.net, since):
             self._try_the_cache(length)
         choice = self._tracker.choice()
         if choice != self._choice:

@@ -18,7 +18,8 @@ class Fork(nn.Module):
     def __init__(self, module: Any) -> None:
         super().__init__()
         self.module = module
-        logits = logits_in(module(torch.zeros(1, 2, dtype=torch.long, device=device_of(module))))
+        idx = torch.zeros(1, 2, dtype=torch.long, device=device_of(module))
+        logits = logits_in(module(idx), idx)
         self.needs_targets = logits.size(1) == 1  # as nanoGPT does, to give every token's logits
 
         V = min(logits.size(2), getattr(module.config, "vocab_size", logits.size(2)))
@@ -40,15 +41,17 @@ class Fork(nn.Module):
         """With `targets`, every token's logits. The loss is not wanted, so any targets will do."""
         idx = idx.contiguous()
         if targets is not None and self.needs_targets:
-            return logits_in(self.module(idx, idx)), None
-        return logits_in(self.module(idx)), None
+            return logits_in(self.module(idx, idx), idx), None
+        return logits_in(self.module(idx), idx), None
 
 
-def logits_in(output: Any) -> Tensor:
-    """They are (B, T, V), and come alone or beside a loss."""
+def logits_in(output: Any, idx: Tensor) -> Tensor:
+    """(B, T or 1, V). They come alone or beside a loss, and some models drop or merge an axis."""
     for found in tree_leaves(output):
-        if isinstance(found, Tensor) and found.dim() == 3:
-            return found
+        if isinstance(found, Tensor) and found.dim() in (2, 3) and found.is_floating_point():
+            if found.dim() == 3:
+                return found
+            return found[:, None] if found.size(0) == len(idx) else found.unflatten(0, idx.shape)
     raise ValueError("it returned no tensor of the shape (B, T, V)")
 
 

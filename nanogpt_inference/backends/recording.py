@@ -149,7 +149,8 @@ def token_flow(graph: fx.Graph) -> tuple[set[fx.Node], fx.Node | None]:
             of_last.add(node)
             is_alone, takes_last = takes_last is None, node
         if not is_alone:
-            raise MixesTokens(f"{node.target} works across tokens")
+            line = (node.stack_trace or "").strip().rpartition("\n")[2].strip()
+            raise MixesTokens(f"{node.target} works across tokens, in: {line}")
     return of_all | of_last, takes_last
 
 

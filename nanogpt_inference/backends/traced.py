@@ -59,7 +59,7 @@ class TracedBackend(TorchBackend):
         if self.gpu_kernels:
             arrived = idx.new_zeros(len(idx), self.cache_spec.heads, dtype=torch.int32)
         attend = partial(_attend_to_the_cache, cache, pos, arrived)
-        return self.decode_step(idx.view(1, -1), pos, attend, None)[:, 0]
+        return self.decode_step(idx.view(1, -1), pos, attend, None)[0][:, 0]
 
     def extend(self, tokens: Packed, cache: Tensor | None, wanted: Tensor | None) -> Tensor | None:
         if tokens.cached.any():
@@ -68,7 +68,7 @@ class TracedBackend(TorchBackend):
         attend = partial(self._attend_within_texts, tokens, cache)
         with generating(self.device):
             result = run(tokens.ids[None], tokens.pos, attend, wanted)
-        return None if wanted is None else result[:, 0, : self.vocab_size]
+        return None if wanted is None else result[0][:, 0, : self.vocab_size]
 
     def recompute(self, idx: Tensor) -> Tensor:
         tokens, last = rectangle(idx)

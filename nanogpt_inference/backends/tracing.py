@@ -30,7 +30,7 @@ Attend = Callable[[int, Tensor, Tensor | None], Tensor]
 
 
 class Trace:
-    """`step(idx (1, N), pos (N,), attend, wanted)` gives the logits (n, 1, V) of the wanted tokens.
+    """`step(idx (1, N), pos (N,), attend, wanted)` gives the wanted tokens' logits [(n, 1, V)].
 
     `prefill` takes the same, and stops after the last attention.
     """
@@ -57,8 +57,8 @@ class Trace:
         for layer, mask in self.masks.items():
             if mask and torch.equal(self.tables[mask], causal):
                 self.masks[layer] = None
-        self.prefill = self._rewritten(until=self.layers[-1])
-        self.step = self._rewritten(until=self.recorded.graph.output_node().all_input_nodes[0])
+        self.prefill = self._rewritten(self.layers)
+        self.step = self._rewritten(self.recorded.graph.output_node().all_input_nodes)
 
     def follow_weights(self) -> None:
         """A table may come from weights, as that of `wpe` does."""
@@ -95,8 +95,8 @@ class Trace:
 
     # ---- The step ----
 
-    def _rewritten(self, until: fx.Node) -> fx.GraphModule:
-        """Copy the recorded graph node by node, with the two changes."""
+    def _rewritten(self, results: list[fx.Node]) -> fx.GraphModule:
+        """Copy the recorded graph node by node, with the two changes, as far as the results."""
         graph = fx.Graph()
         idx, pos, attend, wanted = map(graph.placeholder, ("idx", "pos", "attend", "wanted"))
         H, D = self.cache_spec.heads, self.cache_spec.slot_size
@@ -131,9 +131,9 @@ class Trace:
             else:
                 new[node] = graph.node_copy(node, new.__getitem__)
                 new[node].target = _to_call(node.target)
-            if node is until:
+            if node is results[-1]:
                 break
-        graph.output(new[until])
+        graph.output([new[node] for node in results])
         recording.drop_unused(graph)
         return fx.GraphModule(held, graph)
 

@@ -40,6 +40,4 @@ def cache_fault(model: GPT, length: int, end_tokens: Sequence[int]) -> str | Non
         pairs = zip([*decoded, *padded], texts, strict=True)
         if all(within_rounding(cached, model(text)[0][0, -1]) for cached, text in pairs):
             return None
-    return (
-        "its logits differ with the KV cache, where a step gets only one token"
-    )
+    return "its logits differ with the KV cache, where a step gets only one token"

@@ -20,6 +20,8 @@ from nanogpt_inference.engines.snapshot import Snapshot
 from nanogpt_inference.fork import Fork
 from nanogpt_inference.model import GPT, Engine
 
+NO_CACHE = "it has no KV cache of its own"
+
 
 class LoadOptions(NamedTuple):
     """What `load` was asked for."""
@@ -166,7 +168,9 @@ def for_model(fastest: Choice, options: LoadOptions, seen: Snapshot, found: Find
         return _as_asked(fastest, seen, found.cache_fault)
 
     if found.cache_fault:
-        why = f"fused runs only plain GPT-2, and {change}; {found.cache_fault}"
+        why = f"fused runs only plain GPT-2, and {change}"
+        if found.cache_fault != NO_CACHE:
+            why += f"; {found.cache_fault}"
         if no_trace := seen.hook or found.trace_fault:
             return _on_its_own_code("baseline", fastest, f"{why}; {no_trace}")
         return _on_its_own_code("traced", fastest, why, found.trace)

@@ -1,9 +1,11 @@
 """Keep a trace true to its model. It has frozen Python's values, and any of those may change."""
 
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +13,6 @@ import torch
 from torch import Tensor
 
 from nanogpt_inference.backends.packed import packed
-from nanogpt_inference.checks import cause_of
 from nanogpt_inference.common import device_of, dtype_of, generating, round_up
 from nanogpt_inference.engines.agreement import SHORT
 from nanogpt_inference.loading.probing import probe_text
@@ -30,6 +31,11 @@ class Tracer:
         self.trace: Trace | None = None
         self.fault: str | None = None  # why there is none
         self.earlier: dict[int, Tensor] = {}  # with these weights: the logits, by the text's length
+        self.flags: list = []
+
+    def may_be_stale(self, model: GPT) -> bool:
+        """Within a job: a quick look, since a pass after each piece of a stream would be slow."""
+        return self.trace is not None and _flags_of(model) != self.flags
 
     @torch.inference_mode(False)
     def follow(self, model: GPT, length: int, end_tokens: Sequence[int]) -> None:
@@ -40,7 +46,8 @@ class Tracer:
             try:
                 self._follow(model, text)
             except Exception as error:  # whatever goes wrong, its own forward can still run
-                self.trace, self.fault = None, f"it cannot be traced ({cause_of(error)})"
+                self.trace, self.fault = None, f"it cannot be traced ({_cause(error)})"
+        self.flags = _flags_of(model)
 
     def _follow(self, model: GPT, text: Tensor) -> None:
         exact = _own_logits(model, text)
@@ -56,6 +63,21 @@ class Tracer:
                 return  # tracing takes seconds, so only a change to its code earns another try
         self.earlier = {text.size(1): exact}
         self.trace, self.fault = _new_trace(model, text, exact)
+
+
+def _flags_of(model: GPT) -> list:
+    """The plain values that its modules and its config hold."""
+    holders = [*model.modules(), getattr(model, "module", model).config]
+    values = [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
+    return [value for value in values if isinstance(value, int | float | str | None)]
+
+
+def _cause(error: Exception) -> str:
+    """With the line of the model's code that it came from, if it came from one."""
+    libraries = str(Path(torch.__file__).parent), str(Path(__file__).parent.parent)
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [f", in: {frame.line}" for frame in frames if not frame.filename.startswith(libraries)]
+    return (str(error) or repr(error)).strip().partition("\n")[0][:200] + "".join(lines[-1:])
 
 
 def _new_trace(model: GPT, text: Tensor, exact: Tensor) -> tuple["Trace | None", str | None]:

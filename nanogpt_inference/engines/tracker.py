@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from nanogpt_inference.engines import agreement
 from nanogpt_inference.engines.choice import (
+    NO_CACHE,
     Choice,
     Findings,
     LoadOptions,
@@ -43,7 +44,7 @@ class Tracker:
             self.seen = now
             self.version += 1
             self.tracer.earlier.clear()
-            self.cache_fault = "it has no KV cache of its own" if isinstance(model, Fork) else None
+            self.cache_fault = NO_CACHE if isinstance(model, Fork) else None
         return changes
 
     def has_changed(self, model: GPT) -> bool:
@@ -57,6 +58,10 @@ class Tracker:
         """They may have been edited in a way that torch does not count."""
         self.seen = self.seen._replace(values=[])
 
+    def is_untried(self, model: GPT, since: int | None) -> bool:
+        """For a job that last ran on that version."""
+        return since != self.version or self.tracer.may_be_stale(model)
+
     def try_the_cache(self, model: GPT, length: int, end_tokens: Sequence[int]) -> None:
         """The model's own, unless that has failed since its last change. And then a trace's."""
         choice = self.choice()
@@ -64,7 +69,10 @@ class Tracker:
             self.cache_fault = agreement.cache_fault(model, length, end_tokens)
         is_named = self.options.engine == "traced"
         if is_named or (self.cache_fault and self.options.engine == "auto" and not self.seen.hook):
+            trace = self.tracer.trace
             self.tracer.follow(model, length, end_tokens)
+            if trace and self.tracer.trace is not trace:  # so its Python has changed
+                self.version += 1
         if is_named and self.tracer.fault:
             raise would_be_wrong("traced", self.tracer.fault)
 

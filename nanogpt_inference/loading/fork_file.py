@@ -3,7 +3,7 @@
 import sys
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from nanogpt_inference.checks import cause_of
+from nanogpt_inference.loading.probing import logits_of
 from nanogpt_inference.loading.syntax import digest_of
 from nanogpt_inference.loading.weights import load_exactly
 
@@ -46,6 +47,8 @@ def build(file: Path, arguments: Mapping[str, Any], state: Mapping[str, Any]) ->
     with _as_its_script(file.resolve()) as digests:
         code = _run(file.resolve(), name)
         module = code.GPT(code.GPTConfig(**arguments))
+        with suppress(ValueError):  # its `forward` may import too; a failure is reported later
+            logits_of(module, torch.zeros(1, 2, dtype=torch.long))
     load_exactly(module, state, str(file))
     module.fork_code = Code(file.resolve(), name, [*digests, repr(sorted(arguments.items()))])
     return module

@@ -27,10 +27,10 @@ def copy_of(theirs: Any, why_not_gpt2: object) -> Fork:
             fork = Fork(module)
         _check_causal(module, fork)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise ValueError(
-            f"this {type(theirs).__name__} is no GPT-2 ({why_not_gpt2}), "
-            f"and it cannot run as a fork either: {error}"
-        ) from error
+        problem = f"this {type(theirs).__name__} cannot run as a fork, since {error}"
+        if str(why_not_gpt2) != str(error):
+            problem += f"; nor is it a GPT-2: {why_not_gpt2}"
+        raise ValueError(problem) from error
     return fork
 
 

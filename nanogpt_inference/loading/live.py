@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -34,9 +34,15 @@ from nanogpt_inference.model import GELUS, GPT, GPTConfig
 
 PROBE_TOKENS = 512  # or else one window
 
-# For a GPT that stands for someone's class: their module, less its weights. A state dict does not
-# bring its code, which may stop computing GPT-2 as the weights grow.
-_THEIR_CODE: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+
+class Original(NamedTuple):
+    """Of a GPT that stands for someone's class. New weights or a flag may make the two differ."""
+
+    shell: Any  # their module, less its weights
+    flags: list[tuple[str, dict, set[str]]]  # a part's path, our attributes there, and theirs alone
+
+
+_ORIGINALS: WeakKeyDictionary[nn.Module, Original] = WeakKeyDictionary()
 
 
 def unwrapped(module: nn.Module) -> Any:
@@ -94,8 +100,34 @@ def confirmed(model: GPT | Fork, theirs: nn.Module, ends: Sequence[int]) -> GPT 
         return forks.copy_of(theirs, why_not)
     if type(theirs) is not GPT and not is_from_transformers(theirs):
         with suppress(TypeError, RuntimeError):  # some modules cannot be copied
-            _THEIR_CODE[model] = copied(theirs, lambda p: torch.empty_like(p, device="meta"))
+            _ORIGINALS[model] = _original(theirs, model)
     return model
+
+
+def _original(theirs: nn.Module, model: GPT) -> Original:
+    shell = copied(theirs, lambda p: torch.empty_like(p, device="meta"))
+    its, ours = _attributes(shell), _attributes(model)
+    flags = [(path, ours[path], its[path].keys() - ours[path]) for path in its.keys() & ours]
+    return Original(shell, flags)
+
+
+def _attributes(module: Any) -> dict[str, dict]:
+    parts = dict(module.named_modules(), config=module.config)
+    return {path: getattr(part, "__dict__", {}) for path, part in parts.items()}
+
+
+@torch.inference_mode(False)
+def with_their_flags(model: nn.Module) -> nn.Module | None:
+    """If a flag that only their class reads was set on our GPT: their module, with that flag."""
+    found = {}
+    for path, ours, names in _ORIGINALS[model].flags if model in _ORIGINALS else ():
+        if set_by_the_user := names & ours.keys():
+            found[path] = {name: ours[name] for name in set_by_the_user}
+    theirs = _on_their_code(model, model.state_dict()) if found else None
+    if theirs is not None:
+        for path, flags in found.items():
+            _attributes(theirs)[path].update(flags)
+    return theirs
 
 
 def _difference(model: GPT, theirs: nn.Module, gelus: list[str], ends: Sequence[int]) -> str | None:
@@ -145,12 +177,12 @@ def update(model: GPT | Fork, source: Any, ends: Sequence[int]) -> nn.Module | N
     return None
 
 
-def _on_their_code(model: GPT, state: Mapping[str, Tensor]) -> nn.Module | None:
+def _on_their_code(model: nn.Module, state: Mapping[str, Tensor]) -> nn.Module | None:
     """The module that the model was loaded from, with these weights, if they are for that."""
-    if model in _THEIR_CODE:
+    if model in _ORIGINALS:
         with suppress(ValueError):
             place: Any = {"device": device_of(model), "dtype": torch.float32}
-            theirs = copied(_THEIR_CODE[model], lambda p: torch.empty_like(p, **place))
+            theirs = copied(_ORIGINALS[model].shell, lambda p: torch.empty_like(p, **place))
             load_exactly(theirs, state, "its class")
             return theirs.to(device_of(model))
     return None

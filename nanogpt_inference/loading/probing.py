@@ -56,9 +56,9 @@ def logits_of(module: nn.Module, text: Tensor, widen: bool = True) -> list[Tenso
     weights = {key: p.float() for key, p in module.named_parameters()} if widen else {}
     options = {"use_cache": False, "return_dict": False} if is_from_transformers(module) else {}
     with probing(module):
-        some = every = logits_in(torch.func.functional_call(module, weights, text, options))
+        some = every = logits_in(torch.func.functional_call(module, weights, text, options), text)
         if some.size(1) < text.size(1):
-            every = logits_in(torch.func.functional_call(module, weights, (text, text)))
+            every = logits_in(torch.func.functional_call(module, weights, (text, text)), text)
         if every.size(1) != text.size(1):
             raise ValueError(f"it returned {every.size(1)} rows for {text.size(1)} tokens")
     return [some[:, -1].float(), every.float()]

@@ -101,6 +101,8 @@ class Attention(nn.Module):
                 "scale": 0.9 if "scale" in edits else None,
             }
             y = F.scaled_dot_product_attention(q, k, v, mask, **options)
+            if "differential" in edits:
+                y = y - F.scaled_dot_product_attention(q[..., :4], k[..., :4], v, mask, **options)
         return self.c_proj(y.transpose(1, 2).contiguous().view(B, T, -1))
 
 
@@ -168,8 +170,11 @@ class GPT(nn.Module):
         for block in net.h:
             x = block(x, idx)
         x = net.ln_f(x)
+        assert "checked" not in edits or x.isfinite().all()
         wants_all = targets is not None or "only logits" in edits
-        logits = LOUDNESS * self.lm_head(x if wants_all else x[:, [-1], :])
+        logits = LOUDNESS * self.lm_head(
+            x if wants_all else x[:, -1 if "flat" in edits else [-1], :]
+        )
         if "cap" in edits or ("cap when sampling" in edits and targets is None):
             logits = 30 * (logits / 30).tanh()
         if targets is None:

@@ -22,6 +22,7 @@ FORKS = {
     "swiglu, scale, causal mask": "traced",
     "grouped": "traced",
     "wide values": "traced",
+    "differential, flat": "traced",
     "window": "traced",
     "learnt bias": "traced",
     "shift": "baseline",
@@ -30,6 +31,7 @@ FORKS = {
     "documents": "baseline",
     "positions restart": "baseline",
     "routing": "baseline",
+    "checked, relu2": "baseline",
     "loop": "baseline",
 }
 
@@ -62,7 +64,7 @@ def stepwise(model, prompt, tokens):
         window = (prompt + tokens[:n])[-model.config.block_size :]
         output = model(torch.tensor([window], device=DEVICE))
         logits = output if torch.is_tensor(output) else output[0]
-        logprobs.append(logits[0, -1].float().log_softmax(0)[token].item())
+        logprobs.append(logits.flatten(0, -2)[-1].float().log_softmax(0)[token].item())
     return logprobs
 
 

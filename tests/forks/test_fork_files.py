@@ -165,6 +165,14 @@ def test_two_forks_each_import_their_own_neighbour(line, tmp_path):
     assert sys.path == path
 
 
+def test_a_forward_that_imports_a_neighbour(tmp_path, cli):
+    model = fork("relu2")
+    out = save(model, tmp_path)
+    (tmp_path / "late.py").write_text("")
+    rewrite(tmp_path / "model.py", "x = net.ln_f(x)", "import late; x = net.ln_f(x)")
+    assert_rows_of(model, cli(sample, *named(out), *FLAGS)[1])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [

@@ -134,6 +134,28 @@ def test_the_engine_follows_changes_that_come_and_go(traces):
     assert gpt.engine == "traced"
 
 
+def test_iterate_follows_a_flag():
+    gpt = load(fork("window"), dtype="float32")
+    options = {"max_new_tokens": 9, "logprobs": True, "batch_size": 1, "seed": 0}
+    for made in gpt.iterate(IDS, num_samples=4, **options):
+        assert made.logprobs == pytest.approx(stepwise(gpt.model, IDS, made.tokens), abs=1e-3)
+        gpt.model.config.window = 2
+
+
+def test_a_flag_that_was_off_when_the_fork_passed_for_gpt2():
+    gpt = load(fork("causal mask"), dtype="float32")
+    assert gpt.engine == "fused"
+    gpt.model.config.edits = ("relu2",)
+    assert_generates_as(fork("relu2"), gpt)
+
+
+@pytest.mark.parametrize(("edits", "line"), [("documents", "mask(idx)"), ("checked", "isfinite")])
+def test_the_notice_shows_the_line_that_cannot_be_traced(edits, line):
+    with notices() as said:
+        load(fork(f"{edits}, relu2")).generate(IDS, max_new_tokens=1)
+    assert line in said[0]
+
+
 def test_scoring_makes_no_trace(traces):
     load(fork("relu2")).score(IDS)
     assert not traces
