@@ -8,6 +8,7 @@ if __name__ == "__main__":
 import statistics
 import sys
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -156,13 +157,13 @@ def measure(name: str, model: GPT, tokenizer: Tokenizer, batch_size: int, s: Set
 # ---- The sweep ----
 
 
-def sweep(s: Settings) -> None:
+def sweep(s: Settings, given: Collection[str]) -> None:
     names, sizes = plan(s)
     results = report.Results(Path(s.results_dir))
     model, tokenizer = load_model(s)
-    if isinstance(model, Fork) and names == NAMES:
+    if isinstance(model, Fork) and "engines" not in given:
         names = FOR_A_FORK
-    fit_workload(s, Settings(), model.config.block_size)
+    fit_workload(s, given, model.config.block_size)
     results.begin(describe(model, s))
     total = len(names) * len(sizes)
     for name in names:
@@ -193,9 +194,8 @@ def main() -> None:
             given.setdefault("init_from", "resume")
         if given.get("plot"):
             return report.plot(Path(given["plot"]))
-        if not on_gpu(Settings(**given)):
-            given = CPU_DEFAULTS | given
-        sweep(Settings(**given))
+        defaults: dict = {} if on_gpu(Settings(**given)) else CPU_DEFAULTS
+        sweep(Settings(**defaults | given), given)
 
 
 if __name__ == "__main__":

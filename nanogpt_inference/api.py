@@ -29,6 +29,7 @@ from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading import checkpoint, half, live
 from nanogpt_inference.loading.texts import Text, is_list, is_tokenised, one_text, without_padding
 from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.loading.weights import resize_vocabulary
 from nanogpt_inference.model import GPT, Engine
 from nanogpt_inference.scoring.scoring import Score, Scoring
 from nanogpt_inference.terminal.progress import batches_of
@@ -108,9 +109,14 @@ def _load_draft(name: Path | nn.Module, target: LanguageModel, model: str) -> La
     except ValueError as error:
         raise ValueError(f"`draft`: {error}") from error
     ours, its = target.tokenizer.pieces, draft.tokenizer.pieces
-    has_as_many = draft.net.config.unpadded_vocab_size == target.net.config.unpadded_vocab_size
-    if not has_as_many or (any(ours) and any(its) and ours != its):
+    V, its_V = (gpt.net.config.unpadded_vocab_size for gpt in (target, draft))
+    has_text, common = any(ours) and any(its), min(V, its_V)
+    if ours[:common] != its[:common] if has_text else V != its_V:
         raise ValueError("`draft` has other token ids than the model: give one with its tokenizer")
+    if V != its_V:  # one has added tokens, such as for padding
+        resize_vocabulary(draft.net, V)
+        draft.tokenizer = target.tokenizer
+        draft.follow_model()
     return draft
 
 
@@ -172,6 +178,7 @@ class LanguageModel:
         job = self._job(_as_list(prompts), options)
         with self.lock:
             job.plan()
+            job.check_room(job.total)
             return list(chain.from_iterable(batches_of(job, progress)))
 
     def iterate(
@@ -208,7 +215,7 @@ class LanguageModel:
         words: bool = False,
         bos: bool = False,
         entropy: bool = False,
-        delimiter: str = "",
+        delimiter: str | None = None,
         progress: bool = True,
     ) -> list[Score]:
         """Log-probabilities of each continuation after its prompt, or else of the prompt itself.
@@ -229,6 +236,7 @@ class LanguageModel:
         )
         with self.lock:
             scoring.plan()
+            scoring.check_room(all_at_once=True)
             return list(chain.from_iterable(batches_of(scoring, progress)))
 
     def update(self, model: nn.Module | Mapping[str, Tensor]) -> None:

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -29,6 +30,17 @@ def _a_vector_of(model: nn.Module) -> Tensor:
 
 def round_up(n: Any, multiple: int) -> Any:
     return (n + multiple - 1) // multiple * multiple
+
+
+class Threads(ThreadPoolExecutor):
+    """Once the main thread has ended, Python's own takes no more work. Then the caller does it."""
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future:
+        with suppress(RuntimeError):
+            return super().submit(function, *args, **kwargs)
+        done: Future = Future()
+        done.set_result(function(*args, **kwargs))
+        return done
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """The front door."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
-from helpers import SEPARATOR, graphs_of
+from helpers import ROOT, SEPARATOR, graphs_of
 
 from nanogpt_inference import load, sample
 
@@ -98,3 +101,24 @@ def test_other_mistakes(out_dir):
             call()
     with pytest.raises(TypeError, match="'max_tokens'.*max_new_tokens"):
         gpt.generate("a", max_tokens=5)
+
+
+def test_greedy_text_leaves_torchs_generator_alone(out_dir):
+    gpt, state = load(out_dir), torch.get_rng_state()
+    gpt.generate("ab", temperature=0, max_new_tokens=3)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_in_a_thread_that_outlives_the_main_one_and_with_a_bare_stderr(out_dir):
+    program = f"""
+import sys, threading, types
+from nanogpt_inference import load
+gpt = load({str(out_dir)!r}, device="cpu")
+def late():
+    threading.main_thread().join()
+    sys.stderr = types.SimpleNamespace(write=sys.stdout.write, flush=lambda: None)
+    print(len(gpt.score(["ab" * 200] * 400)), len(gpt.generate("ab", max_new_tokens=2)))
+threading.Thread(target=late).start()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout == "400 1\n", done.stderr

@@ -210,3 +210,8 @@ def test_bad_settings(cli, tmp_path, argument, words):
     assert_refused(
         cli(bench, "--random_weights=True", f"--results_dir={tmp_path}", argument), words
     )
+
+
+def test_lengths_that_were_given_are_obeyed_or_refused(cli, out_dir, tmp_path):
+    flags = [f"--out_dir={out_dir}", f"--results_dir={tmp_path}"]
+    assert_refused(cli(bench, *flags, "--prompt_length=32", "--max_new_tokens=100"), "block_size")

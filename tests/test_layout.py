@@ -6,8 +6,8 @@ from helpers import ROOT
 
 PACKAGE = ROOT / "nanogpt_inference"
 ORDER = (
-    "upgrade benchmark api terminal engines batching scoring prefix loading backends kernels "
-    "checks json_rows fork common model configurator"
+    "harness upgrade benchmark api terminal engines batching scoring prefix loading backends "
+    "kernels checks json_rows fork common model configurator"
 ).split()
 
 

@@ -190,13 +190,14 @@ def test_stops_from_flags_and_files_and_a_typed_backslash(cli, out_dir, tmp_path
     for stops in (["--stop=,", "--stop=."], ["--stop=.", "--stop=,"], [tmp_path / "config.py"]):
         assert cli(sample, *given, *stops)[1] == "aabc" + SEPARATOR
     assert cli(sample, *given, tmp_path / "config.py", "--stop=e")[1] == "aabc,d" + SEPARATOR
-    _, out, err = cli(sample, *given, "--stop=\\n", "--top_p=0", "--temperature=1e6")
-    assert out == "aabc,def." + SEPARATOR and "$'\\n'" in err[0]
+    scripted_checkpoint(out_dir, "abc\ndef.")
+    greedy = ["--top_p=0", "--temperature=1e6"]
+    assert cli(sample, *given, "--stop=\\n", *greedy)[1] == "aabc" + SEPARATOR
 
 
-def test_init_from_overrides_out_dir_with_a_notice(cli, out_dir):
-    status, _, err = cli(sample, "--out_dir=elsewhere", f"--init_from={out_dir}", *SHORT)
-    assert status == 0 and "--init_from overrides --out_dir" in err[0]
+def test_two_flags_that_name_two_models_are_refused(cli, out_dir):
+    assert cli(sample, "--out_dir=elsewhere", f"--init_from={out_dir}", *SHORT)[0] == 0
+    assert_refused(cli(sample, f"--out_dir={out_dir}", "--init_from=gpt2"), "--init_from=resume")
 
 
 @pytest.mark.parametrize(

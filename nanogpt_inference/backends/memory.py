@@ -28,6 +28,16 @@ def free_memory(device: torch.device) -> float:
     return 2**40  # Windows: unknown, so no limit
 
 
+def check_results_fit(name: str, tokens: int, top_logprobs: int) -> None:
+    """Python takes about 60 bytes for a token's score, and 130 more for each of its top tokens."""
+    needed = tokens * (60 + 130 * top_logprobs)
+    if needed > 2**27 and needed > (free := free_memory(torch.device("cpu"))):
+        problem = f"{name}: the results need {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} are free"
+        raise DoesNotFit(
+            f"{problem}: split the work" + ", or lower `top_logprobs`" * (top_logprobs > 0)
+        )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch has an error class for this on a GPU only."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError | DoesNotFit):

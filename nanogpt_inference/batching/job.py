@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nanogpt_inference.backends.memory import check_results_fit
 from nanogpt_inference.batching import seeds
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.plan import plan_job
@@ -14,6 +15,7 @@ from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.batching.sequence import Sequence
 from nanogpt_inference.batching.speculation import Draft, Speculation
+from nanogpt_inference.batching.user_processors import UserProcessors
 from nanogpt_inference.checks import check, check_top, overflow, window_for
 from nanogpt_inference.loading.encoding import encode_prompts
 from nanogpt_inference.loading.texts import Text, as_given, check_ids, check_lengths, named, some_of
@@ -49,6 +51,7 @@ class Job:
         self.prompts = list(given.values())
         self.total = len(given) * request.num_samples  # samples
         self.tokens = encode_prompts(tokenizer, given)  # of each prompt
+        self._cropped: dict[int, tuple[int, ...]] = {}  # by prompt index
         self._crop()
         check_ids(gpt.net, tokenizer, self.names, self.tokens)
         self._new = np.array([self.request_of(i).max_new_tokens for i in range(len(given))])
@@ -69,6 +72,8 @@ class Job:
     def _crop(self) -> None:
         cropped = [i for i, tokens in enumerate(self.tokens) if len(tokens) > self.window]
         for i in cropped:
+            if self.request.logits_processor:
+                self._cropped[i] = tuple(self.tokens[i][: -self.window])
             self.tokens[i] = self.tokens[i][-self.window :]
         if cropped:
             which = some_of([self.names[i] for i in cropped])
@@ -110,11 +115,19 @@ class Job:
             self.gpt, self.tokens, self._lengths, self.request, self.window
         )
         self.batch_size = self._plan.batch_size
+        self.check_room(self.batch_size)
         if self.request.cache_prompt and not self._plan.caches_prompt:
             needs = "one prompt, one sample and an engine with a cache"
             warnings.warn(f"`cache_prompt` does nothing here: it needs {needs}", stacklevel=3)
         if self.request.stride == 1 and self._lengths.max() > self.window + 1:
             self._mention_stride_if_it_pays(self._lengths, self._new)
+
+    def check_room(self, samples: int) -> None:
+        """For the results of so many at once. Only their top tokens can fill the memory."""
+        if self.request.top_logprobs:
+            check_results_fit(
+                "the samples", samples * int(self._new.max()), self.request.top_logprobs
+            )
 
     def _mention_stride_if_it_pays(self, lengths: np.ndarray, new: np.ndarray) -> None:
         """Past the window, every new token runs all of it."""
@@ -167,8 +180,11 @@ class Job:
             yield batch
 
     def _new_keys(self) -> seeds.Keys:
-        """A request with no seed takes one from torch for each run."""
-        seed = seeds.seed_from_torch() if self.request.seed is None else self.request.seed
+        """A request with no seed takes one from torch for each run, unless it draws nothing."""
+        seed = self.request.seed
+        if seed is None:
+            is_greedy = all(r.sampling.greedy for r in (self.request, *self.own.values()))
+            seed = 0 if is_greedy else seeds.seed_from_torch()
         own_seeds = {i: own.seed for i, own in self.own.items() if own.seed is not None}
         return seeds.Keys(
             self.tokens, lambda index: own_seeds.get(index, seed), self.request.num_samples
@@ -179,7 +195,10 @@ class Job:
         request = self.request_of(prompt_index)
         ids = self.tokens[prompt_index]
         prefix = self._prefixes[prompt_index]
-        return Sequence(prompt_index, sample_index, self._sample, request, ids, self._keys, prefix)
+        cropped = self._cropped.get(prompt_index, ())
+        return Sequence(
+            prompt_index, sample_index, self._sample, request, ids, self._keys, prefix, cropped
+        )
 
     def _sample(self, prompt_index: int, sample_index: int) -> Sample:
         prompt = self.prompts[prompt_index]
@@ -202,7 +221,13 @@ class Job:
             self.draft.stand_down("it cannot serve `logits_processor`")
         elif self.draft:
             return Speculation(self.gpt, self.draft, sequences, requests, plan, is_shown)
-        return Scheduler(self.gpt, sequences, requests, plan, is_shown)
+        return Scheduler(self.gpt, sequences, requests, plan, is_shown, self._user_processors())
+
+    def _user_processors(self) -> UserProcessors | None:
+        if not self.request.logits_processor:
+            return None
+        lengths = [len(self._cropped.get(i, ())) + len(ids) for i, ids in enumerate(self.tokens)]
+        return UserProcessors(self.request.logits_processor, lengths, self.request.num_samples)
 
     def _step(self, scheduler: Scheduler | Speculation) -> None:
         if sample := scheduler.overflowed():

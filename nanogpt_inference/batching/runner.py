@@ -18,7 +18,6 @@ from nanogpt_inference.backends.transfers import fetch_later, put
 from nanogpt_inference.batching.logits_processors import (
     LogitsProcessor,
     add_bias,
-    call_users,
     penalise_repetition,
 )
 from nanogpt_inference.batching.plan import Capacity, JobPlan
@@ -257,11 +256,9 @@ class ModelRunner:
         else:
             self._draw(logits, scores, rows, mode)
 
-    def finish_step(
-        self, functions: tuple[Callable, ...], n: int, rows: np.ndarray, lengths: np.ndarray
-    ) -> None:
-        """Call a user's functions on these rows, whose windows have these lengths, and draw."""
-        call_users(functions, self.between_graphs[1], self.rows.tokens, rows, lengths)
+    def finish_step(self, call_users: Callable[[Tensor, Tensor], None], n: int) -> None:
+        """Let a user's functions change the scores, given the rows' windows, and then draw."""
+        call_users(self.between_graphs[1], self.rows.tokens)
         self._run(self._draw_rows, n, self.mode)
 
     def _draw_rows(self, n: int, mode: Mode) -> None:

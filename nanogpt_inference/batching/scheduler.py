@@ -17,6 +17,7 @@ Every decision goes by counts, never by the clock, so that a job repeats exactly
 from array import array
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import compress, islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,6 +31,7 @@ from nanogpt_inference.batching.plan import JobPlan
 from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import ModelRunner, Wait
 from nanogpt_inference.batching.sequence import Sequence, fields_of
+from nanogpt_inference.batching.user_processors import UserProcessors
 from nanogpt_inference.prefix.cache import NO_PREFIX
 
 if TYPE_CHECKING:
@@ -64,6 +66,7 @@ class Scheduler:
         requests: list[Request],
         plan: JobPlan,
         is_shown: bool = False,
+        functions: UserProcessors | None = None,
     ) -> None:
         """`requests` are those of all sequences. Text that `is_shown` cannot be taken back."""
         self.gpt = gpt
@@ -72,7 +75,7 @@ class Scheduler:
         self.requests = requests
         self.plan = plan
         self.stride = requests[0].stride
-        self.functions = requests[0].logits_processor
+        self.functions = functions
         self.left_no_token: set[int] = set()  # the id() of samples, for which those functions did
         self.row_steps = 0  # the steps taken, times the rows in each
 
@@ -281,7 +284,8 @@ class Scheduler:
         while steps < most and len(active := self._active_rows()):
             taken = self._take_steps(runner, n, active, 1 if self.functions else most - steps)
             if self.functions:
-                runner.finish_step(self.functions, n, active, self.length[active])
+                rows = self._sequences_in(active)
+                runner.finish_step(partial(self.functions, rows=rows, lengths=self.length), n)
             self.length[active] += np.minimum(self.left[active], taken)
             self.left[active] -= taken
             steps += taken
@@ -303,6 +307,9 @@ class Scheduler:
                 self.left_no_token.add(id(self.outputs.sequences[self.seq_id[row]].sample))
         return True
 
+    def _sequences_in(self, rows: np.ndarray) -> dict[int, Sequence]:
+        return {row: self.outputs.sequences[self.seq_id[row]] for row in rows.tolist()}
+
     def _active_rows(self) -> np.ndarray:
         return np.flatnonzero((self.seq_id != FREE) & (self.left > 0))
 
@@ -313,6 +320,8 @@ class Scheduler:
         if len(full):
             # A full window drops its oldest tokens. That moves every position, so its keys and
             # values are stale, and its prefix is of no more use.
+            for row, sequence in self._sequences_in(full).items() if self.functions else ():
+                sequence.dropped += tuple(runner.rows.tokens[row, : self.stride].tolist())
             self.length[full] -= self.stride
             self.prefix_row[full] = NO_PREFIX
             self.prefix_len[full] = 0

@@ -36,9 +36,11 @@ class Sequence:
     ids: array  # of the prompt
     keys: Keys  # the job's
     prefix: Prefix | None = None
+    cropped: tuple[int, ...] = ()  # off the prompt's start, if a `logits_processor` will want them
     # Its window, as `place` divides it when it gets a row:
     prefix_row: int = NO_PREFIX
     prefix_len: int = 0
+    dropped: tuple[int, ...] = ()  # the ids before the window
     own: Any = None  # the ids after the prefix
     _sample: Sample | None = None
 
@@ -67,8 +69,11 @@ class Sequence:
         """Divide its window between its prefix and its row. False if the prefix finds no room."""
         text = self.text
         self.prefix_row, self.prefix_len = NO_PREFIX, 0
+        self.dropped = self.cropped
         if len(text) > window:  # it has slid, which moved the prefix's positions
-            text = text[-window_size(len(text), window, stride) :]
+            size = window_size(len(text), window, stride)
+            self.dropped += tuple(text[:-size])
+            text = text[-size:]
         elif self.prefix and prefixes:
             row = prefixes.lock(self.prefix, self.prompt_index)
             if row is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
@@ -82,12 +83,12 @@ def store_weights_for(name: str, model: GPT, s: Settings) -> None:
         half.widen(model)
 
 
-def fit_workload(s: Settings, defaults: Settings, block_size: int) -> None:
-    """Shorten what was left at its default, if the model's window is too short for it."""
+def fit_workload(s: Settings, given: Collection[str], block_size: int) -> None:
+    """Shorten what no flag has given, if the model's window is too short for it."""
     if s.prompt_length + s.max_new_tokens > block_size:
-        if s.prompt_length == defaults.prompt_length:
+        if "prompt_length" not in given:
             s.prompt_length = max(1, min(s.prompt_length, block_size // 4))
-        if s.max_new_tokens in (defaults.max_new_tokens, CPU_DEFAULTS["max_new_tokens"]):
+        if "max_new_tokens" not in given:
             s.max_new_tokens = max(2, min(s.max_new_tokens, block_size - s.prompt_length))
     if s.prompt_length + s.max_new_tokens > block_size:
         raise ValueError(

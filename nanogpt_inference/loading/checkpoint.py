@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,18 +13,16 @@ from torch import nn
 from nanogpt_inference.backends.linear import use_cpu_layers
 from nanogpt_inference.common import device_of
 from nanogpt_inference.fork import Fork
-from nanogpt_inference.loading import forks, half, live
-from nanogpt_inference.loading import tokenizer as tokenizers
+from nanogpt_inference.loading import forks, half, hub, live
 from nanogpt_inference.loading.devices import placement
-from nanogpt_inference.loading.hub import WEIGHTS, MissingFile, has_their_config, read_model
-from nanogpt_inference.loading.probing import is_from_transformers
+from nanogpt_inference.loading.hub import WEIGHTS, has_their_config, read_model
 from nanogpt_inference.loading.tokenizer import Tokenizer
+from nanogpt_inference.loading.tokenizer_search import Search
 from nanogpt_inference.loading.training import read_checkpoint
 from nanogpt_inference.model import GPT
 
 CHECKPOINTS = (".pt", ".pth", ".ckpt")
 OTHER_WEIGHTS = (".safetensors", ".bin")
-GPT2_SIZES = range(50257, 51201)  # its vocabulary, with room for padding
 
 Source = str | os.PathLike[str]
 
@@ -54,7 +51,9 @@ def load(
     elif code not in ("auto", ""):
         raise ValueError("a model in memory has its code already: leave `model` out")
     else:
-        loaded = _from_memory(live.unwrapped(source), partial(_tokenizer_of, source, tokenizer))
+        theirs = live.unwrapped(source)
+        search = Search(tokenizer, live.token_settings(theirs))
+        loaded = _from_memory(theirs, partial(search.for_module, theirs))
         if device == "auto" and device_of(loaded.model).type == "cuda":  # on its own card
             where, activations = placement(str(device_of(loaded.model)), dtype)
     model = loaded.model
@@ -78,9 +77,9 @@ def prepare(model: GPT, device: torch.device, activations: torch.dtype) -> None:
 def source_of(init_from: str, out_dir: str) -> Source:
     """What nanoGPT's two flags name. "resume" means `out_dir`, which is never on the hub."""
     if init_from != "resume":
-        if out_dir != "out":
-            message = f"loading {init_from}, not {out_dir}: `init_from` overrides `out_dir`"
-            warnings.warn(message, stacklevel=2)
+        if out_dir not in ("out", init_from) and Path(out_dir, "ckpt.pt").is_file():
+            problem = f"`init_from` names {init_from}, and `out_dir` another model"
+            raise ValueError(f"{problem}: give `init_from`=resume for that, or `out_dir`=out")
         return init_from
     if not out_dir or not Path(out_dir).exists():
         raise ValueError(f"there is no folder or file {out_dir}: check the path")
@@ -94,20 +93,6 @@ def _from_memory(theirs: nn.Module, tokenizer_for: Callable[[int], Tokenizer]) -
     return Loaded(live.confirmed(model, theirs, tokenizer.ends), tokenizer)
 
 
-def _tokenizer_of(module: nn.Module, named: Any, vocab_size: int) -> Tokenizer:
-    if named is not None:
-        return _named_tokenizer(named, vocab_size)
-    theirs = live.unwrapped(module)
-    if is_from_transformers(theirs) and theirs.name_or_path:  # where it was loaded from
-        try:
-            return _tokenizer_beside(str(theirs.name_or_path), vocab_size)
-        except ValueError as error:
-            warnings.warn(f"not using the model's own tokenizer: {error}", stacklevel=7)
-    if vocab_size in GPT2_SIZES:
-        return tokenizers.from_pretrained("gpt2")
-    return tokenizers.ids_only(vocab_size)
-
-
 def _from_files(given: Source, tokenizer: Any, code: str, device: torch.device) -> Loaded:
     if not isinstance(given, str | os.PathLike) or not given:
         raise ValueError(f"the model must be given as a name or a path, not {given!r}")
@@ -118,9 +103,8 @@ def _from_files(given: Source, tokenizer: Any, code: str, device: torch.device) 
 
     if file := _checkpoint_at(path):
         module, dataset, val_loss = read_checkpoint(file, code)
-        tokenizer_for = partial(_find_tokenizer, file.parent, dataset)
-        if tokenizer is not None:
-            tokenizer_for = partial(_named_tokenizer, tokenizer)
+        search = Search(tokenizer, hub.token_settings(file.parent))
+        tokenizer_for = partial(search.for_checkpoint, file.parent, dataset)
         if isinstance(module, GPT):
             return Loaded(module, tokenizer_for(module.config.vocab_size), val_loss)
         return _from_memory(module.to(device), tokenizer_for)._replace(val_loss=val_loss)
@@ -130,21 +114,10 @@ def _from_files(given: Source, tokenizer: Any, code: str, device: torch.device) 
     name = str(given) if not path.exists() else str(path.parent if path.is_file() else path)
     is_whole_weights = path.is_file() and path.name != "config.json" and "-of-" not in path.name
     model = read_model(name, path if is_whole_weights else None)
-    if tokenizer is not None:
-        return Loaded(model, _named_tokenizer(tokenizer, model.config.vocab_size))
-    return Loaded(model, _tokenizer_beside(name, model.config.vocab_size))
-
-
-def _tokenizer_beside(name: str, vocab_size: int) -> Tokenizer:
-    """A Hugging Face model's own. `save_pretrained` leaves a folder without one."""
-    try:
-        return tokenizers.from_pretrained(name)
-    except MissingFile as error:
-        if vocab_size not in GPT2_SIZES:
-            raise ValueError(f"{error}: name its tokenizer with `tokenizer`") from error
-    message = f"{name} has no tokenizer files, so using GPT-2's: `tokenizer` can name another"
-    warnings.warn(message, stacklevel=7)
-    return tokenizers.from_pretrained("gpt2")
+    folder = hub.pretrained_file(name, "config.json").parent
+    hub.mention_generation_settings(name, folder)
+    search = Search(tokenizer, hub.token_settings(folder))
+    return Loaded(model, search.for_hugging_face(name, model.config.vocab_size))
 
 
 def _checkpoint_at(path: Path) -> Path | None:
@@ -169,48 +142,3 @@ def _checkpoint_at(path: Path) -> Path | None:
         problem = f"there is no checkpoint or config.json in {path}"
         raise ValueError(f"{problem}: name a model's folder or file")
     return found[0] if found else None
-
-
-def _named_tokenizer(name: Source | Tokenizer, vocab_size: int) -> Tokenizer:
-    if isinstance(name, Tokenizer):
-        return name
-    if not isinstance(name, str | os.PathLike):
-        raise ValueError(f"`tokenizer` must be a folder, a meta.pkl or a hub name, not {name!r}")
-    path = Path(name).expanduser()
-    meta = path / "meta.pkl" if path.is_dir() else path
-    if meta.suffix == ".pkl" and (meta.is_file() or not path.is_dir()):
-        return _from_meta(meta, vocab_size) or tokenizers.from_pretrained("gpt2")
-    folder = path.parent if path.is_file() else path
-    return tokenizers.from_pretrained(str(folder if path.exists() else name))
-
-
-def _find_tokenizer(folder: Path, dataset: str | None, vocab_size: int) -> Tokenizer:
-    roots = (Path(), folder.resolve().parent) if dataset else ()
-    places = [folder / "meta.pkl", *(root / f"data/{dataset}/meta.pkl" for root in roots)]
-    meta = next(filter(Path.is_file, places), None)
-    if meta and (tokenizer := _from_meta(meta, vocab_size)):
-        return tokenizer
-    if (folder / "vocab.json").is_file() or (folder / "tokenizer.json").is_file():
-        return tokenizers.from_pretrained(str(folder))
-    if vocab_size not in GPT2_SIZES:
-        raise ValueError(
-            f"a model with {vocab_size} tokens needs its meta.pkl, with stoi and itos: "
-            f"put it in {folder} or data/{dataset or '<dataset>'}"
-        )
-    return tokenizers.from_pretrained("gpt2")
-
-
-def _from_meta(path: Path, vocab_size: int) -> Tokenizer | None:
-    """None if it has no tables."""
-    tokenizer = tokenizers.from_meta(path)
-    n = len(tokenizer.pieces)
-    if n == 0:
-        return None
-    # The model's vocabulary may be padded, or have nanoGPT's default size.
-    if n > vocab_size or vocab_size not in (n, n + -n % 64, 50257, 50304):
-        problem = f"{path} has {n} tokens and the model has {vocab_size}"
-        raise ValueError(f"{problem}: use the meta.pkl that it was trained with")
-    if n < vocab_size:
-        message = f"using the {n} tokens of {path}, though the model has {vocab_size}"
-        warnings.warn(message, stacklevel=6)
-    return tokenizer

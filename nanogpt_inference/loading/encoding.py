@@ -4,12 +4,12 @@ import os
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from nanogpt_inference.backends.packed import packs
+from nanogpt_inference.common import Threads
 from nanogpt_inference.loading.tokenizer import Gpt2Encoder, Tokenizer
 
 LEAST_HEAD = 200  # characters
@@ -72,18 +72,14 @@ def _in_threads(
     threads = min(torch.get_num_threads(), 8, len(shares))
     if threads < 2 or lengths.mean() < least_average:
         return [ids for share in shares for ids in encode(share)]
-    with ThreadPoolExecutor(threads) as pool:
+    with Threads(threads) as pool:
         return [ids for encoded in pool.map(encode, shares) for ids in encoded]
 
 
 def encode_prompts(tokenizer: Tokenizer, prompts: Mapping[str, str | array]) -> list[array]:
-    """As `encode_all`, with end-of-text for an empty prompt."""
+    """As `encode_all`, with the start token for an empty prompt."""
     encoded = encode_all(tokenizer, prompts)
     for i, name in enumerate(prompts):
         if not encoded[i]:
-            if tokenizer.eot is None:
-                raise ValueError(
-                    f"{name} is empty, and this model has no end-of-text: give it text"
-                )
-            encoded[i] = array("i", [tokenizer.eot])
+            encoded[i] = array("i", [tokenizer.start_token(f"give {name} some text")])
     return encoded

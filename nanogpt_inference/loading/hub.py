@@ -2,6 +2,8 @@
 
 import errno
 import json
+import re
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +24,8 @@ WEIGHTS = [
 ]
 HUB_SECONDS = 15  # that we wait for an answer
 CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+TOKEN_SETTINGS = ("bos_token_id", "eos_token_id")
+OTHER_TOKENIZERS = ("vocab.txt", "spiece.model", "tokenizer.model", "sentencepiece.bpe.model")
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -32,6 +36,7 @@ SMALL_FILES = (
     "merges.txt",
     "tokenizer.json",
     "vocab.json",
+    *OTHER_TOKENIZERS,
 )
 ACTIVATIONS = GELUS | {
     "gelu_python": "exact",
@@ -111,6 +116,20 @@ def read_model(name: str, file: Path | None = None) -> GPT:
     return adopt(config, copies(weights))
 
 
+def token_settings(folder: Path) -> dict[str, Any]:
+    """Where transformers finds a model's start and end tokens."""
+    settings = json_in(folder, "generation_config") or json_in(folder, "config")
+    return {name: settings[name] for name in TOKEN_SETTINGS if name in settings}
+
+
+def mention_generation_settings(name: str, folder: Path) -> None:
+    harmless = r"_.*|(bos|eos|pad)_token_id|transformers_version|use_cache|do_sample|max_length"
+    settings = json_in(folder, "generation_config")
+    if ignored := [key for key in settings if settings[key] and not re.fullmatch(harmless, key)]:
+        message = f"{name}'s generation settings are not applied: {', '.join(ignored)}"
+        warnings.warn(message, stacklevel=2)
+
+
 class MissingFile(ValueError):
     pass
 
@@ -121,7 +140,8 @@ def pretrained_file(name: str, *choices: str) -> Path:
         found = [Path(name, file) for file in choices if Path(name, file).is_file()]
     else:
         try:
-            found = _cached(name, choices) or _downloaded(name, choices)
+            cached = _cached(name, choices)
+            found = _downloaded(name, choices) if cached is None else cached
         except Exception as error:  # the hub's client passes on those of its HTTP library
             raise ValueError(_why_not_supplied(name, error)) from error
     if not found:
@@ -129,21 +149,26 @@ def pretrained_file(name: str, *choices: str) -> Path:
     return found[0]
 
 
-def _cached(name: str, choices: Sequence[str]) -> list[Path]:
+def _cached(name: str, choices: Sequence[str]) -> list[Path] | None:
+    """None if only the hub can tell. The cache also notes which files do not exist."""
     from huggingface_hub import try_to_load_from_cache
 
-    paths = [try_to_load_from_cache(name, file) for file in choices]
-    return [Path(path) for path in paths if isinstance(path, str)]
+    answers = [try_to_load_from_cache(name, file) for file in choices]
+    found = [Path(answer) for answer in answers if isinstance(answer, str)]
+    return found if found or None not in answers else None
 
 
 def _downloaded(name: str, choices: Sequence[str]) -> list[Path]:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import errors, hf_hub_download, model_info
 
     # Downloads have a time limit of their own, but this request would wait for ever.
     listed = [file.rfilename for file in model_info(name, timeout=HUB_SECONDS).siblings or []]
     chosen = [file for file in choices if file in listed][:1]
     # The small files come first, so that a cached file vouches for those before it.
     paths = {f: hf_hub_download(name, f) for f in (*SMALL_FILES, *chosen) if f in listed}
+    for file in () if chosen else choices:  # so that the cache notes that there is none
+        with suppress(errors.EntryNotFoundError):
+            hf_hub_download(name, file)
     return [Path(paths[file]) for file in chosen]
 
 
@@ -160,6 +185,12 @@ def _why_not_supplied(name: str, error: Exception) -> str:
     cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     problem = f"{name} is no folder, and the Hugging Face hub did not supply it ({cause})"
     return f"{problem}: check the name and the network"
+
+
+def json_in(folder: Path, name: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    file = folder / f"{name}.json"
+    return read_json(file) if file.is_file() else {}
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -57,6 +57,12 @@ def _name_of(theirs: Any) -> str:
     return f"this {type(theirs).__name__}"
 
 
+def token_settings(theirs: Any) -> dict[str, Any]:
+    """Its start and end tokens, as far as it names them."""
+    config = getattr(theirs, "generation_config", None) or getattr(theirs, "config", None)
+    return {name: getattr(config, name) for name in hub.TOKEN_SETTINGS if hasattr(config, name)}
+
+
 def _settings_of(theirs: Any) -> dict[str, Any]:
     """The fields of GPTConfig that weights cannot show, as far as the module tells them."""
     config: Any = getattr(theirs, "config", None)

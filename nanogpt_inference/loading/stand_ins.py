@@ -17,7 +17,11 @@ PLAIN_DATA = (
 
 
 class SavedConfig:
-    """Stands in for a pickled GPTConfig or argparse.Namespace. It only holds the fields."""
+    """Stands in for a pickled GPTConfig. It only holds the fields."""
+
+
+class SavedNamespace(SavedConfig):
+    """As argparse's, which has all of a run's settings."""
 
 
 class Unused:
@@ -43,7 +47,8 @@ def _path(*parts: str) -> str:
 
 
 STAND_INS = {
-    r".*(Config|\.Namespace)|types\.SimpleNamespace": SavedConfig,
+    r".*Config": SavedConfig,
+    r".*\.Namespace|types\.SimpleNamespace": SavedNamespace,
     r"numpy\._?core\.multiarray\.scalar": _numpy_scalar,
     r"pathlib\.(_local\.)?\w*Path": _path,
     PLAIN_DATA: Unused,

@@ -1,9 +1,11 @@
 """Take a job's texts in the forms in which people hold them, and check them."""
 
 import numbers
+import re
 import warnings
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import GPT
 
 MAX_PROMPT_CHARACTERS = 1_000_000
+MAX_SPACES = 500_000  # in a row; the pattern that splits a text overflows on a million
+FOR_EACH_ID = ("input_ids", "attention_mask", "position_ids", "labels")
 
 # A string, its token ids, or what a tokenizer of transformers makes of it.
 Text = str | Sequence[int] | np.ndarray | torch.Tensor | Mapping[str, Any]
@@ -45,22 +49,46 @@ def is_tokenised(texts: Any) -> bool:
     return isinstance(texts, Mapping) and not isinstance(texts.get("input_ids", ""), str)
 
 
+class Unpadded(list):
+    """One text's ids, all of which are meant."""
+
+
 def without_padding(tokenised: Mapping[str, Any]) -> Any:
     """The ids that its mask keeps: one text's, or a list with each text's."""
-    ids, mask = tokenised["input_ids"], tokenised.get("attention_mask")
-    if mask is None:
-        return ids
-    ids, mask = (part.tolist() if hasattr(part, "tolist") else part for part in (ids, mask))
-    try:
-        if are_ids(ids):
-            return _kept(ids, mask)
-        return [_kept(*row) for row in zip(ids, mask, strict=True)]
-    except (TypeError, ValueError):
-        raise ValueError("attention_mask must have the shape of input_ids") from None
+    if tokenised.get("token_type_ids") is not None:
+        raise ValueError("token_type_ids would change GPT-2's input, even as zeros: leave them out")
+    given = {name: tokenised.get(name) for name in FOR_EACH_ID}
+    fields: Any = {name: _as_list(x) for name, x in given.items() if is_list(x) or are_ids(x)}
+    if len(fields) < 2 or "input_ids" not in fields:
+        return tokenised["input_ids"]
+    _check_the_shapes(fields)
+    if are_ids(fields["input_ids"]) or not fields["input_ids"]:
+        return _kept(fields)
+    rows = zip(*fields.values(), strict=True)
+    return [without_padding(dict(zip(fields, row, strict=True))) for row in rows]
 
 
-def _kept(ids: Iterable[int], mask: Iterable[int]) -> list[int]:
-    return [token for token, is_real in zip(ids, mask, strict=True) if is_real]
+def _as_list(values: Any) -> list:
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def _check_the_shapes(fields: dict[str, list]) -> None:
+    ids = fields["input_ids"]
+    for name, values in fields.items():
+        if len(values) != len(ids) or are_ids(values) != are_ids(ids):
+            raise ValueError(f"{name} must have the shape of input_ids")
+
+
+def _kept(fields: dict[str, list]) -> list[int]:
+    """One text's. Its other fields must ask for nothing else than we do anyway."""
+    mask = fields.get("attention_mask", repeat(1))
+    kept = {name: list(compress(values, mask)) for name, values in fields.items()}
+    ids = kept["input_ids"]
+    if "position_ids" in kept and kept["position_ids"] != list(range(len(ids))):
+        raise ValueError("position_ids must count a text's tokens from 0: give the texts apart")
+    if kept.get("labels", ids)[1:] != ids[1:]:
+        raise ValueError("labels must be the input_ids: to score a part, give it as a continuation")
+    return Unpadded(ids) if "attention_mask" in fields else ids
 
 
 def one_text(texts: Any) -> Any:
@@ -101,22 +129,35 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
     for name, text in texts.items():
         if not isinstance(text, str):
             given[name] = ids[name] = as_ids(name, text)
-        elif not text.isascii() and text is not checked:
+        elif (not text.isascii() or len(text) > MAX_SPACES) and text is not checked:
             check_text(name, text)
+            if re.search(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}", text):
+                raise ValueError(f"{name} has over {MAX_SPACES:,} spaces in a row: remove some")
             checked = text
     _check_range(ids, list(ids.values()), len(tokenizer.pieces))
-    _mention_padding(ids, tokenizer.eot)
+    if name := _first_padded(ids, {tokenizer.eot, tokenizer.pad}, texts):
+        raise ValueError(
+            f"{name} seems to be padded: give its ids as input_ids, with an attention_mask "
+            "that has 0 for padding, and 1 for each id that is meant"
+        )
     return given
 
 
-def _mention_padding(texts: Mapping[str, array], eot: int | None) -> None:
-    """GPT-2 is padded with end-of-text. One of those may be meant, unless it evens out lengths."""
-    for edge, next_to_it in ((0, 1), (-1, -2)):
-        found = [name for name, ids in texts.items() if len(ids) > 1 and ids[edge] == eot]
-        evens_out = 0 < len(found) < len(texts) and len(set(map(len, texts.values()))) == 1
-        padded = [name for name in found if evens_out or texts[name][next_to_it] == eot]
-        remedy = "if that is padding, pass all that the tokenizer returned, with its mask"
-        mention(padded, f"end-of-text at an end of the ids counts as text: {remedy}")
+def _first_padded(texts: Mapping[str, array], pads: set, given: Mapping[str, Any]) -> str:
+    """An end-of-text or two at an end may be meant, unless they even out the texts' lengths."""
+    for step in (1, -1):
+        edge = min(step, 0)
+        found = [name for name, ids in texts.items() if len(ids) > 1 and ids[edge] in pads]
+        if not found:
+            continue
+        too_many = 3
+        if len(set(map(len, texts.values()))) == 1:
+            too_many = 1 if len(texts) / 3 <= len(found) < len(texts) else 2
+        for name in found:
+            is_a_run = texts[name][::step][:too_many].count(texts[name][edge]) == too_many
+            if is_a_run and not isinstance(one_text(given[name]), Unpadded):
+                return name
+    return ""
 
 
 def as_ids(name: str, text: Any) -> array:

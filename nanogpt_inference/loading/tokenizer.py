@@ -3,9 +3,8 @@
 import hashlib
 import pickle
 import re
-import warnings
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
@@ -14,9 +13,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nanogpt_inference.loading.hub import pretrained_file, read_json
+from nanogpt_inference.loading.hub import json_in, pretrained_file, read_json, token_settings
 
 END_OF_TEXT = "<|endoftext|>"
+GPT2_EOT = 50256
 # GPT-2 splits text by this pattern before it merges pairs.
 WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"""
 # How the digests of GPT-2's own files begin.
@@ -39,6 +39,8 @@ class Tokenizer:
     pieces: list[bytes]  # of each id; one may hold only part of a character
     eot: int | None = None  # the id of end-of-text
     more_ends: tuple[int, ...] = ()  # other ids at which the model is meant to stop
+    bos: int | None = None  # the id that begins a text; without one, `eot` does
+    pad: int | None = None
 
     def __repr__(self) -> str:
         return f"Tokenizer({len(self.pieces):,} tokens, eot={self.eot})"
@@ -46,6 +48,17 @@ class Tokenizer:
     @cached_property
     def ends(self) -> tuple[int, ...]:
         return self.more_ends if self.eot is None else (self.eot, *self.more_ends)
+
+    def start_token(self, remedy: str) -> int:
+        start = self.eot if self.bos is None else self.bos
+        if start is None:
+            raise ValueError(f"this model has no start token or end-of-text: {remedy}")
+        return start
+
+    @cached_property
+    def has_spaced_words(self) -> bool:
+        """Do its words begin with their space?"""
+        return any(len(piece) > 1 and piece.startswith(b" ") for piece in self.pieces)
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self.pieces.__getitem__, ids))
@@ -110,18 +123,11 @@ class Gpt2Encoder:
         return found.end() if found else 0
 
 
-def from_pretrained(name: str) -> Tokenizer:
+def from_pretrained(name: str, model: Mapping[str, Any] | None = None) -> Tokenizer:
+    """With the start and end tokens of the `model`'s settings, or else of those beside it."""
     file = pretrained_file(name, "tokenizer.json", "vocab.json")
-    config, generation, settings, special, added = (
-        read_json(path) if (path := file.with_name(f"{kind}.json")).is_file() else {}
-        for kind in (
-            "config",
-            "generation_config",
-            "tokenizer_config",
-            "special_tokens_map",
-            "added_tokens",
-        )
-    )
+    kinds = "config", "tokenizer_config", "special_tokens_map", "added_tokens"
+    config, settings, special, added = (json_in(file.parent, kind) for kind in kinds)
     files = [path for path in map(file.with_name, SHA256) if path.is_file()]
     own = all(
         hashlib.sha256(path.read_bytes()).hexdigest().startswith(SHA256[path.name])
@@ -132,22 +138,25 @@ def from_pretrained(name: str) -> Tokenizer:
     )
     names_class = "model_type" in config or "tokenizer_class" in config | settings
     tokenizer = _gpt2s_own(file) if own and not changed else _by_transformers(file, names_class)
+    return with_tokens_of(model or token_settings(file.parent), tokenizer)
 
-    # transformers takes its end tokens from the generation file, if there is one. Some models
-    # name their end token only in the tokenizer.
-    listed = (generation or config).get("eos_token_id")
+
+def with_tokens_of(model: Mapping[str, Any], tokenizer: Tokenizer) -> Tokenizer:
+    """A config keeps GPT-2's id unless someone changes it, so that says little."""
+    pieces = tokenizer.pieces
+    is_a_word = pieces[GPT2_EOT : GPT2_EOT + 1] not in ([END_OF_TEXT.encode()], [b""])
+    listed = model.get("eos_token_id")
     ends: Any = listed if isinstance(listed, list) else [listed]
-    ends = [i for i in ends if i in range(len(tokenizer.pieces))]
+    ends = [i for i in ends if i in range(len(pieces)) and not (i == GPT2_EOT and is_a_word)]
+    # Some models name their end token only in the tokenizer.
     if tokenizer.eot is not None and (not ends or tokenizer.decode([tokenizer.eot]) != END_OF_TEXT):
         ends = [tokenizer.eot, *(i for i in ends if i != tokenizer.eot)]
-    harmless = r"_.*|(bos|eos|pad)_token_id|transformers_version|use_cache|do_sample|max_length"
-    if ignored := [
-        key for key, value in generation.items() if value and not re.fullmatch(harmless, key)
-    ]:
-        warnings.warn(
-            f"{name}'s generation settings are not applied: {', '.join(ignored)}", stacklevel=2
-        )
-    return replace(tokenizer, eot=ends[0] if ends else None, more_ends=tuple(ends[1:]))
+    bos = model.get("bos_token_id")
+    if bos not in range(len(pieces)) or (
+        bos == GPT2_EOT and (is_a_word or tokenizer.bos is not None)
+    ):
+        bos = tokenizer.bos
+    return replace(tokenizer, eot=ends[0] if ends else None, more_ends=tuple(ends[1:]), bos=bos)
 
 
 def _bytes_of(token: str) -> bytes:
@@ -161,11 +170,11 @@ def _gpt2s_own(file: Path) -> Tokenizer:
     vocab = read_json(file)["model"]["vocab"] if file.name == "tokenizer.json" else read_json(file)
     pieces = [_bytes_of(token) for token in sorted(vocab, key=vocab.__getitem__)]
     ranks = {piece: i for i, piece in enumerate(pieces[:-1])}
-    special = {END_OF_TEXT: 50256}
+    special = {END_OF_TEXT: GPT2_EOT}
     encoding = tiktoken.Encoding(
         "gpt2", pat_str=WORDS, mergeable_ranks=ranks, special_tokens=special
     )
-    return Tokenizer(Gpt2Encoder(encoding), pieces, 50256)
+    return Tokenizer(Gpt2Encoder(encoding), pieces, GPT2_EOT, bos=GPT2_EOT)
 
 
 def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
@@ -173,8 +182,12 @@ def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
 
     # Files beside a ckpt.pt name no class.
     bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer
+    # GPT-2's class would take any file for byte-level, and turn a sentence into one id.
+    is_other = file.name == "tokenizer.json" and "ByteLevel" not in str(
+        read_json(file).get("decoder")
+    )
     try:
-        loader = AutoTokenizer if names_class else bare
+        loader = AutoTokenizer if names_class and not is_other else bare
         theirs = loader.from_pretrained(file.parent, trust_remote_code=False)
         backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
         # The call also readies the backend, as the settings say.
@@ -188,7 +201,8 @@ def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
         ) from error
     eot = backend.token_to_id(theirs.eos_token or END_OF_TEXT)
     pieces = [_bytes_of(backend.id_to_token(i) or "") for i in ids]
-    tokenizer = Tokenizer(partial(_encode_with, backend), pieces, eot)
+    bos, pad = (backend.token_to_id(name or "") for name in (theirs.bos_token, theirs.pad_token))
+    tokenizer = Tokenizer(partial(_encode_with, backend), pieces, eot, bos=bos, pad=pad)
     if tokenizer.decode(probe) != text:  # streaming and stop strings need each token's own bytes
         cause = (
             "cleans up spaces" if cleans else f"has the decoder {type(backend.decoder).__name__}"

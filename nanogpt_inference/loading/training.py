@@ -95,8 +95,9 @@ def _arguments(saved: Any, path: Path, weights: dict[str, Tensor]) -> dict[str, 
     for key in ARGUMENTS:
         if "n_head" in (arguments := _as_dict(saved.get(key))):
             return sizes | arguments
-    if isinstance(saved.get("config"), SavedConfig) and "n_head" in vars(saved["config"]):
-        return sizes | {"gelu": "tanh"} | vars(saved["config"])  # as build-nanogpt saves it
+    if type(config := saved.get("config")) is SavedConfig and "n_head" in vars(config):
+        is_build_nanogpts = "bias" not in vars(config)
+        return sizes | {"gelu": "tanh" if is_build_nanogpts else "exact"} | vars(config)
 
     config_file = path.with_name("config.json")
     if hub.has_their_config(path.parent):
@@ -106,9 +107,9 @@ def _arguments(saved: Any, path: Path, weights: dict[str, Tensor]) -> dict[str, 
     places.append(hub.read_json(config_file) if config_file.is_file() else {})
     for settings in places:
         if "n_head" in settings:
-            return sizes | {
-                key: settings[key] for key in ("n_head", "gelu", "eps") if key in settings
-            }
+            is_the_models = settings.keys() <= KNOWN or "gelu" in settings  # or `eps` may be Adam's
+            names = settings.keys() & ({"n_head", "gelu", "eps"} if is_the_models else {"n_head"})
+            return sizes | {name: settings[name] for name in names}
     found = f"{sizes['n_layer']} layers of width {sizes['n_embd']}"
     raise ValueError(
         f"{path} has the weights of {found}, but no model_args with their n_head: "

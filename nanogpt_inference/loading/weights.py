@@ -135,6 +135,11 @@ def unwrapped_weights(state: Any, name: str) -> dict[str, Tensor]:
             weights[key if is_whole else f"transformer.{key}"] = weight
     if "transformer.wte.weight" not in weights:  # safetensors saves tied weights only once
         weights["transformer.wte.weight"] = weights["lm_head.weight"]
+    wte = weights["transformer.wte.weight"]
+    for key in weights.keys() - {"transformer.wte.weight", "lm_head.weight"}:
+        is_a_head = weights[key].shape == wte.shape and not re.search(r"\.(h|wpe)\.", key)
+        if is_a_head and _are_equal(weights[key], wte):  # tied, under another name
+            del weights[key]
 
     # transformers stores the blocks' matrices as (in, out), and nn.Linear wants (out, in).
     qkv = weights.get("transformer.h.0.attn.c_attn.weight")
@@ -202,6 +207,15 @@ def adopt(config: GPTConfig, weights: dict[str, Tensor]) -> GPT:
     model.load_state_dict({name: weights.get(name, own[name]) for name in own}, assign=True)
     model.lm_head.weight = model.transformer.wte.weight
     return model.float()
+
+
+@torch.inference_mode(False)
+def resize_vocabulary(model: GPT, size: int) -> None:
+    """New ids get the mean row, which makes them unlikely."""
+    wte = model.transformer.wte.weight
+    rows = wte.data[: model.config.unpadded_vocab_size]
+    wte.data = torch.cat([rows, rows.mean(0).expand(max(0, size - len(rows)), -1)])[:size]
+    model.config.vocab_size, model.config.n_tokens = size, None
 
 
 def check_tied(weights: dict[str, Tensor]) -> None:

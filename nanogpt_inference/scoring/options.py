@@ -15,8 +15,8 @@ class ScoringOptions:
     words: bool = False
     bos: bool = False
     entropy: bool = False
-    delimiter: str = ""
+    delimiter: str | None = None
 
     def __post_init__(self) -> None:
         check_switches(self)
-        check_text("`delimiter`", self.delimiter)
+        check_text("`delimiter`", "" if self.delimiter is None else self.delimiter)

@@ -2,12 +2,14 @@
 
 import operator
 from array import array
-from collections.abc import Iterable, Mapping
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nanogpt_inference.backends.packed import packs
 from nanogpt_inference.loading.encoding import encode_all, encode_prompts
 from nanogpt_inference.loading.texts import (
     Text,
@@ -17,11 +19,12 @@ from nanogpt_inference.loading.texts import (
     is_list,
     is_tokenised,
     mention,
+    some_of,
     without_padding,
 )
 from nanogpt_inference.loading.tokenizer import Gpt2Encoder, Tokenizer
 from nanogpt_inference.model import GPT
-from nanogpt_inference.scoring import slips
+from nanogpt_inference.scoring import joins
 from nanogpt_inference.scoring.options import ScoringOptions
 
 
@@ -73,20 +76,18 @@ class TextRequests:
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self.bos = options.bos
-        if options.bos and tokenizer.eot is None:
-            raise ValueError("this model has no end-of-text: leave out `bos`")
+        self.window = options.window
         if options.words and not any(tokenizer.pieces):
             raise ValueError("`words` needs a tokenizer: load the model with `tokenizer`")
         self.requests = requests = _requests(tokenizer, prompts, continuations, options.delimiter)
         self.characters = _characters(requests)
+        self.start = array("i", [tokenizer.start_token("leave out `bos`")] if options.bos else [])
         if options.bos and None not in requests.continuation:
-            mention(requests.name, "`bos` is only for a text with no continuation")
-        texts = requests.name, requests.prompt, requests.continuation
-        if options.delimiter:
-            slips.mention_delimiter(options.delimiter, *texts)
-        if continuations is not None:
-            slips.mention_spaces(tokenizer, *texts)
+            raise ValueError("`bos` is only for a text with no continuation: leave it out")
+        if options.delimiter and requests.continuation.count(None) == len(self):
+            raise ValueError("there is no continuation for `delimiter` to go before: give some")
+        if options.delimiter is None and continuations is not None:
+            joins.refuse_glued(tokenizer, requests.prompt, requests.continuation)
 
         # GPT-2's tokenizer takes any text, so it can wait until the device is busy. Others may
         # refuse one, which must come before any long work.
@@ -94,15 +95,36 @@ class TextRequests:
         knows_every_id = len(tokenizer.pieces) <= model.config.unpadded_vocab_size
         if not (isinstance(tokenizer.encode, Gpt2Encoder) and knows_every_id):
             self.encoded = self._encode(requests)
-            whole = {
-                requests.name[i]: (prompt, self.encoded[0][i])
-                for i, prompt in enumerate(requests.prompt)
-                if requests.continuation[i] is None and isinstance(prompt, str)
-            }
-            slips.mention_changes(tokenizer, whole, refuse=options.words)
+            self._check_the_spelling(self.encoded[0], refuse=options.words)
+
+    def _check_the_spelling(self, prompt_ids: list[array], refuse: bool) -> None:
+        """A text that is scored whole may gain a first token or a space, but nothing else."""
+        requests = self.requests
+        changed = [
+            requests.name[i]
+            for i, text in enumerate(requests.prompt)
+            if requests.continuation[i] is None
+            and isinstance(text, str)
+            and not f" {text}".encode().endswith(self.tokenizer.to_bytes(prompt_ids[i][1:]))
+        ]
+        problem = "the tokenizer changes this text, as it does in transformers"
+        if changed and refuse:
+            raise ValueError(f"{some_of(changed)}: {problem}; for `words`, give it as token ids")
+        mention(changed, problem)
 
     def __len__(self) -> int:
         return len(self.characters)
+
+    @cached_property
+    def scored_tokens(self) -> np.ndarray:
+        """For each request: about how many."""
+        prompts, endings = self.requests.prompt, self.requests.continuation
+        if endings.count(None) == len(self):
+            lengths = self.characters
+        else:
+            lengths = _lengths(p if e is None else e for p, e in zip(prompts, endings, strict=True))
+        are_words = isinstance(endings[0] or prompts[0], str) and self.tokenizer.has_spaced_words
+        return lengths // 4 if are_words else lengths
 
     def place_of(self, number: int) -> tuple[int, int]:
         return self.requests.prompt_index[number], self.requests.choice_index[number] or 0
@@ -110,14 +132,24 @@ class TextRequests:
     def sizes(self, numbers: list[int]) -> np.ndarray:
         return self.characters[numbers]
 
+    def ids(self, numbers: list[int]) -> tuple[list[array], list[array]]:
+        """Of each one's whole prompt, and of its continuation."""
+        if not self.encoded:
+            return self._encode(self.requests.of(numbers))
+        prompts, endings = ([texts[number] for number in numbers] for texts in self.encoded)
+        return prompts, endings
+
+    def all_ids(self) -> Iterator[tuple[array, array]]:
+        for some in packs(self.characters, 2**23):
+            yield from zip(*self.ids(list(range(len(self))[some])), strict=True)
+
     def group(self, numbers: list[int]) -> Group:
         requests = self.requests.of(numbers)
-        if self.encoded:
-            prompts, endings = ([texts[number] for number in numbers] for texts in self.encoded)
-        else:
-            prompts, endings = self._encode(requests)
-        ids = np.frombuffer(b"".join(chain(*zip(prompts, endings, strict=True))), np.int32)
+        prompts, endings = self.ids(numbers)
         is_whole = [continuation is None for continuation in requests.continuation]
+        for i in np.flatnonzero((_lengths(prompts) > self.window) & ~np.array(is_whole)):
+            prompts[i] = prompts[i][-self.window :]  # no more of it is ever seen
+        ids = np.frombuffer(b"".join(chain(*zip(prompts, endings, strict=True))), np.int32)
         given = np.where(is_whole, 1, _lengths(prompts))
         return Group(requests, ids, _lengths(prompts) + _lengths(endings), given)
 
@@ -127,8 +159,8 @@ class TextRequests:
         prompts = dict(zip(requests.name, requests.prompt, strict=True))
         prompt_ids = encode_prompts(tokenizer, prompts)
         ids_of = dict(zip(prompts, prompt_ids, strict=True))
-        if self.bos:
-            self._put_eot_first(requests, ids_of)
+        if self.start:
+            self._put_the_start_first(requests, ids_of)
         check_ids(self.model, tokenizer, ids_of, list(ids_of.values()))
 
         continued, endings = _endings(requests)
@@ -139,18 +171,17 @@ class TextRequests:
             spelled[i] = _spelling(tokenizer, name, ending, ids, requests.prompt[i])
         return [ids_of[name] for name in requests.name], spelled
 
-    def _put_eot_first(self, requests: Pairs, ids_of: dict[str, array]) -> None:
+    def _put_the_start_first(self, requests: Pairs, ids_of: dict[str, array]) -> None:
         """In each text that is scored whole. Some tokenizers put a token there themselves."""
-        eot = array("i", [self.tokenizer.eot or 0])
         tokenizer_does = bool(self.tokenizer.encode(""))
         for i, prompt in enumerate(requests.prompt):
             has_one = not prompt or (isinstance(prompt, str) and tokenizer_does)
             if requests.continuation[i] is None and not has_one:
-                ids_of[requests.name[i]] = eot + ids_of[requests.name[i]]
+                ids_of[requests.name[i]] = self.start + ids_of[requests.name[i]]
 
 
 def _requests(
-    tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any, delimiter: str
+    tokenizer: Tokenizer, prompts: Mapping[str, Text], continuations: Any, delimiter: str | None
 ) -> Pairs:
     if isinstance(continuations, Mapping) or not isinstance(continuations, Iterable | None):
         kind = type(continuations).__name__
@@ -175,15 +206,30 @@ def _requests(
     requests = alone.of(prompt_indices)._replace(continuation=texts, choice_index=choice_indices)
     continued, endings = _endings(requests)
     for i, ending in zip(continued, as_given(tokenizer, endings).values(), strict=True):
-        requests.continuation[i] = _after(tokenizer, delimiter, ending) if delimiter else ending
+        requests.continuation[i] = ending
+    if delimiter or any(prompt[-1:] == " " for prompt in given):
+        for _, numbers in groupby(continued, prompt_indices.__getitem__):
+            _join(tokenizer, requests, list(numbers), delimiter or "")
     return requests
 
 
-def _after(tokenizer: Tokenizer, delimiter: str, ending: str | array) -> str | array:
-    if isinstance(ending, str):
-        return delimiter + ending
+def _join(tokenizer: Tokenizer, requests: Pairs, numbers: list[int], delimiter: str) -> None:
+    """These requests have one prompt."""
+    endings = [requests.continuation[i] for i in numbers]
+    prompt, endings = joins.joined(tokenizer, requests.prompt[numbers[0]], endings, delimiter)
+    for i, ending in zip(numbers, endings, strict=True):
+        if delimiter and isinstance(ending, array):
+            ending = _delimiter_ids(tokenizer, delimiter) + ending
+        requests.prompt[i], requests.continuation[i] = prompt, ending
+
+
+def _delimiter_ids(tokenizer: Tokenizer, delimiter: str) -> array:
+    if delimiter.endswith(" ") and tokenizer.has_spaced_words:
+        raise ValueError(
+            "before token ids, a space would be no part of a word: leave out `delimiter`"
+        )
     (ids,) = encode_all(tokenizer, {"`delimiter`": delimiter})
-    return _spelling(tokenizer, "`delimiter`", delimiter, ids, "\n") + ending
+    return _spelling(tokenizer, "`delimiter`", delimiter, ids, "\n")
 
 
 def _choices(continuation: Any) -> Iterable[tuple[int | None, Any]]:
@@ -233,7 +279,7 @@ def _spelling(
         return ids
     if tokenizer.to_bytes(ids) == ending.encode():
         return ids
-    for before in (prompt, "\n") if isinstance(prompt, str) else ("\n",):
+    for before in (prompt[-100:], "\n") if isinstance(prompt, str) else ("\n",):
         head = tokenizer.encode(before)
         whole = tokenizer.encode(before + ending)
         tail = whole[len(head) :]

@@ -108,13 +108,16 @@ class ScoreMaker:
         prompts = requests.prompt[texts]
         ints = _ints(len(self.tokenizer.pieces))
         tokens = ints[self.group.ids[ranges(self.first_scored[texts], self.counts[texts])]]
+        of_ids = {id(p): p for p in prompts if not isinstance(p, str)}  # once for all its choices
+        as_text = {key: self.tokenizer.as_text(ids) for key, ids in of_ids.items()}
+        as_list = {key: ints.take(ids).tolist() for key, ids in of_ids.items()}
         return {
             "prompt_index": requests.prompt_index[texts],
-            "prompt": list(map(self.tokenizer.as_text, prompts)),
+            "prompt": [as_text.get(id(prompt), prompt) for prompt in prompts],
             "continuation": list(map(self.tokenizer.as_text, requests.continuation[texts])),
             "tokens": _cut(tokens.tolist(), bounds),
             "choice_index": requests.choice_index[texts],
-            "prompt_ids": [None if isinstance(p, str) else ints.take(p).tolist() for p in prompts],
+            "prompt_ids": [as_list.get(id(prompt)) for prompt in prompts],
         }
 
     def _from_results(self, results: Logprobs, bounds: list[int]) -> dict[str, Iterable]:

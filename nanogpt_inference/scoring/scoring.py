@@ -8,13 +8,14 @@ makes scores from the passes that have ended.
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from nanogpt_inference.backends.logprobs import NO_LOGPROBS
+from nanogpt_inference.backends.memory import check_results_fit
 from nanogpt_inference.backends.packed import packs
 from nanogpt_inference.checks import check, check_top, overflow, window_for
+from nanogpt_inference.common import Threads
 from nanogpt_inference.loading.texts import Text, mention, named
 from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.requests import Group, TextRequests
@@ -75,7 +76,16 @@ class Scoring:
 
     def plan(self) -> None:
         self.gpt.follow_model()
+        self.check_room(all_at_once=False)
         self.batch_size = 4 * self.gpt.backend.policy.batch_size  # that a rank takes at once
+
+    def check_room(self, all_at_once: bool) -> None:
+        """For all results, or for the largest."""
+        if isinstance(self.requests, TextRequests):
+            tokens = self.requests.scored_tokens
+            name = "the texts" if all_at_once else self.requests.requests.name[int(tokens.argmax())]
+            most = tokens.sum() if all_at_once else tokens.max()
+            check_results_fit(name, int(most), self.options.top_logprobs)
 
     def place_of(self, number: int) -> tuple[int, int]:
         return self.requests.place_of(number)
@@ -97,7 +107,7 @@ class Scoring:
 
     def groups(self, numbers: Iterable[int]) -> Iterator[Group]:
         """While the caller has one group, a thread tokenises the next."""
-        with ThreadPoolExecutor(1) as thread:
+        with Threads(1) as thread:
             begun = (thread.submit(self.requests.group, some) for some in self._grouped(numbers))
             for future in _late(begun, 1):
                 yield future.result()

@@ -1,6 +1,7 @@
 """A file of token ids, with a request for each of its windows."""
 
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -8,8 +9,7 @@ from nanogpt_inference.model import GPTConfig
 from nanogpt_inference.scoring.options import ScoringOptions
 from nanogpt_inference.scoring.requests import Group, Pairs
 
-LLMC_DATA = 20240520  # the first int32 of llm.c's token files
-LLMC_HEADER = 512  # in uint16; the third int32 is the number of ids
+HEADER = 256  # int32s in llm.c's token files: a magic number, a version, the count of ids, zeros
 
 
 class TokenFile:
@@ -21,6 +21,9 @@ class TokenFile:
             self.ids = np.asarray(_npy(path) if path.lower().endswith(".npy") else _bin(path))
         except OSError as error:
             raise ValueError(f"cannot read {path!r}: {error.strerror}") from error
+        self.has_a_header = (
+            path.lower().endswith(".bin") and self.ids.nbytes < Path(path).stat().st_size
+        )
         if len(self.ids) < 2:
             raise ValueError(f"{path} has fewer than two ids, so there is nothing to score")
 
@@ -28,7 +31,7 @@ class TokenFile:
 def _npy(path: str) -> np.ndarray:
     try:
         ids = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError, TypeError, OverflowError) as error:
         raise ValueError(f"{path} is no whole array of ids ({error}): save it again") from None
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         found = f"{ids.dtype} of the shape {ids.shape}"
@@ -41,11 +44,12 @@ def _bin(path: str) -> np.ndarray:
     if size % 2 or size < 4:
         raise ValueError(f"{path} has {size} bytes, which are not two or more uint16 ids")
     ids = np.memmap(path, "<u2", mode="r")
-    if ids[:2].view("<i4")[0] == LLMC_DATA:
-        header, rest = ids[:LLMC_HEADER], ids[LLMC_HEADER:]
-        if len(header) < LLMC_HEADER or header.view("<i4")[2] != len(rest):
-            raise ValueError(f"{path} lacks the size that its llm.c header gives: fetch it again")
-        return rest
+    header, rest = ids[: min(2 * HEADER, size // 4 * 2)].view("<i4"), ids[2 * HEADER :]
+    count = int(header[2]) if len(header) > 2 else 0
+    if count > 0 and len(rest) in (count, 2 * count) and not header[HEADER // 2 :].any():
+        return rest.view("<u2" if len(rest) == count else "<u4")
+    if count > 0 and 0 < header[1] < 256 and not header[3:].any():
+        raise ValueError(f"{path} lacks the size that its llm.c header gives: fetch it again")
     if len(ids) > 64 and not ids[1:4096:2].any():
         raise ValueError(f"every other id in {path} is 0: save its ids as uint16")
     return ids

@@ -10,6 +10,7 @@ from nanogpt_inference.loading.texts import are_ids
 from nanogpt_inference.terminal.records import MISSING, Gathered, Record, Row
 
 NO_LABEL = ("", "-1")  # test splits keep their answers back with these
+HARNESS = "for such a task, use lm-evaluation-harness with nanogpt_inference.harness.Adapter"
 
 
 def continuation_of(record: Record, fields: Sequence[str]) -> Any:
@@ -33,8 +34,12 @@ def _value(record: Record, field: str) -> Any:
         return list(value.values())
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, Record):
-        inner = f"{field}.{next(iter(first), 'text')}"
-        raise ValueError(f"{field} holds more than texts: name a field in it, like {inner}")
+        inner = [key for key, held in first.items() if isinstance(held, str) or has_choices(held)]
+        if not inner:
+            raise ValueError(f"{field} has its choices as keys, if it has any: {HARNESS}")
+        raise ValueError(
+            f"{field} holds more than texts: name a field in it, like {field}.{inner[0]}"
+        )
     if isinstance(value, Gathered):
         return _texts(field, value)
     is_a_list = isinstance(value, str) and re.fullmatch(r"""(?s)\[\s*["'].*["']\s*\]""", value)

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Line(NamedTuple):
     unknown_settings: tuple[str, ...] = ()  # fields that look like settings, and are none of ours
     endings: tuple[str, ...] = ()  # fields that look like continuations
     own_labels: Sequence[Any] = ()  # of its choices
+    is_a_row: bool = False  # of a table
 
 
 def line_of(
@@ -40,9 +42,13 @@ def line_of(
     keep: Sequence[str],
     label_field: str,
 ) -> Line:
-    prompt = record.find(prompt_field)
+    prompt = record.find(prompt_field) if prompt_field else ""
     if prompt is None and isinstance(record, Row):
         raise ValueError(f"its {prompt_field} cell is empty: fill it, or delete the row")
+    if choices.has_choices(prompt) and all(isinstance(text, str) for text in prompt):
+        raise ValueError(
+            f"its {prompt_field} is a list, and choices must be continuations: {choices.HARNESS}"
+        )
     if not isinstance(prompt, str) and not are_ids(prompt):
         others = f"; --prompt_field can name another, of {', '.join(record)[:100]}"
         holding = f'expected exactly one "{prompt_field}" field, holding a string or token ids'
@@ -76,10 +82,13 @@ def line_of(
     pairs = [pair for pair in record.pairs + inner if pair[1] is not None]
     unknown = [key for key, _ in pairs if _is_an_unknown_setting(key)]
     endings = [key for key, value in pairs if value is not prompt and _is_ending(key, value)]
-    return Line(prompt, fields, kept, (*unknown, *overruled), tuple(endings), own_labels)
+    endings += _numbered([key for key, value in pairs if isinstance(value, str)], prompt_field)
+    unknown += overruled
+    is_a_row = isinstance(record, Row)
+    return Line(prompt, fields, kept, tuple(unknown), tuple(endings), own_labels, is_a_row)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.cache
 def _is_an_unknown_setting(key: str) -> bool:
     """Another sampler's, or ours in another spelling or nested in another field."""
     if key.strip().lower() in (*SETTINGS, *SAME_AS):
@@ -93,10 +102,25 @@ def _is_an_unknown_setting(key: str) -> bool:
 
 def _is_ending(key: str, value: Any) -> bool:
     if isinstance(value, list):
-        return len(value) > 1 and key != "stop" and all(isinstance(item, str) for item in value)
+        return bool(value) and key != "stop" and all(isinstance(item, str) for item in value)
     if isinstance(value, str):
         return key.lower() in LIKE_A_CONTINUATION or value.startswith(('["', "['"))
     return False
+
+
+def _numbered(keys: list[str], prompt_field: str) -> list[str]:
+    """Such as answer0 and answer1, option_a and option_b, or A and B."""
+    stems = [_stem(key) for key in keys]
+    counts = Counter(stems)
+    alike = [key for key, stem in zip(keys, stems, strict=True) if stem and counts[stem] > 1]
+    return [key for key in alike if key.strip().lower() != prompt_field.lower()]
+
+
+@functools.cache
+def _stem(key: str) -> str:
+    """With # for its number or letter, or nothing if it has none."""
+    stem, count = re.subn(r"\d+$|(?<![A-Za-z])[A-Ja-j]$|(?<=[a-z])[A-J]$", "#", key.strip())
+    return stem * count
 
 
 def settings_of(line: Line) -> dict[str, Any]:

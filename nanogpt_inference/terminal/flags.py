@@ -12,7 +12,6 @@ from nanogpt_inference.configurator import parse, setting
 from nanogpt_inference.engines import choice
 from nanogpt_inference.loading.devices import placement
 from nanogpt_inference.scoring.scoring import Score
-from nanogpt_inference.terminal.command import notice
 from nanogpt_inference.terminal.output import FORMATS
 from nanogpt_inference.terminal.ranks import Ranks
 
@@ -33,7 +32,7 @@ class MoreSettings:
     prompts: str = setting("", "a file: text, JSON, CSV or val.bin; - for stdin", path=True)
     interactive: bool = setting(False, "load once, then answer each line of standard input")
     top_p: float | None = setting(None, "after top_k, keep the likeliest that add up to this")
-    stop: str | list[str] = setting("", "end a sample here; may be repeated; a newline is $'\\n'")
+    stop: str | list[str] = setting("", "end a sample here; may be repeated; \\n is a newline")
     stop_at_eot: bool = setting(True, "end a sample at end-of-text")
     stride: int = setting(1, "past block_size, drop this many old tokens at once; more is faster")
     format: str = setting("text", "text, jsonl for one object a sample, or none")
@@ -43,7 +42,7 @@ class MoreSettings:
     logprobs: bool = setting(False, "write JSON Lines, with each token's log-probability")
     score: bool = setting(False, "generate nothing: score each line's continuation, or its prompt")
     prompt_field: str = setting("prompt", "the field or column with the prompt; a.b is nested")
-    per_prompt: bool = setting(False, "apply each line's own length, sampling, stop and seed")
+    per_prompt: bool | None = setting(None, "apply each line's own length, sampling, stop and seed")
     output: str = setting("", "write JSON Lines to this file, or go on where it stops", path=True)
     window: int | None = setting(None, "use at most this many positions; None: block_size")
     overlap: int | None = setting(None, "tokens that windows share; None: half, or 0 for val.bin")
@@ -53,8 +52,8 @@ class MoreSettings:
     logit_bias: str | list[str] = setting("", "ID:BIAS, added to that logit; may be repeated")
     tokenizer: str = setting("", "a folder, meta.pkl or hub name; else the model's", path=True)
     label_field: str = setting("label", "the field with a question's right answer, for accuracy")
-    delimiter: str = setting("", "put this before each continuation, like a space")
-    bos: bool = setting(False, "put end-of-text before a prompt, so its first token is scored")
+    delimiter: str | None = setting(None, "put this before each continuation, like a space")
+    bos: bool = setting(False, "put the start token first, so that all of a text is scored")
     words: bool = setting(False, "add each word's log-probability to a score")
     entropy: bool = setting(False, "add the model's entropy at each position to a score")
     stop_token_ids: str | list[str] = setting("", "end a sample at these ids, like 198,13")
@@ -88,10 +87,8 @@ def read(settings: type[Settings], argv: list[str], ranks: Ranks) -> Settings:
     if s.engine != "auto" and s.engine not in choice.names():
         raise ValueError(f"--engine must be one of auto, {', '.join(choice.names())}")
     request_for(**options_of(s))  # which checks them
-    for name in ("stop", "delimiter"):
-        if any("\\n" in text for text in each_of(getattr(s, name))):
-            taken = f"--{name} has a backslash and an n, taken as they are"
-            notice(f"{taken}; for a newline, type --{name}=$'\\n'")
+    s.stop = stops_of(s.stop)
+    s.delimiter = s.delimiter and unescaped(s.delimiter)
     if ranks.size > 1 and str(placement(s.device)[0]) == "cuda":
         s.device = f"cuda:{ranks.local_rank}"
     return s
@@ -115,6 +112,8 @@ def _check_the_input(s: Settings, given: dict[str, Any]) -> None:
     for name in FOR_RECORDS:
         if given.get(name) and (not s.prompts or has_token_file(s)):
             raise ValueError(f"--{name} is for a file of records: give one with --prompts")
+    if not s.prompt_field and not (s.score and any(each_of(s.continuation_field))):
+        raise ValueError("an empty --prompt_field needs --score and a --continuation_field")
     for name in FOR_SCORING:
         if str(given.get(name)) not in ("None", "False", "") and not s.score:
             raise ValueError(f"--{name} is for scoring: add --score")
@@ -141,11 +140,23 @@ def _settle_the_output(s: Settings, given: dict[str, Any], ranks: Ranks) -> None
         raise ValueError(f"--format must be one of {', '.join(FORMATS)}")
     taken = {"run", *(field.name for field in dataclasses.fields(Score if s.score else Sample))}
     if s.score:
+        taken.add("logprob")
         taken -= {name for name in ("words", "entropy") if not getattr(s, name)}
     else:
         taken = taken - {"data"} | {"text"}  # a sample's row has its data as text
     if clashes := taken.intersection(kept_fields(s)):
         raise ValueError(f"rows have a field {min(clashes)} of their own: leave it out of --keep")
+
+
+def unescaped(text: str) -> str:
+    """Neither a shell's quotes nor a table's cell turn \\n into a newline."""
+    return text.replace("\\n", "\n").replace("\\r", "\r").replace("\\t", "\t")
+
+
+def stops_of(given: str | list[str]) -> str | list[str]:
+    """Each as it is typed, since code may hold that, and as it may be meant."""
+    meant = [unescaped(stop) for stop in each_of(given) if unescaped(stop) != stop]
+    return each_of(given) + meant if meant else given
 
 
 def has_token_file(s: Settings) -> bool:

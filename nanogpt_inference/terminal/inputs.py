@@ -16,7 +16,7 @@ from nanogpt_inference.terminal import fields
 from nanogpt_inference.terminal.choices import has_choices
 from nanogpt_inference.terminal.command import notice
 from nanogpt_inference.terminal.fields import Line
-from nanogpt_inference.terminal.flags import each_of, has_token_file, kept_fields
+from nanogpt_inference.terminal.flags import each_of, has_token_file, kept_fields, stops_of
 from nanogpt_inference.terminal.prompts import read_lines, read_text
 
 if TYPE_CHECKING:
@@ -34,27 +34,55 @@ def given_lines(s: Settings) -> Lines:
     if not s.prompts:
         return {"--start": Line(s.start, {})}
 
-    continuation_fields = each_of(s.continuation_field) if s.score else []
+    continuation_fields = list(filter(None, each_of(s.continuation_field))) if s.score else []
     keep = kept_fields(s)
     lines = read_lines(s.prompts, s.prompt_field, continuation_fields, keep, s.label_field)
     for name in keep:
         if not any(name in line.kept for line in lines.values()):
             raise ValueError(f"no line of {s.prompts} has a field {name}: leave it out of --keep")
-    if s.score:
-        _check_the_choices(s, lines)
+    if not s.score:
+        _check_the_settings(s, lines)
+    elif continuation_fields:
+        _check_the_choices(s, lines, continuation_fields[0])
     return lines
 
 
-def _check_the_choices(s: Settings, lines: Lines) -> None:
-    field = each_of(s.continuation_field)[0]
+def _check_the_settings(s: Settings, lines: Lines) -> None:
+    """A field such as `seed` may be a setting, or only a note on where the prompt came from."""
+    if s.per_prompt is False:
+        return
+    for place, line in lines.items():
+        unknown = sorted(set(line.unknown_settings) - set(kept_fields(s)))
+        known = sorted(line.fields.keys() & fields.SETTINGS)
+        if s.per_prompt is None and (names := known + unknown):
+            raise ValueError(
+                f"{place} has {', '.join(names)}: give --per_prompt=True to apply "
+                "each line's own settings, or --per_prompt=False to ignore them"
+            )
+        if unknown:
+            problem = (
+                f"{place} has {unknown[0]}, and a line can set only {', '.join(fields.SETTINGS)}"
+            )
+            raise ValueError(f"{problem}: rename it, or if it is no setting, name it in --keep")
+
+
+def _check_the_choices(s: Settings, lines: Lines, field: str) -> None:
     for place, line in lines.items():
         if field != "continuation" and "continuation" not in line.fields:
             hint = "; repeat that flag for several" if "," in field else ""
             raise ValueError(f"{place} has no {field}, the --continuation_field{hint}")
+        if line.endings and "continuation" not in line.fields:
+            raise ValueError(
+                f"{place} has {', '.join(line.endings)[:100]}: name what is to be scored with "
+                "--continuation_field, or give an empty --continuation_field= to score the prompts"
+            )
         _at(place, fields.label_of, line)
+        if "label" in line.fields and are_ids(line.fields["continuation"]):
+            raise ValueError(
+                f"{place} has a label, but a list of numbers is one continuation's token ids: "
+                "write choices as strings, or give an empty --label_field="
+            )
     labelled = [line.fields["continuation"] for line in lines.values() if "label" in line.fields]
-    if any(map(are_ids, labelled)):
-        notice("a list of numbers is one continuation's token ids: write choices as strings")
     if s.label_field and not any(map(has_choices, labelled)):
         problem = f"no line of {s.prompts} has both choices and a field {s.label_field}"
         if s.label_field != "label":
@@ -72,7 +100,7 @@ def _at(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def scoring_for(s: Settings, gpt: LanguageModel, lines: Lines) -> Scoring:
-    scoring = Scoring(
+    return Scoring(
         gpt,
         TokenFile(s.prompts) if has_token_file(s) else _prompts_of(lines),
         [line.fields.get("continuation") for line in lines.values()],
@@ -84,10 +112,6 @@ def scoring_for(s: Settings, gpt: LanguageModel, lines: Lines) -> Scoring:
         entropy=s.entropy,
         delimiter=s.delimiter,
     )
-    alone = [line for line in lines.values() if "continuation" not in line.fields]
-    if names := _all(line.endings for line in alone):
-        notice(f"scoring the prompts alone: --continuation_field can name a field, of {names}")
-    return scoring
 
 
 def job_for(s: Settings, gpt: LanguageModel, lines: Lines, options: dict[str, Any]) -> Job:
@@ -96,25 +120,17 @@ def job_for(s: Settings, gpt: LanguageModel, lines: Lines, options: dict[str, An
     for i, (place, line) in enumerate(lines.items()):
         if s.per_prompt and line.fields.keys() & fields.SETTINGS:
             own[i] = _at(place, _own_request, options, line)
-    job = Job(gpt, _prompts_of(lines), request_for(**options), own)
-    names = _all(line.fields.keys() & fields.SETTINGS for line in lines.values())
-    if names and not s.per_prompt:
-        notice(f"ignoring the prompts' own {names}: --per_prompt applies them")
-    if names := _all(line.unknown_settings for line in lines.values()):
-        notice(f"ignoring the prompts' {names}: a line can set only {', '.join(fields.SETTINGS)}")
-    return job
+    return Job(gpt, _prompts_of(lines), request_for(**options), own)
 
 
 def _prompts_of(lines: Lines) -> dict[str, Any]:
     return {place: line.prompt for place, line in lines.items()}
 
 
-def _all(names: Any) -> str:
-    return ", ".join(sorted(set().union(*names)))
-
-
 def _own_request(options: dict[str, Any], line: Line) -> Request:
     settings = fields.settings_of(line)
+    if line.is_a_row and "stop" in settings:
+        settings["stop"] = stops_of(settings["stop"])
     settings.setdefault("seed", None)  # which means the job's
     return request_for(**options | settings)
 

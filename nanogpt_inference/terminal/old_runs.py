@@ -8,6 +8,7 @@ import hashlib
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -77,7 +78,9 @@ def _name_in_0_2(run: Run, output: Output, model: GPT) -> str | None:
         has_new_settings = job.request != Request(**known, window=job.request.window)
     else:
         plain = ScoringOptions(job.window, overlap=job.window - job.window // 2)
-        has_new_settings = job.options != plain or isinstance(job.requests, FileRequests)
+        has_new_settings = replace(
+            job.options, delimiter=job.options.delimiter or None
+        ) != plain or isinstance(job.requests, FileRequests)
     keeps_fields = any(fields.keys() != {"id"} for fields in output.copied.values())
     if has_new_settings or keeps_fields or job.window < config.block_size:
         return None
@@ -93,10 +96,10 @@ def _facts(job: Job | Scoring, engine: str, ids: Mapping[int, Any]) -> Iterator[
     yield engine
     yield ids
     if isinstance(job, Scoring):
-        groups = list(job.groups(range(job.total)))
-        yield from (prompt for group in groups for prompt in group.requests.prompt)
-        yield from (ids.tolist() for group in groups for ids in group.texts())
-        yield [ending for group in groups for ending in group.requests.continuation]
+        requests: Any = job.requests
+        yield from requests.requests.prompt
+        yield from ((prompt + ending).tolist() for prompt, ending in requests.all_ids())
+        yield requests.requests.continuation
         return
     yield from job.prompts
     yield from (tokens.tolist() for tokens in job.tokens)

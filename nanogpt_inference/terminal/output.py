@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, TextIO
+from typing import Any
 
 from tqdm import tqdm
 
@@ -23,7 +23,7 @@ class Output:
     def __init__(self, job: Job | Scoring, format: str) -> None:
         self.job = job
         self.format = format
-        self.file: TextIO | None = None
+        self.file: Any = None  # an `OutputFile`
         self.run = ""  # marks the rows of `file`
         self.remarks: Sequence[str] = ()  # join the last line
         self.copied: dict[int, dict[str, Any]] = {}  # to its rows, by prompt index
@@ -54,7 +54,7 @@ class Output:
 
     def _write(self, batch: Sequence[Any]) -> Iterator[Piece]:
         file = self.file or sys.stdout
-        if batch and file.isatty():
+        if batch and file is sys.stdout and file.isatty():
             self.bar.clear()
         for result in batch:
             if self.format == "text":

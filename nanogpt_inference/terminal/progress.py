@@ -15,7 +15,7 @@ DELAY = 2.0  # seconds before the bar appears
 def batches_of(job: Job | Scoring, progress: bool) -> Iterator[list[Any]]:
     """All of the job's batches. With `progress`, a terminal shows a bar."""
     batches: Any = job.batches(range(job.total))
-    on_a_terminal = sys.stderr is not None and sys.stderr.isatty()
+    on_a_terminal = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
     return _with_a_bar(job, batches) if progress and on_a_terminal else batches
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from nanogpt_inference.terminal.fields import Line, line_of
 from nanogpt_inference.terminal.records import Record
 
 MAX_FILE_BYTES = 256 * 2**20
+PRINTED_IDS = re.compile(r"\s*(\w+\()?\[(?:[\d\s,.()\[\]]|np\.u?int)*\](,.*\)|\))?\s*")
 NO_FIELDS: dict[str, Any] = {}
 JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv", ".tab", ".psv")
@@ -72,7 +74,7 @@ def read_lines(
             f"{name} holds records that we cannot read: save them as JSON Lines or CSV"
         )
     text = read_text(path).removesuffix("\x1a")  # the end-of-file mark of some Windows tools
-    found = _records(name, text, suffix, field)
+    found = _records(name, text, suffix, field or continuation_fields[0])
     lines = {}
     if found is None:
         for number, prompt in records.numbered_lines(text):
@@ -84,15 +86,26 @@ def read_lines(
             raise ValueError(f"{place}: {error}") from None
     if not lines:
         raise ValueError(f"{name} has no prompts: write one on each line")
+    if any(line.is_a_row for line in lines.values()):
+        _refuse_ids_as_text(name, [line.prompt for line in lines.values()])
+        _refuse_ids_as_text(name, [line.fields.get("continuation") for line in lines.values()])
     return lines
 
 
+def _refuse_ids_as_text(name: str, column: list) -> None:
+    """pandas writes a list or an array as Python prints it, which may leave ids out."""
+    cells = [cell for held in column if held for cell in (held if type(held) is list else [held])]
+    if cells and all(isinstance(cell, str) and PRINTED_IDS.fullmatch(cell) for cell in cells):
+        raise ValueError(
+            f"{name} has a column of lists of numbers, like {cells[0][:30]!r}: save it as JSON "
+            "Lines, where a list is token ids and a string is text"
+        )
+
+
 def _records(name: str, text: str, suffix: str, field: str) -> Iterable[tuple[str, Record]] | None:
-    """None if the file has one prompt a line. A .txt file and standard input can be JSON Lines."""
+    """None if the file has one prompt a line. A .txt file or standard input must leave no doubt."""
     is_plain = suffix == ".txt" or name == _name("-")
-    if suffix in TABLES or (
-        not is_plain and suffix not in JSON and records.has_a_header(text, field)
-    ):
+    if suffix in TABLES or (suffix not in JSON and records.is_a_table(text, field, not is_plain)):
         return records.from_table(name, text, field, tabs=suffix in (".tsv", ".tab"))
     is_json = (
         field != "prompt"
@@ -100,11 +113,16 @@ def _records(name: str, text: str, suffix: str, field: str) -> Iterable[tuple[st
         or re.search(r'(?im)^[ \t\[]*\{.*"prompt"\s*:', text)
         or (suffix != ".txt" and re.match(r'[\s\[]*\{\s*"', text))
     )
-    if not is_json:
-        return None
-    if not is_plain and re.match(r"\s*\[", text):
+    if re.match(r"\s*\[", text) and (is_json or _is_an_array_of_texts(text)):
         return records.from_json_array(name, text, field)
-    return records.from_json_lines(name, text, field)
+    return records.from_json_lines(name, text, field) if is_json else None
+
+
+def _is_an_array_of_texts(text: str) -> bool:
+    try:
+        return {type(item) for item in json.loads(text)} in ({str}, {dict})
+    except (ValueError, RecursionError):
+        return False
 
 
 def _name(path: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import chain
@@ -58,28 +58,30 @@ class Ranks:
             raise reason if self.rank == 0 else SystemExit(0)
 
     def batches(
-        self, job: Any, first: int, check: Callable[[], None]
+        self, job: Any, numbers: Sequence[int], check: Callable[[], None]
     ) -> Generator[list[Any], None, None]:
-        """The results of a `Job` or `Scoring` from number `first` on: all of them, on every rank.
+        """The results of a `Job` or `Scoring` with these numbers: all of them, on every rank.
 
         `check` is called between chunks, and may raise KeyboardInterrupt. A last batch then has the
         samples that had ended out of turn.
         """
         if self.size > 1:
-            yield from self._shared_batches(job, first, check)
+            yield from self._shared_batches(job, numbers, check)
             return
         try:
-            for batch in job.batches(range(first, job.total)):
+            for batch in job.batches(numbers):
                 yield batch
                 check()
         except KeyboardInterrupt:
             yield _ended_out_of_turn(job)
             raise
 
-    def _shared_batches(self, job: Any, first: int, check: Callable[[], None]) -> Iterator[list]:
+    def _shared_batches(
+        self, job: Any, numbers: Sequence[int], check: Callable[[], None]
+    ) -> Iterator[list]:
         # The ranks meet after each block, so that the output can be written in order. By then a
         # rank has begun its next blocks, and keeps what has ended in `made`.
-        blocks = self._my_blocks(job, first)
+        blocks = self._my_blocks(job, numbers)
         batches = job.batches(chain.from_iterable(blocks))
         made: list[Any] = []
         for block in blocks:
@@ -105,14 +107,14 @@ class Ranks:
                     if failure:
                         raise failure
 
-    def _my_blocks(self, job: Any, first: int) -> list[range]:
+    def _my_blocks(self, job: Any, numbers: Sequence[int]) -> list[Sequence[int]]:
         """The job's numbers are dealt out in blocks, each the size of the smallest rank's batch."""
-        even_share = math.ceil((job.total - first) / self.size)
+        even_share = math.ceil(len(numbers) / self.size)
         size = max(1, min(*self.gather(job.batch_size), even_share))
         job.batch_size = size
-        deals = range(first, job.total, size * self.size)
+        deals = range(0, len(numbers), size * self.size)
         starts = [deal + self.rank * size for deal in deals]
-        return [range(start, min(start + size, job.total)) for start in starts]
+        return [numbers[start : start + size] for start in starts]
 
 
 def _ended_out_of_turn(job: Any) -> list[Any]:

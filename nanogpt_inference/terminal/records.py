@@ -6,11 +6,13 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
-from itertools import islice, zip_longest
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 DELIMITERS = ",;\t|"
-TITLE_ROWS = 20  # that may stand above a table's header
+TITLE_ROWS = 20  # that may stand above a table's header, beside empty ones
+MAX_DEPTH = 32  # of the lists that a path may lead through
 MISSING = object()
 
 
@@ -36,27 +38,46 @@ class Record(dict):
 class Row(Record):
     """A table's record. Its values are all text, or None for an empty cell."""
 
+    def __init__(self, pairs: list[tuple[str, Any]], columns: set[str]) -> None:
+        super().__init__(pairs)
+        self.columns = columns  # in lower case; a short row has no pairs for the last ones
+
+    def find(self, name: str) -> Any:
+        found = super().find(name)
+        return None if found is MISSING and name.lower() in self.columns else found
+
 
 class Gathered(list):
     """What a path gives that passes through a list: that field of each item."""
 
 
-def _within(holder: Any, name: str) -> Any:
+def _within(holder: Any, name: str, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"its lists are nested over {MAX_DEPTH} deep: flatten them")
     if isinstance(holder, Record):
         return holder.find(name)
     if not isinstance(holder, list):
         return MISSING
     if re.fullmatch(r"-?\d+", name):
         return holder[int(name)] if -len(holder) <= int(name) < len(holder) else MISSING
-    values = Gathered(_within(item, name) for item in holder)
+    values = Gathered(_within(item, name, depth + 1) for item in holder)
     return values if values and MISSING not in values else MISSING
 
 
-def has_a_header(text: str, field: str) -> bool:
-    """Is the first line that of a table, with this column and others?"""
-    first_line = text.lstrip("\n").partition("\n")[0]
-    is_alone = first_line.strip().lower() == field.lower()
-    return not is_alone and find_header(first_line, field, DELIMITERS, 1) is not None
+def is_a_table(text: str, field: str, may_be_ragged: bool) -> bool:
+    """In a file whose name does not say so. Prose may begin "Prompt, friendly service"."""
+    header = find_header(text, field, DELIMITERS)
+    if header is None:
+        return False
+    with _any_cell_size(text):
+        rows = _reader(text, header, strict=False)
+        has_a_title = bool([cells for cells in islice(rows, header.above) if any(cells)])
+        columns = next(rows)
+        widths = {len(cells) for cells in rows if "".join(cells).strip()}
+    is_prose = header.spaced and any(" " in column.strip() for column in columns)
+    if is_prose or (has_a_title and len(columns) == 1):
+        return False
+    return widths == {len(columns)} or (may_be_ragged and len(columns) > 1 and not has_a_title)
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -101,46 +122,60 @@ class Header(NamedTuple):
     spaced: bool  # a space follows each delimiter, and is no part of the cell
 
 
-def find_header(text: str, field: str, delimiters: str, rows: int) -> Header | None:
-    """The first row that has this column."""
+def find_header(text: str, field: str, delimiters: str) -> Header | None:
+    """The first row that has this column. A title above it may be that very word."""
     found = []
     for delimiter in delimiters:
         reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter)
-        for above, cells in enumerate(islice(reader, rows)):
-            if field.lower() in [cell.strip().lower() for cell in cells]:
+        filled = ((above, cells) for above, cells in enumerate(reader) if "".join(cells).strip())
+        rows = list(islice(filled, TITLE_ROWS))
+        for (above, cells), (_, following) in zip(rows, [*rows[1:], (0, [])], strict=False):
+            names = [cell.strip().lower() for cell in cells]
+            is_a_title = following != cells and names == [
+                cell.strip().lower() for cell in following
+            ]
+            if field.lower() in names and not is_a_title:
                 spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                found.append(Header(delimiter, above, spaced))
-                break
-    return min(found, key=lambda header: header.above, default=None)
+                is_wide = sum(map(bool, names)) > 1 and len(following) == len(cells)
+                found.append((not is_wide, above, Header(delimiter, above, spaced)))
+    return min(found, key=lambda candidate: candidate[:2])[2] if found else None
 
 
 def from_table(name: str, text: str, field: str, tabs: bool) -> list[tuple[str, Record]]:
     """A header of one column shows no delimiter. Then it is a comma, or with `tabs` a tab."""
-    header = find_header(text, field, "\t" * tabs + DELIMITERS, TITLE_ROWS)
+    header = find_header(text, field, "\t" * tabs + DELIMITERS)
     if header is None:
         first_line = text.lstrip().partition("\n")[0][:100]
         raise ValueError(
             f'{name} has no header with a "{field}" column, and begins with {first_line!r}: '
             "name one with --prompt_field, or for one prompt a line, end the file's name in .txt"
         )
-    limit = csv.field_size_limit(len(text) + 1)
     try:
-        quoting = csv.QUOTE_NONE if _quotes_are_text(name, text, header) else csv.QUOTE_MINIMAL
-        reader = _reader(text, header, quoting)
-        skipped = [cells for cells in islice(reader, header.above) if "".join(cells).strip()]
-        if skipped:
-            warnings.warn(f"{name}: skipping what stands above the header", stacklevel=1)
-        return list(_rows(name, reader))
+        with _any_cell_size(text):
+            has_no_quoting = _quotes_are_text(name, text, header)
+            reader = _reader(
+                text, header, quoting=csv.QUOTE_NONE if has_no_quoting else csv.QUOTE_MINIMAL
+            )
+            if [cells for cells in islice(reader, header.above) if "".join(cells).strip()]:
+                warnings.warn(f"{name}: skipping what stands above the header", stacklevel=1)
+            return list(_rows(name, reader))
     except csv.Error as error:
         problem = f"{name} line {reader.line_num} is not valid CSV ({error})"
         raise ValueError(f"{problem}: quote a cell whole, and double the quotes inside") from None
+
+
+@contextmanager
+def _any_cell_size(text: str) -> Iterator[None]:
+    limit = csv.field_size_limit(len(text) + 1)
+    try:
+        yield
     finally:
         csv.field_size_limit(limit)
 
 
-def _reader(text: str, header: Header, quoting: Any = csv.QUOTE_MINIMAL) -> Any:
-    dialect: Any = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
-    return csv.reader(io.StringIO(text), quoting=quoting, strict=True, **dialect)
+def _reader(text: str, header: Header, **dialect: Any) -> Any:
+    usual: Any = {"delimiter": header.delimiter, "skipinitialspace": header.spaced, "strict": True}
+    return csv.reader(io.StringIO(text), **usual | dialect)
 
 
 def _quotes_are_text(name: str, text: str, header: Header) -> bool:
@@ -179,6 +214,7 @@ def _rows(name: str, reader: Any) -> Iterator[tuple[str, Record]]:
     columns = next(reader)
     while columns and not columns[-1].strip():
         columns.pop()
+    names = {column.strip().lower() for column in columns}
     line = reader.line_num + 1
     for cells in reader:
         place = f"{name} line {line}"
@@ -189,5 +225,5 @@ def _rows(name: str, reader: Any) -> Iterator[tuple[str, Record]]:
         if cells[: len(columns)] == columns:
             raise ValueError(f"{place} repeats the header: delete that line")
         if "".join(cells).strip():
-            pairs = zip_longest(columns, cells[: len(columns)])
-            yield place, Row([(column, cell or None) for column, cell in pairs])
+            pairs = zip(columns, cells, strict=False)
+            yield place, Row([(column, cell or None) for column, cell in pairs], names)

@@ -1,4 +1,4 @@
-"""An output file from which a run goes on where it stopped.
+"""Which run the rows of an output file belong to.
 
 Each row begins with a `run` field, which names all that decides the rows, so that a command that
 differs can be told in what. It has the seed, and then `name=value` for each fact:
@@ -8,13 +8,10 @@ differs can be told in what. It has the seed, and then `name=value` for each fac
 
 import dataclasses
 import hashlib
-import json
-import os
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
-from typing import Any, TextIO
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -26,14 +23,22 @@ from nanogpt_inference.fork import Fork
 from nanogpt_inference.loading.devices import dtype_name
 from nanogpt_inference.model import GPT
 from nanogpt_inference.scoring.scoring import Scoring
-from nanogpt_inference.terminal.command import notice
+from nanogpt_inference.scoring.token_file import FileRequests, TokenFile
 
-RUN = re.compile(r'\{"run": "(-?\d+/[^"]*)"')
-ROW_START = '{"run": "'
 NO_FLAG = {  # facts that are no flag's value
     "model": "another model, or another --dtype",
     "tokenizer": "another tokenizer",
     "code": "another model.py",
+}
+MENDED = {  # defaults that have changed, so that the same command can differ in this fact
+    fact: f", or by a release before 0.4.0, which {did}"
+    for fact, did in {
+        "stop": "took \\n for no newline",
+        "delimiter": "took \\n for no newline",
+        "model": "gave some checkpoints another GELU or eps",
+        "tokenizer": "missed some models' end tokens",
+        "prompts": "kept a prompt's last space, had no start token, and missed some headers",
+    }.items()
 }
 
 
@@ -91,7 +96,7 @@ def _other_facts(settings: Any, but: Collection[str]) -> dict[str, Any]:
     facts = {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
-        if field.name not in but and value != field.default:
+        if field.name not in but and value not in (field.default, ""):
             facts[field.name] = value if isinstance(value, int | float) else _digest(value)
     return facts
 
@@ -99,9 +104,7 @@ def _other_facts(settings: Any, but: Collection[str]) -> dict[str, Any]:
 class Run:
     """What decides a job's rows. The batch size and the number of ranks do not."""
 
-    def __init__(
-        self, job: Job | Scoring, seed: int, copied: Mapping[int, Any], token_file: str | None
-    ) -> None:
+    def __init__(self, job: Job | Scoring, seed: int, copied: Mapping[int, Any]) -> None:
         """`copied` has the fields that go from each prompt's line to its rows."""
         model = job.gpt.net
         config = model.config
@@ -130,7 +133,7 @@ class Run:
             facts["code"] = _digest(*code)
         self.seed = seed
         self.facts = {name: str(value) for name, value in facts.items()}
-        self.prompts = [_checksum(token_file)] if token_file else list(_prompts(job, copied))
+        self.prompts = list(_prompts(job, copied))
 
     @property
     def name(self) -> str:
@@ -155,14 +158,13 @@ class Run:
             if theirs.get(fact) == self.facts.get(fact):
                 continue
             if fact in NO_FLAG:
-                return NO_FLAG[fact]
+                return NO_FLAG[fact] + MENDED.get(fact, "")
             readable = fact in theirs and not re.fullmatch("[0-9a-f]{10}", theirs[fact])
-            return f"another --{fact}" + (f", {theirs[fact]}" if readable else "")
+            return f"another --{fact}" + (f", {theirs[fact]}" if readable else MENDED.get(fact, ""))
         count = int(prompts.partition(":")[0])
         if prompts != self._first(count):
-            return (
-                f"another list of {count:,} prompts (new ones can only follow), or another --keep"
-            )
+            others = f"another list of {count:,} prompts (new ones can only follow)"
+            return f"{others}, or another --keep{MENDED['prompts']}"
         return None
 
 
@@ -172,96 +174,22 @@ def _prompts(job: Job | Scoring, copied: Mapping[int, Any]) -> Iterator[str]:
         for i, (prompt, ids) in enumerate(zip(job.prompts, job.tokens, strict=True)):
             own = (_settings(job.own[i]), job.own[i].seed) if i in job.own else None
             yield _digest(prompt, zlib.crc32(ids), own, copied.get(i))
+    elif isinstance(job.requests, FileRequests):
+        yield _checksum(job.requests.file)
     else:
-        for group in job.groups(range(job.total)):
-            requests = group.requests
-            for i, ids in enumerate(group.texts()):
-                texts = (requests.prompt[i], requests.continuation[i], requests.choice_index[i])
-                yield _digest(texts, zlib.crc32(ids), copied.get(requests.prompt_index[i]))
+        pairs = job.requests.requests
+        for number, (prompt, ending) in enumerate(job.requests.all_ids()):
+            texts = pairs.prompt[number], pairs.continuation[number], pairs.choice_index[number]
+            checksum = zlib.crc32(ending, zlib.crc32(prompt))
+            yield _digest(texts, checksum, copied.get(pairs.prompt_index[number]))
 
 
-def _checksum(path: str) -> str:
+def _checksum(tokens: TokenFile) -> str:
+    """Releases before 0.4.0 scored any header but that of llm.c's files for GPT-2."""
     checksum = 0
-    with open(path, "rb") as file:
+    with open(tokens.path, "rb") as file:
         while block := file.read(2**22):
             checksum = zlib.crc32(block, checksum)
-        return f"{file.tell()} {checksum}"
-
-
-def run_in(start: str) -> str | None:
-    """The `run` of a row that begins so, as far as it was written."""
-    found = re.match(r'\{"run": "(-?\d+/[^"]*)', start)
-    return found[1] if found else None
-
-
-def _is_torn_within_its_run(line: str) -> bool:
-    return ROW_START.startswith(line) or bool(re.fullmatch(r'\{"run": "-?\d*(/[^"\n]*)?', line))
-
-
-def stored_seed(path: str) -> int | None:
-    if not Path(path).is_file():
-        return None
-    with open(path, encoding="ascii", errors="replace") as file:
-        run = run_in(file.read(64))
-    return int(run.partition("/")[0]) if run else None
-
-
-def open_locked(path: str) -> TextIO:
-    if Path(path).exists() and not Path(path).is_file():
-        raise ValueError(f"--output must be a regular file, which {path} is not")
-    try:
-        file = open(path, "a+", encoding="ascii", errors="replace", newline="\n")
-    except OSError as error:
-        message = f"cannot write {path}: {error.strerror}; choose another --output"
-        raise ValueError(message) from error
-    if hasattr(os, "lockf"):
-        try:
-            file.seek(0)
-            os.lockf(file.fileno(), os.F_TLOCK, 0)
-        except (BlockingIOError, PermissionError) as error:
-            message = f"another run is writing {path}: wait, or choose another --output"
-            raise ValueError(message) from error
-        except OSError as error:  # some network file systems have no locks
-            notice(f"cannot lock {path} ({error.strerror}): do not start a second run on it")
-    return file
-
-
-def catch_up(
-    file: TextIO,
-    difference: Callable[[str], str | None],
-    job: Job | Scoring,
-    count: Callable[[dict[str, Any]], None],
-) -> int:
-    """Pass each finished row to `count`, and return how many there are.
-
-    The rest is cut off and made again: a torn line, or rows that Ctrl-C saved after a gap.
-    """
-    accepted = set()
-    done = 0
-    kept_characters = 0
-    number = 0
-    file.seek(0)
-    for number, line in enumerate(iter(file.readline, ""), start=1):
-        place = f"{file.name} line {number}"
-        if found := RUN.match(line):
-            if found[1] not in accepted and (other := difference(found[1])):
-                raise ValueError(f"{place} was made with {other}: choose another --output")
-            accepted.add(found[1])
-        elif not _is_torn_within_its_run(line):
-            raise ValueError(f"{place} is from another program: choose another --output")
-        if not line.endswith("\n"):
-            break
-        try:
-            row = json.loads(line)
-            where = row["prompt_index"], row.get("sample_index", row.get("choice_index", 0))
-            if number == done + 1 and done < job.total and where == job.place_of(done):
-                count(row)
-                done += 1
-                kept_characters += len(line)
-        except (ValueError, LookupError, TypeError):
-            raise ValueError(f"{place} is damaged: delete it, and run again") from None
-    if number > done:
-        notice(f"{file.name} has a gap at row {done + 1:,}: the rest is made again")
-    file.truncate(kept_characters)
-    file.seek(kept_characters)
-    return done
+        file.seek(0)
+        is_another_header = tokens.has_a_header and file.read(4) != (20240520).to_bytes(4, "little")
+        return f"{file.seek(0, 2)} {checksum}" + " header" * is_another_header

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ import torch
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.loading import checkpoint, half
 from nanogpt_inference.scoring.scoring import Scoring
-from nanogpt_inference.terminal import fields, flags, inputs, old_runs, resume
+from nanogpt_inference.terminal import fields, flags, inputs, old_runs, output_file, resume
 from nanogpt_inference.terminal.command import (
     Terminated,
     deferred_interrupts,
@@ -23,6 +23,7 @@ from nanogpt_inference.terminal.command import (
 )
 from nanogpt_inference.terminal.inputs import Lines
 from nanogpt_inference.terminal.output import Output, Piece
+from nanogpt_inference.terminal.output_file import OutputFile
 from nanogpt_inference.terminal.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def start_session(settings: type[Settings]) -> Iterator[Session]:
 
 def _choose_seed(s: Settings) -> int:
     """With none given: that of the run in the output file, or a new one."""
-    for seed in (s.seed, resume.stored_seed(s.output) if s.output else None):
+    for seed in (s.seed, output_file.stored_seed(s.output) if s.output else None):
         if seed is not None:
             return seed
     return secrets.randbelow(2**31)
@@ -92,21 +93,24 @@ class Session:
             job.plan()
         with ExitStack() as stack:
             output = None
-            done = 0
+            missing: Sequence[int] = range(job.total)
             with ranks.together():
                 if ranks.rank == 0:
                     output = self._output(job, lines)
                 if output and s.output:
-                    output.file = stack.enter_context(resume.open_locked(s.output))
-                    done = self._catch_up(output, lines)
+                    file = stack.enter_context(OutputFile(s.output))
+                    missing = self._catch_up(output, file)
             check = stack.enter_context(deferred_interrupts())
-            batches = stack.enter_context(closing(ranks.batches(job, ranks.gather(done)[0], check)))
+            missing = ranks.gather(missing)[0]
+            batches = stack.enter_context(closing(ranks.batches(job, missing, check)))
             if not output:
                 for _ in batches:
                     pass
                 return
             stack.enter_context(output)
             yield from output.write_all(batches, shows_growth=ranks.size == 1)
+            if s.output:
+                file.put_in_order()
             output.remarks = self._remarks(job)
 
     def _output(self, job: Job | Scoring, lines: Lines) -> Output:
@@ -123,14 +127,11 @@ class Session:
             output.summary.val_loss = job.gpt.val_loss if flags.has_token_file(s) else None
         return output
 
-    def _catch_up(self, output: Output, lines: Lines) -> int:
-        """Count the rows that the output file has already, if they are this run's."""
+    def _catch_up(self, output: Output, file: OutputFile) -> Sequence[int]:
+        """Count the rows that the file has already, if they are this run's. Return the others."""
         s, job = self.settings, output.job
-        assert output.file
-        token_file = s.prompts if flags.has_token_file(s) else None
-        run = resume.Run(job, 0 if s.score else self.seed, output.copied, token_file)
-        output.file.seek(0)
-        stored = resume.run_in(output.file.read(1000))
+        run = resume.Run(job, 0 if s.score else self.seed, output.copied)
+        stored = output_file.first_run(file.file)
         if stored and run.difference(stored):
             old_runs.go_on(stored, run, output, self.source, s.tokenizer or None)
         output.run = output.run or run.name
@@ -143,10 +144,11 @@ class Session:
                 output.left_out = ("logprob",)
             output.count(row)
 
-        done = resume.catch_up(output.file, difference, job, count)
-        if done:
+        missing = file.catch_up(difference, job, count)
+        output.file = file
+        if done := job.total - len(missing):
             notice(f"{s.output} already has {done:,} of its {job.total:,} rows")
-        return done
+        return missing
 
     def _remarks(self, job: Job | Scoring) -> list[str]:
         s = self.settings

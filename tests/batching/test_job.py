@@ -38,7 +38,9 @@ def scripted(*scripts):
 def printed(job, check=lambda: None):
     """The text that a command would print, in its pieces."""
     with Output(job, "text") as output:
-        for sample, text in output.write_all(Ranks().batches(job, 0, check), shows_growth=True):
+        for sample, text in output.write_all(
+            Ranks().batches(job, range(job.total), check), shows_growth=True
+        ):
             yield text + "|" * bool(sample.finish_reason)
 
 

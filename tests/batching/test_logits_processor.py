@@ -1,5 +1,7 @@
 """A user's function on the logits, against transformers' `generate`."""
 
+from functools import partial
+
 import pytest
 import torch
 from helpers import (
@@ -16,14 +18,18 @@ from helpers import (
 )
 from transformers import (
     LogitsProcessorList,
+    MinNewTokensLengthLogitsProcessor,
     MinPLogitsWarper,
     NoRepeatNGramLogitsProcessor,
     PrefixConstrainedLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+    SuppressTokensAtBeginLogitsProcessor,
 )
 
 from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
 from nanogpt_inference.batching.request import Request
+from nanogpt_inference.batching.sequence import window_size
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.model import Sampling
 
@@ -113,7 +119,7 @@ def test_min_p_gives_transformers_distribution(name):
 @pytest.mark.parametrize("name", CACHED)
 @pytest.mark.parametrize("stride", [1, 5])
 @torch.no_grad()
-def test_it_sees_each_window_once_with_the_models_own_logits(name, stride):
+def test_it_sees_each_text_once_with_the_models_own_logits(name, stride):
     model, theirs = far_from_zero()
     gpt, seen = owner(name, model), []
 
@@ -129,7 +135,8 @@ def test_it_sees_each_window_once_with_the_models_own_logits(name, stride):
     assert len(seen) == sum(len(sample.tokens) for sample in made)
     assert {sample.stop for sample in made} > {"7 "}
     for ids, scores in seen:
-        expected = theirs(ids[None].cpu()).logits[0, -1] + 2 * (torch.arange(65) == 3)
+        window = ids[len(ids) - window_size(len(ids), 24, stride) :]
+        expected = theirs(window[None].cpu()).logits[0, -1] + 2 * (torch.arange(65) == 3)
         torch.testing.assert_close(scores.cpu(), expected, atol=2e-3, rtol=0)
     if name != "sampling" and not (CUDA and name == "cuda_graphs"):  # FlashInfer's go by the step
         plain = samples_of(gpt, prompts, logit_bias={3: 2}, **options)
@@ -198,3 +205,118 @@ def test_it_may_score_with_its_own_model_but_not_generate():
     assert scoring == gpt.generate([1], **options)
     with pytest.raises(ValueError, match="its own model"):
         gpt.generate([1], logits_processor=lambda i, s: gpt.generate([2], **options) and s)
+
+
+class Counting:
+    """It changes its mind once, late."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, input_ids, scores):
+        self.calls += 1
+        return -scores if self.calls == 4 else scores
+
+
+def counting_in_a_list():
+    calls = []
+    return lambda ids, scores: calls.append(1) or (scores if len(calls) < 3 else -scores)
+
+
+class FindsTheStart:
+    start = None
+
+    def __call__(self, input_ids, scores):
+        self.start = self.start or input_ids.size(1)
+        return -scores if input_ids.size(1) == self.start + 2 else scores
+
+
+def by_row(prompts):
+    """The rows' constraints differ only at their third token."""
+
+    def allowed(batch_id, ids):
+        return [10 + batch_id] if int(ids[-1]) == 8 else [8] if int(ids[-1]) == 7 else [7]
+
+    return PrefixConstrainedLogitsProcessor(allowed, 1)
+
+
+def longest(prompts):
+    return max(map(len, prompts))
+
+
+IMPURE = {
+    "batch_id": by_row,
+    "a tensor by row": lambda p: (
+        lambda ids, x: x.roll(1, 1).where(x.new_ones(len(x), 1).cumsum(0) < 2, x)
+    ),
+    "begin_index": lambda p: SuppressTokensAtBeginLogitsProcessor(range(60), longest(p), DEVICE),
+    "a length to skip": lambda p: MinNewTokensLengthLogitsProcessor(
+        longest(p), 2, list(range(60)), DEVICE
+    ),
+    "an attribute": lambda p: Counting(),
+    "a list": lambda p: counting_in_a_list(),
+    "its first call": lambda p: FindsTheStart(),
+}
+
+
+@pytest.mark.parametrize("kind", IMPURE)
+@pytest.mark.parametrize(
+    ("lengths", "batch_size"), [([4, 4, 4], None), ([4, 4, 4], 1), ([2, 6, 4], None)], ids=str
+)
+def test_one_that_knows_its_batch_gives_transformers_text_or_is_refused(kind, lengths, batch_size):
+    model = tiny_model()
+    prompts = random_prompts(lengths, vocab_size=7)
+    ids = torch.tensor([[63] * (max(lengths) - len(p)) + p for p in prompts], device=DEVICE)
+    expected = as_transformers(model).generate(
+        ids,
+        attention_mask=(ids != 63).long(),
+        max_new_tokens=6,
+        do_sample=False,
+        logits_processor=LogitsProcessorList([IMPURE[kind](prompts)]),
+    )
+    options = {"logits_processor": IMPURE[kind](prompts), "batch_size": batch_size}
+    try:
+        made = samples_of(owner(FUSED, model), prompts, 6, stop_at_eot=False, **options)
+    except ValueError as error:
+        assert "one prompt and one sample" in str(error)
+        assert batch_size or len(set(lengths)) > 1
+    else:
+        assert [sample.tokens for sample in made] == expected[:, max(lengths) :].tolist()
+
+
+def test_a_pure_function_is_never_refused():
+    gpt = owner(FUSED, tiny_model())
+    prompts = random_prompts([3, 9, 3, 1, 9, 5] * 4, vocab_size=64)
+    pure = [RepetitionPenaltyLogitsProcessor(1.5), NoRepeatNGramLogitsProcessor(9)]
+    pure.append(partial(lambda top, ids, x: x + x.topk(top).values[:, -1:], 9))
+    together = samples_of(gpt, prompts, logits_processor=pure, batch_size=7)
+    for prompt, made in zip(prompts[:6], together, strict=False):
+        assert made.tokens == samples_of(gpt, [prompt], logits_processor=pure)[0].tokens
+
+
+@pytest.mark.parametrize("stride", [1, 5])
+@pytest.mark.filterwarnings("ignore:prompt 1")
+def test_it_gets_the_whole_text_past_the_window(stride):
+    def spell_the_length(input_ids, scores):
+        tokens = (input_ids.size(1) + input_ids[:, :1]) % 64
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0)
+
+    prompts = random_prompts([20, 31, 3], vocab_size=64)
+    options = {"stride": stride, "logits_processor": spell_the_length, "batch_size": 2}
+    for prompt, made in zip(
+        prompts, samples_of(owner(FUSED, tiny_model()), prompts, 30, **options), strict=True
+    ):
+        assert made.tokens == [(len(prompt) + i + prompt[0]) % 64 for i in range(30)]
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_the_largest_float_forces_its_token(name):
+    def force(input_ids, scores):
+        scores[:, 17] = torch.finfo(scores.dtype).max
+        scores[:, 5] = torch.finfo(scores.dtype).max / 2
+        return scores
+
+    made = samples_of(
+        owner(name, tiny_model()), n=3, sampling=Sampling(0.3, 9), logits_processor=force
+    )
+    assert [sample.tokens for sample in made] == [[17] * 3] * len(PROMPTS)

@@ -90,7 +90,7 @@ def test_any_draft_gives_the_same_samples(kind, seed, monkeypatch):
     checked = 0
     for _ in range(3 if CUDA else 8):
         request = random_request(pick)
-        prompts = random_prompts(pick.choices([1, 2, 9, 29, 70], k=3), seed=seed)
+        prompts = random_prompts(pick.choices([1, 2, 9, 29, 70], k=3), 64, seed)
         own = {1: replace(random_request(pick), logit_bias=None)}
         job = Job(gpt, prompts, request, own)
         assert_same(job, Job(alone, prompts, request, own))

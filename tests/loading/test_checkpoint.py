@@ -187,8 +187,7 @@ def test_a_file_or_folder_under_any_name_and_either_flag(out_dir):
     shutil.copy(file, out_dir / "best.pt")
     with pytest.raises(ValueError, match="several checkpoints: name one of best.pt, ckpt_2000.pt"):
         resume(out_dir)
-    with pytest.warns(UserWarning, match="not elsewhere"):
-        model, _ = resume("elsewhere", init_from=file.rename(out_dir / "weights"))
+    model, _ = resume("elsewhere", init_from=file.rename(out_dir / "weights"))
     assert model.config.block_size == 16
 
 

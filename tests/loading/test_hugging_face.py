@@ -321,6 +321,10 @@ def fake_hub(tmp_path, monkeypatch):
         requests.append(file)
         if file in failing:
             raise OSError("500 Internal Server Error")
+        if not (remote / file).exists():
+            (absent := snapshot.parent.parent / ".no_exist/1").mkdir(parents=True, exist_ok=True)
+            (absent / file).touch()
+            raise huggingface_hub.errors.EntryNotFoundError(file)
         snapshot.mkdir(parents=True, exist_ok=True)
         (snapshot.parent.parent / "refs").mkdir(exist_ok=True)
         (snapshot.parent.parent / "refs/main").write_text("1")
@@ -351,6 +355,29 @@ def test_a_failing_hub_is_refused_and_a_cached_model_makes_no_request(fake_hub):
     assert checkpoint.load("me/tiny", device="cpu")[1].encode("Zorb") == [50257]
     requests.clear()
     assert checkpoint.load("me/tiny", device="cpu")[1].encode("Zorb") == [50257] and not requests
+
+
+def test_a_cached_model_that_has_no_tokenizer_files_makes_no_request(fake_hub, tmp_path):
+    requests, _ = fake_hub
+    for name in ("tokenizer.json", "vocab.json"):
+        (tmp_path / "remote" / name).unlink(missing_ok=True)
+    for asks in (True, False):
+        requests.clear()
+        with pytest.raises(ValueError, match="has no tokenizer.json"):
+            checkpoint.load("me/tiny", device="cpu")
+        assert bool(requests) == asks
+
+
+def test_a_tied_head_under_another_key(tmp_path):
+    save_model(tmp_path, vocab_size=50257)
+    state = load_file(tmp_path / "model.safetensors")
+    head = state["transformer.wte.weight"].clone()
+    save_file(state | {"lm_head.decoder.weight": head}, tmp_path / "other.safetensors")
+    model = checkpoint.load(tmp_path / "other.safetensors", "cpu", tokenizer=GPT2).model
+    assert_same_logits(model, tmp_path)
+    save_file(state | {"lm_head.decoder.weight": -head}, tmp_path / "other.safetensors")
+    with pytest.raises(ValueError, match="lm_head.decoder.weight"):
+        checkpoint.load(tmp_path / "other.safetensors", "cpu", tokenizer=GPT2)
 
 
 def test_the_default_run_does_not_import_transformers_or_change_global_state():

@@ -51,9 +51,34 @@ def test_the_mask_is_obeyed_wherever_texts_are_taken(gpt, theirs, tensors):
 
 
 @pytest.mark.parametrize("texts", [TEXTS, ["One two", "One two three"]])
-def test_padded_ids_without_their_mask_get_a_notice(gpt, theirs, texts):
-    with pytest.warns(UserWarning, match="prompt 0.*padding"):
-        gpt.generate(theirs(texts, padding=True).input_ids, **OPTIONS)
+def test_padded_ids_without_their_mask_are_refused(gpt, theirs, texts):
+    ids = theirs(texts, padding=True).input_ids
+    for call in (gpt.generate, gpt.score):
+        for given in (ids, torch.tensor(ids), {"input_ids": ids}):
+            with pytest.raises(ValueError, match="prompt 0.*padded.*attention_mask"):
+                call(given)
+    meant = gpt.score({"input_ids": ids, "attention_mask": torch.ones(len(ids), len(ids[0]))})
+    assert [score.tokens for score in meant] == [row[1:] for row in ids]
+
+
+def test_windows_of_a_corpus_are_not_padded(gpt):
+    windows = torch.arange(80).view(8, 10)
+    windows[2, -1] = windows[5, 0] = 50256
+    assert len(gpt.score(windows)) == 8
+
+
+def test_a_collators_other_fields_are_obeyed_or_refused(gpt, theirs):
+    batch = dict(theirs(TEXTS, padding=True, return_tensors="pt"))
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    labels, positions = ids.masked_fill(mask == 0, -100), mask.cumsum(1) - 1
+    assert gpt.score(batch | {"labels": labels, "position_ids": positions}) == gpt.score(batch)
+    for name, value in [
+        ("token_type_ids", 0 * ids),
+        ("position_ids", positions + 3),
+        ("labels", labels.masked_fill(positions == 1, -100)),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            gpt.score(batch | {name: value})
 
 
 def test_an_end_of_text_that_was_meant_gets_none(gpt):

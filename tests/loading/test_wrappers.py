@@ -1,6 +1,7 @@
 """The weights count, and not what a training script wrapped around them."""
 
 import argparse
+import dataclasses
 import json
 import shutil
 
@@ -88,3 +89,18 @@ def test_what_cannot_be_loaded_says_what_was_found(out_dir, cli):
     (out_dir / "model_00001000.bin").write_bytes((20240326).to_bytes(4, "little") + bytes(1020))
     for path in (out_dir, out_dir / "model_00001000.bin"):
         assert_refused(cli(sample, f"--init_from={path}"), "llm.c", "export_hf.py")
+
+
+@dataclasses.dataclass
+class GPTConfig:
+    n_head: int = 2
+    bias: bool = False
+
+
+@pytest.mark.parametrize("config", [GPTConfig(), argparse.Namespace(n_head=2, lr=0.1, eps=0.5)])
+def test_nanogpts_config_or_a_runs_arguments_under_config(out_dir, config):
+    expected = checkpoint.load(out_dir, "cpu").model.config
+    saved = torch.load(out_dir / "ckpt.pt")
+    torch.save({"model": dict(saved["model"]), "config": config}, out_dir / "ckpt.pt")
+    found = checkpoint.load(out_dir, "cpu").model.config
+    assert (found.n_head, found.gelu, found.eps) == (2, "exact", expected.eps)

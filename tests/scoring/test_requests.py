@@ -1,6 +1,7 @@
 """The scored tokens are the ones that were given, and a likely slip gets a notice."""
 
 import random
+import tracemalloc
 import warnings
 from array import array
 
@@ -13,14 +14,32 @@ from nanogpt_inference.loading import tokenizer
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 
 
-def test_a_space_at_the_end_of_the_prompt_is_scored_as_given_with_one_notice():
-    gpt = load(GPT2)
-    prompt = "The Eiffel Tower is in the city of"
-    with pytest.warns(UserWarning, match="prompt 0 and 1 more: .*ends in a space") as notices:
-        slipped = gpt.score([prompt + " "] * 2, ["Paris", "London"])[0]
-    assert len(notices) == 1
-    assert sum(slipped.logprobs) == pytest.approx(-12.91, abs=0.03)
-    assert sum(gpt.score(prompt, " Paris")[0].logprobs) == pytest.approx(-2.66, abs=0.03)
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_a_long_prompt_with_many_choices_costs_what_its_window_does(as_ids):
+    gpt = load(tiny_model(vocab_size=50257, n_embd=8, n_layer=1), tokenizer=GPT2)
+    ids = list(range(1000, 31000))
+    prompt = ids if as_ids else gpt.tokenizer.decode(ids)
+    choices = [f" {i}" for i in range(300)]
+    tracemalloc.start()
+    scores = gpt.score(prompt, choices)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    cropped = gpt.score((ids if as_ids else gpt.tokenizer.encode(prompt))[-24:], choices)
+    assert [s.logprobs for s in scores] == [s.logprobs for s in cropped] and peak < 2e7
+
+
+def test_what_is_too_large_is_refused_with_its_limit(monkeypatch):
+    gpt = load(tiny_model(vocab_size=50257, n_embd=8), tokenizer=GPT2)
+    for call in (gpt.score, gpt.generate):
+        with pytest.raises(ValueError, match="prompt 1 has over 500,000 spaces in a row"):
+            call(["a", " \n" * 500_000])
+    monkeypatch.setattr("nanogpt_inference.backends.memory.free_memory", lambda device: 1e9)
+    with pytest.raises(ValueError, match="prompt 1: the results need .* 1.0 are free"):
+        gpt.score(["a b", "word " * 10_000], top_logprobs=1000)
+    with pytest.raises(ValueError, match="the texts: the results need"):
+        gpt.score(["word " * 1000] * 10, top_logprobs=1000)
+    with pytest.raises(ValueError, match="the results need .*`top_logprobs`"):
+        gpt.generate("a", num_samples=99, batch_size=2, top_logprobs=1000)
 
 
 def test_a_character_model_has_no_such_slip(out_dir):
@@ -39,7 +58,9 @@ def test_a_tokenizer_adds_nothing_to_a_continuation(tmp_path, addition):
     gpt = load(tiny_model(vocab_size=50257, n_embd=8), tokenizer=tmp_path / "own")
     assert gpt.tokenizer.decode(gpt.tokenizer.encode("ld")) != "ld"
     for ending in ("ld", " peace", "\nld", "é"):
-        assert gpt.tokenizer.decode(gpt.score("Hello wor", ending)[0].tokens) == ending
+        assert (
+            gpt.tokenizer.decode(gpt.score("Hello wor", ending, delimiter="")[0].tokens) == ending
+        )
 
 
 def test_arrays_of_ids_are_decoded_as_lists_are():

@@ -2,7 +2,6 @@
 
 import random
 import re
-import warnings
 
 import pytest
 import torch
@@ -100,32 +99,12 @@ def test_the_entropy_is_the_models(gpt, reference):
     assert gpt.score("The sea")[0].entropy is None
 
 
-def test_choices_as_published_get_a_notice_and_a_delimiter_mends_them(gpt, reference):
-    prompt, choices = "The old king poured the wine for", ["himself", "herself"]
-    with pytest.warns(UserWarning, match="no space.*`delimiter`"):
-        gpt.score(prompt, choices)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "prompt 0")
-        scores = gpt.score(prompt, choices, delimiter=" ", words=True)
-        gpt.score(prompt, [".", "\n", " him"])
-    for choice, score in zip(choices, scores, strict=True):
-        ids = gpt.tokenizer.encode(f"{prompt} {choice}")
-        expected = table_of(reference, ids)[-1, ids[-1]].item()
-        assert score.logprob == pytest.approx(expected, abs=1e-3)
-        assert score.continuation[score.words[0]["start"] :] == choice
-    with pytest.warns(UserWarning, match="`delimiter` is a token of its own"):
-        assert gpt.score(prompt, [15496], delimiter="\n")[0].tokens == [198, 15496]
-    for pair in ((prompt, " him"), (prompt + " ", "him")):
-        with pytest.warns(UserWarning, match="`delimiter` adds a second"):
-            gpt.score(*pair, delimiter=" ")
-
-
-def test_settings_that_cannot_apply_are_refused_or_mentioned(gpt, out_dir):
-    with pytest.raises(ValueError, match="no end-of-text"):
+def test_settings_that_cannot_apply_are_refused(gpt, out_dir):
+    with pytest.raises(ValueError, match="no start token"):
         load(out_dir).score("ab", bos=True)
     with pytest.raises(ValueError, match="`words` must be True or False"):
         gpt.score("ab", words="yes")
-    with pytest.warns(UserWarning, match="`bos` is only for"):
+    with pytest.raises(ValueError, match="`bos` is only for"):
         gpt.score("a", " b", bos=True)
-    with pytest.warns(UserWarning, match="no continuation for `delimiter`"):
+    with pytest.raises(ValueError, match="no continuation for `delimiter`"):
         gpt.score("a b", delimiter=" ")

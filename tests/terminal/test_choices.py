@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from helpers import assert_refused, records
+import torch
+from helpers import GPT2, assert_refused, records
 
 from nanogpt_inference import sample
 
@@ -112,16 +113,73 @@ def test_an_empty_label_field_ignores_labels(run):
     assert (status, len(err), accuracy_in(err[-1])) == (0, 1, None)
 
 
-def test_numbers_with_a_label_get_a_notice(run):
-    err = run([{"prompt": "x", "continuation": [3, 4], "label": 1}], "--score")[2]
-    assert "write choices as strings" in err[0]
+def test_numbers_with_a_label_are_refused(run):
+    line = {"prompt": "ab", "continuation": [1, 2], "label": 1}
+    assert_refused(run([line], "--score"), "token ids", "--label_field=")
+    assert records(run([line], "--score", "--label_field=")[1])[0]["tokens"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"completion": "c"},
+        {"anything": ["c"]},
+        {"answer0": "c", "answer1": "d", "label": 0},
+        {"option_a": "c", "option_b": "d"},
+        {"A": "c", "B": "d"},
+    ],
+    ids=min,
+)
+def test_what_may_be_a_continuation_is_refused_until_a_flag_settles_it(run, fields):
+    lines = [{"prompt": "ab"} | fields]
+    assert_refused(run(lines, "--score"), min(fields), "--continuation_field=")
+    (alone,) = records(run(lines, "--score", "--continuation_field=")[1])
+    (named,) = records(
+        run(lines, "--score", f"--continuation_field={min(fields)}", "--label_field=")[1]
+    )
+    assert (alone["tokens"], named["tokens"]) == ([3], [4])
+
+
+def test_a_corpus_is_scored_with_no_flag(run):
+    line = {"text": "ab", "url": "x", "sha256": "y", "meta": {"source": "z"}, "tags": []}
+    assert records(run([line], "--score", "--prompt_field=text")[1])[0]["tokens"] == [3]
+
+
+def test_whole_sentences_are_choices_after_an_empty_prompt(cli, tmp_path, reference):
+    pair = ["The cats are asleep.", "The cats is asleep."]
+    (tmp_path / "p.csv").write_text("good,bad\n" + ",".join(pair))
+    flags = ["--prompt_field=", "--continuation_field=good", "--continuation_field=bad"]
+    flags += [f"--init_from={GPT2}", f"--prompts={tmp_path / 'p.csv'}", "--dtype=float32"]
+    rows = records(cli(sample, "--score", *flags)[1])
+    assert [row["continuation"] for row in rows] == pair
+    for row in rows:
+        ids = torch.tensor([[50256, *row["tokens"]]])
+        loss = reference(ids, labels=ids).loss.item()
+        assert row["logprob"] == pytest.approx(-loss * len(row["tokens"]), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("record", "flag"),
+    [
+        ({"prompt": "a", "target_scores": {"b": 1, "c": 0}}, "--continuation_field=target_scores"),
+        ({"options": ["a", "b"], "continuation": "c"}, "--prompt_field=options"),
+    ],
+)
+def test_choices_that_only_the_harness_can_score(run, record, flag):
+    assert_refused(run([record], "--score", flag), "lm-evaluation-harness")
+
+
+def test_a_typed_backslash_n_as_the_delimiter_is_a_newline(run):
+    out = run([{"prompt": "a", "continuation": "b"}], "--score", "--delimiter=\\n")[1]
+    assert records(out)[0]["continuation"] == "\nb"
 
 
 def test_a_kept_column_wins_over_a_new_field_unless_that_was_asked_for(run):
-    line = {"prompt": "ab c", "logprob": "mine", "words": 2, "entropy": "high"}
-    (row,) = records(run([line], "--score", "--keep=logprob,words", "--keep=entropy")[1])
+    line = {"prompt": "ab c", "words": 2, "entropy": "high"}
+    (row,) = records(run([line], "--score", "--keep=words", "--keep=entropy")[1])
     assert row.items() >= line.items()
     assert_refused(run([line], "--score", "--keep=words", "--words"), "a field words")
+    assert_refused(run([line | {"logprob": 1}], "--score", "--keep=logprob"), "a field logprob")
 
 
 @pytest.mark.parametrize("flag", ["--words", "--bos", "--entropy", "--delimiter=a"])

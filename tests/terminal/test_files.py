@@ -32,9 +32,11 @@ def test_a_lines_own_settings_apply_only_when_asked(run):
         {"stop": ["a", "b"]},
     ]
     lines = [{"prompt": "abcde"[i], "top_k": None} | settings for i, settings in enumerate(own)]
-    _, out, err = run(lines)
-    assert out == run([{"prompt": line["prompt"]} for line in lines])[1]
-    assert sum("--per_prompt" in line for line in err) == 1
+    assert_refused(
+        run(lines), "line 1 has max_new_tokens", "--per_prompt=True", "--per_prompt=False"
+    )
+    plain = run([{"prompt": line["prompt"]} for line in lines])[1]
+    assert run(lines, "--per_prompt=False")[1] == plain != ""
     rows = records(run(lines, "--per_prompt")[1])
     flags = [
         ["--max_new_tokens=3"],
@@ -71,17 +73,17 @@ def test_other_samplers_names_for_settings(run):
     line = {"prompt": "ab", "max_tokens": 7, "repetition_penalty": 9, "temperature": "0"}
     flags = ["--max_new_tokens=7", "--repetition_penalty=9", "--temperature=0"]
     assert run([line], "--per_prompt")[1] == run([{"prompt": "ab"}], *flags)[1]
-    _, out, err = run([line | {"max_new_tokens": 3}], "--per_prompt")
-    assert len(records(out)[0]["tokens"]) == 3 and "ignoring the prompts' max_tokens" in err[0]
+    assert_refused(run([line | {"max_new_tokens": 3}], "--per_prompt"), "max_tokens")
 
 
 @pytest.mark.parametrize(
     "field", [{"min_p": 0.1}, {"topK": 1}, {"temprature": 0}, {"params": {"top_k": 1}}], ids=str
 )
-def test_what_only_looks_like_a_setting_is_named(run, field):
-    err = run([{"prompt": "ab", "topic": "x"} | field], "--per_prompt")[2]
-    (line,) = [line for line in err if "ignoring" in line]
-    assert min(field) in line and "topic" not in line
+def test_a_setting_that_we_cannot_apply_is_refused(run, field):
+    lines = [{"prompt": "ab", "topic": "x"} | field]
+    assert_refused(run(lines), min(field), "--per_prompt=False")
+    assert_refused(run(lines, "--per_prompt"), min(field), "--keep")
+    assert run(lines, "--per_prompt=False")[0] == 0
 
 
 def test_keep_copies_fields_to_each_row(run):

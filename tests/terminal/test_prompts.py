@@ -67,7 +67,6 @@ def test_blank_lines_take_no_memory(tmp_path):
         ("p.jsonl", b'{"prompt": 7}', "holding a string"),
         ("p.jsonl", b'{"prompt": "a", "PROMPT": "b"}', "exactly one"),
         ("p.jsonl", b'"a"', "line 1: expected one JSON object"),
-        ("p.txt", b'[\n  {"prompt": "a"}\n]', "line 1: expected one JSON object"),
         ("p", b'// exported\n{"prompt": "a"}', "line 1: expected one JSON object"),
         ("p.txt", b"x" * 101, "split it"),
     ],

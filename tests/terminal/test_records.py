@@ -64,9 +64,69 @@ def test_a_nested_field(tmp_path):
         assert read(tmp_path, "p.jsonl", line, field)[0].prompt == prompt
 
 
-def test_a_txt_file_has_one_prompt_a_line_whatever_it_looks_like(tmp_path):
-    text = "id,prompt\n1,a\n"
-    assert [line.prompt for line in read(tmp_path, "p.txt", text)] == ["id,prompt", "1,a"]
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,prompt\n1,a\n2,"b, c"\n',
+        "Prompt\tid\na\t1\n\nb, c\t2\n",
+        'prompt\na\n"b, c"\n',
+        "My prompts\nprompt;id\na;1\nb, c;2\n",
+        '[\n "a",\n "b, c"\n]',
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*above the header")
+def test_records_in_a_txt_file_are_records(tmp_path, text):
+    assert [line.prompt for line in read(tmp_path, "p.txt", text)] == ["a", "b, c"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Prompt, friendly service\nGood food\n",
+        "Prompt, friendly service\nGood food, too\n",
+        "id,prompt\n",
+        "Complete this\nprompt\nplease\n",
+        "[sighs]\n[1, 2]\n",
+    ],
+)
+@pytest.mark.parametrize("name", ["p.txt", "reviews"])
+def test_prose_stays_lines(tmp_path, name, text):
+    if (name, text) != ("reviews", "id,prompt\n"):
+        assert [line.prompt for line in read(tmp_path, name, text)] == text.splitlines()
+
+
+@pytest.mark.parametrize(
+    "above", ["Prompt\n", "Prompt,\n", "Prompt\nof May\n\n", "\n" * 25, ",\n" * 25], ids=repr
+)
+@pytest.mark.filterwarnings("ignore:.*above the header")
+def test_what_stands_above_the_header_changes_nothing(tmp_path, above):
+    clean = "id,prompt\n1,a\n2,b\n"
+    assert read(tmp_path, "p.csv", above + clean) == read(tmp_path, "p.csv", clean)
+
+
+def test_short_rows_under_a_wide_header_take_little_memory(tmp_path):
+    header = ",".join(["prompt", *(f"c{i}" for i in range(5000))])
+    tracemalloc.start()
+    lines = read(tmp_path, "p.csv", header + "\na" * 2000, keep=["c7"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(lines) == 2000 and lines[0].kept == {"c7": None} and peak < 2e7
+
+
+@pytest.mark.parametrize(
+    "cell", ["[1, 2]", "[ 1  2\n 30]", "[1 2 ... 9]", "[np.int64(1)]", "tensor([1, 2])"], ids=repr
+)
+def test_a_column_of_ids_is_never_taken_for_text(tmp_path, cell):
+    for text in (f'prompt\n"{cell}"\n', f'prompt,continuation\na,"{cell}"\n'):
+        with pytest.raises(ValueError, match="lists of numbers.*JSON Lines"):
+            read(tmp_path, "p.csv", text)
+    assert read(tmp_path, "p.csv", f'prompt\n"{cell}"\nSort them\n')[0].prompt == cell
+
+
+def test_lists_that_are_nested_too_deep_are_refused(tmp_path):
+    line = '{"prompt": "a", "choices": ' + "[" * 400 + '{"text": "b"}' + "]" * 400 + "}"
+    with pytest.raises(ValueError, match="line 1: its lists are nested over 32 deep"):
+        read(tmp_path, "p.jsonl", line, "prompt", ["choices.text"])
 
 
 def test_a_space_after_a_delimiter_is_kept_unless_the_header_has_one_too(tmp_path):

@@ -1,5 +1,6 @@
 """Output files that a run goes on with."""
 
+import json
 import pickle
 import random
 
@@ -37,13 +38,45 @@ def test_a_run_cut_at_any_byte_ends_with_the_same_file(run, tmp_path, more):
             assert (status, file.read_bytes()) == (0, whole)
 
 
-def test_rows_that_ctrl_c_saved_after_a_gap_are_made_again_in_order(run, tmp_path):
+SAVED = {  # how another program may save a row
+    "as we do": lambda row: json.dumps(row) + "\n",
+    "as pandas does": lambda row: json.dumps(row, separators=",:").replace("/", "\\/") + "\n",
+    "sorted, in UTF-8": lambda row: json.dumps(row, sort_keys=True, ensure_ascii=False) + "\r\n",
+    "with blank lines": lambda row: json.dumps(row) + "\n\n",
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+@pytest.mark.parametrize("kept", [[0, 1, 3, 4, 5, 6, 7], [6, 1, 2], range(8)], ids=str)
+def test_no_row_is_lost_and_only_the_missing_are_made(run, tmp_path, how, kept):
+    file = tmp_path / "rows.jsonl"
+    run(LINES, f"--output={file}", "--seed=None")
+    rows = records(file.read_text())
+    for i in kept:
+        rows[i]["rating"] = f"好{i}"
+    file.write_text("".join(SAVED[how](rows[i]) for i in kept).rstrip(), encoding="utf-8-sig")
+    status, _, err = run(LINES, f"--output={file}", "--seed=None")
+    assert status == 0 and f"{9 * (8 - len(kept))} tokens" in err[-1]
+    assert records(file.read_text(encoding="utf-8-sig")) == rows
+    assert [path.name for path in tmp_path.glob("rows*")] == ["rows.jsonl"]
+
+
+def test_a_blank_last_line(run, tmp_path):
     file = tmp_path / "rows.jsonl"
     run(LINES, f"--output={file}")
-    lines = file.read_text().splitlines(keepends=True)
-    file.write_text("".join(lines[:2] + lines[5:7]))
-    assert any("gap at row 3" in line for line in run(LINES, f"--output={file}")[2])
-    assert file.read_text() == "".join(lines)
+    whole = file.read_text()
+    file.write_text("".join(whole.splitlines(keepends=True)[:3]) + "\n")
+    assert (run(LINES, f"--output={file}")[0], file.read_text()) == (0, whole)
+
+
+def test_a_file_whose_rows_a_mended_default_would_change_is_refused(run, tmp_path, monkeypatch):
+    file = tmp_path / "rows.jsonl"
+    with monkeypatch.context() as earlier:
+        earlier.setattr("nanogpt_inference.terminal.flags.unescaped", lambda text: text)
+        run(LINES, f"--output={file}", "--stop=\\n")
+    file.write_bytes(before := file.read_bytes()[:-9])
+    assert_refused(run(LINES, f"--output={file}", "--stop=\\n"), "before 0.4.0", "newline")
+    assert file.read_bytes() == before
 
 
 @pytest.mark.parametrize("more", [[], ["--score"]], ids=str)

@@ -143,3 +143,18 @@ def test_another_kind_of_npy_is_refused(score, data, words):
 @pytest.mark.parametrize("flag", ["--words", "--bos", "--delimiter=a"])
 def test_settings_for_texts_are_refused(score, flag):
     assert_refused(score(IDS, flag), flag.partition("=")[0])
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32])
+def test_a_header_is_known_by_its_count_of_ids(score, dtype):
+    header = np.zeros(256, np.int32)
+    header[:3] = 7, 7, len(IDS)
+    assert score(header.tobytes() + np.array(IDS, dtype).tobytes())[1] == score(llmc(IDS))[1] != ""
+
+
+def test_a_damaged_byte_in_a_npy_header_gives_no_traceback(score):
+    data = npy(np.array(IDS))
+    statuses = {
+        score(data[:i] + b"(" + data[i + 1 :], name="shard.npy")[0] for i in range(0, 72, 3)
+    }
+    assert 2 in statuses and statuses <= {0, 2}

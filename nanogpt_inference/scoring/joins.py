@@ -1,0 +1,53 @@
+"""Where a prompt meets its continuation. Most tokenizers keep a word's space in front of it."""
+
+from array import array
+from typing import Any
+
+import regex
+
+from nanogpt_inference.loading.tokenizer import Tokenizer
+
+ENDS_A_WORD = regex.compile(r"[\w\p{Terminal_Punctuation}\p{Pe}\p{Pf}]")  # or closes a bracket
+WITHOUT_SPACES = regex.compile(r"[\p{Line_Break=ID}\p{Line_Break=SA}\p{Line_Break=CJ}\p{Tibetan}]")
+
+
+def joined(tokenizer: Tokenizer, prompt: Any, endings: list, delimiter: str) -> tuple[Any, list]:
+    """The prompt and its continuations, with the delimiter in front of each that is a string.
+
+    The prompt's last spaces move there too, as in lm-evaluation-harness.
+    """
+    spaces = ""
+    if isinstance(prompt, str) and prompt.endswith(" ") and tokenizer.has_spaced_words:
+        if all(isinstance(ending, str) for ending in endings):
+            words = prompt.rstrip(" ")
+            prompt, spaces = words, prompt[len(words) :]
+    elif not delimiter:
+        return prompt, endings
+
+    def after(ending: str | array) -> str | array:
+        if isinstance(ending, array):
+            return ending
+        if delimiter != " ":
+            return spaces + delimiter + ending if ending or delimiter else ending
+        has_one = spaces or prompt[-1:] == " "
+        return (spaces if has_one else " ") + ending.removeprefix(" ")
+
+    return prompt, list(map(after, endings))
+
+
+def refuse_glued(tokenizer: Tokenizer, prompts: list, endings: list) -> None:
+    """Data sets leave the space out. But a few continuations may well finish a word."""
+    pairs = [pair for pair in zip(prompts, endings, strict=True) if isinstance(pair[1], str)]
+    glued = [pair for pair in pairs if pair[1][:1].isalnum() and _is_glued(tokenizer, *pair)]
+    if 2 * len(glued) > len(pairs) and tokenizer.has_spaced_words:
+        prompt, ending = glued[0]
+        raise ValueError(
+            f"the continuations would be glued to their prompts, as in "
+            f"{tokenizer.as_text(prompt[-20:]) + ending[:20]!r}: "
+            'give `delimiter`=" " for a space, or `delimiter`="" if you mean that'
+        )
+
+
+def _is_glued(tokenizer: Tokenizer, prompt: str | array, ending: str) -> bool:
+    last = tokenizer.as_text(prompt[-4:])[-1:]
+    return bool(ENDS_A_WORD.match(last)) and not WITHOUT_SPACES.search(last + ending[0])
