@@ -11,7 +11,7 @@ import difflib
 import os
 import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +50,21 @@ def parse(settings: type, argv: list[str]) -> dict[str, Any]:
             given[name] = found[name]
             flagged.discard(name)
         if unused := [k for k, v in found.items() if k not in types and type(v) in _EXPECTED]:
+            _refuse_misspelt(value, unused, types)
             print(f"{value}: not settings, so ignored: {', '.join(unused)}", file=sys.stderr)
     paths = [field.name for field in dataclasses.fields(settings) if field.metadata.get("path")]
     return {
         key: os.path.expanduser(value) if key in paths else value for key, value in given.items()
     }
+
+
+def _refuse_misspelt(path: str, names: list[str], settings: Iterable[str]) -> None:
+    """A name that is almost a setting's, and that the file never reads, was meant as that."""
+    tree = ast.parse(Path(path).read_bytes())
+    read = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load}
+    for name in names:
+        if name not in read and (close := difflib.get_close_matches(name, settings, 1, 0.85)):
+            raise ValueError(f"{path}: unknown setting {name}: did you mean {close[0]}?")
 
 
 def _as_list(value: str | list[str]) -> list[str]:

@@ -226,3 +226,11 @@ def test_compile_without_a_compiler_is_refused(out_dir, tmp_path):
     arguments = [f"--out_dir={out_dir}", *SHORT, "--engine=kv_cache", "--compile"]
     done = subprocess.run(SAMPLE + arguments, env=env, capture_output=True, text=True)
     assert_refused((done.returncode, done.stdout, done.stderr.splitlines()), "--compile")
+
+
+def test_a_misspelt_setting_in_a_config_file_is_refused(cli, out_dir, tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text("prompt = 'ab'\nstart = prompt\nmax_iters = 5\nblock_size = 9\n")
+    assert cli(sample, config, f"--out_dir={out_dir}", *SHORT)[0] == 0
+    config.write_text("temprature = 0\n")
+    assert_refused(cli(sample, config, f"--out_dir={out_dir}"), "did you mean temperature")

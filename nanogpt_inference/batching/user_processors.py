@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.batching.sequence import Sequence
@@ -83,8 +84,11 @@ class UserProcessors:
 
 
 def _padded(function: Callable, padding: int, ids: Tensor, scores: Tensor) -> Tensor:
-    """With each row's first token, so that a penalty finds no new one."""
-    return function(torch.cat([ids[:, :1].expand(-1, padding), ids], dim=1), scores)
+    """With an id that is not in the text, so that it makes no n-gram of it."""
+    if padding:
+        pad = min(set(range(ids.numel() + 1)) - set(ids.flatten().tolist()))
+        ids = F.pad(ids, (padding, 0), value=min(pad, scores.size(1) - 1))
+    return function(ids, scores)
 
 
 def _apply(functions: Any, ids: Tensor, scores: Tensor) -> Tensor:

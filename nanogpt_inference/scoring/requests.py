@@ -119,12 +119,13 @@ class TextRequests:
     def scored_tokens(self) -> np.ndarray:
         """For each request: about how many."""
         prompts, endings = self.requests.prompt, self.requests.continuation
-        if endings.count(None) == len(self):
-            lengths = self.characters
-        else:
-            lengths = _lengths(p if e is None else e for p, e in zip(prompts, endings, strict=True))
-        are_words = isinstance(endings[0] or prompts[0], str) and self.tokenizer.has_spaced_words
-        return lengths // 4 if are_words else lengths
+        texts = prompts
+        if endings.count(None) < len(self):
+            texts = [
+                p if ending is None else ending for p, ending in zip(prompts, endings, strict=True)
+            ]
+        are_words = isinstance(texts[0], str) and self.tokenizer.has_spaced_words
+        return _lengths(texts) // (4 if are_words else 1)
 
     def place_of(self, number: int) -> tuple[int, int]:
         return self.requests.prompt_index[number], self.requests.choice_index[number] or 0

@@ -73,11 +73,13 @@ def is_a_table(text: str, field: str, may_be_ragged: bool) -> bool:
         rows = _reader(text, header, strict=False)
         has_a_title = bool([cells for cells in islice(rows, header.above) if any(cells)])
         columns = next(rows)
-        widths = {len(cells) for cells in rows if "".join(cells).strip()}
-    is_prose = header.spaced and any(" " in column.strip() for column in columns)
-    if is_prose or (has_a_title and len(columns) == 1):
-        return False
-    return widths == {len(columns)} or (may_be_ragged and len(columns) > 1 and not has_a_title)
+        fit = [len(cells) == len(columns) for cells in rows if "".join(cells).strip()]
+    has_phrases = any(" " in column.strip() for column in columns)
+    if len(columns) == 1:
+        return bool(fit) and all(fit) and not has_a_title
+    if header.spaced or has_phrases:
+        return bool(fit) and all(fit) and not (header.spaced and has_phrases)
+    return 2 * sum(fit) > len(fit) or (may_be_ragged and not has_a_title)  # a bad row is refused
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -104,6 +104,11 @@ def test_what_stands_above_the_header_changes_nothing(tmp_path, above):
     assert read(tmp_path, "p.csv", above + clean) == read(tmp_path, "p.csv", clean)
 
 
+def test_a_table_in_a_txt_file_with_one_bad_row_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 3 has more cells"):
+        read(tmp_path, "p.txt", "id,prompt\n1,a\n2,b, c\n3,d\n")
+
+
 def test_short_rows_under_a_wide_header_take_little_memory(tmp_path):
     header = ",".join(["prompt", *(f"c{i}" for i in range(5000))])
     tracemalloc.start()
