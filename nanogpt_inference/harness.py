@@ -11,11 +11,12 @@ from nanogpt_inference.loading.texts import Unpadded
 
 
 class Adapter(TemplateLM):
-    """It takes the arguments of `load`."""
-
-    def __init__(self, name: Any = "gpt2", **options: Any) -> None:
+    def __init__(self, pretrained: Any = "gpt2", **options: Any) -> None:
+        """It takes the arguments of `load`. The harness adds batch sizes, which we choose."""
         super().__init__()
-        self.gpt = load(name, **options)
+        for name in ("batch_size", "max_batch_size"):
+            options.pop(name, None)
+        self.gpt = load(options.pop("name", pretrained), **options)
 
     @property
     def eot_token_id(self) -> int | None:
@@ -33,7 +34,10 @@ class Adapter(TemplateLM):
             ids = ids[1:]
         return Unpadded(ids)
 
-    def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[tuple[float, bool]]:
+    def _loglikelihood_tokens(self, requests: list, **unused: Any) -> list[tuple[float, bool]]:
+        for pair, _, ending in requests:
+            if not ending:  # its log-probability would be 0, and beat every other
+                raise ValueError(f"the continuation of {pair!r:.200} has no token of its own")
         contexts = [Unpadded(context) for _, context, _ in requests]
         endings = [[Unpadded(ending)] for _, _, ending in requests]
         return [
@@ -54,6 +58,8 @@ class Adapter(TemplateLM):
         options: Any = normalize_gen_kwargs(settings)
         is_greedy = not options.pop("do_sample") and not options.get("temperature")
         options = {"top_k": 50, "temperature": 0 if is_greedy else 1} | options  # transformers'
+        if options.pop("num_beams", 1) != 1:
+            raise ValueError("there is no beam search: leave num_beams out")
         stop, n = options.pop("until"), options.pop("max_gen_toks")
         room = self.gpt.net.config.block_size - n
         if room < 1:

@@ -41,13 +41,20 @@ def both(request, tmp_path_factory):
     sizes = {"n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.4}
     config = GPT2Config(vocab_size=len(tokenizer), bos_token_id=tokenizer.bos_token_id, **sizes)
     GPT2LMHeadModel(config).save_pretrained(folder)
-    return Adapter(folder, dtype="float32"), HFLM(str(folder), device="cpu", dtype="float32")
+    return Adapter.create_from_arg_string(
+        f"pretrained={folder},dtype=float32", {"batch_size": 1}
+    ), HFLM(str(folder), device="cpu", dtype="float32")
 
 
 def test_loglikelihood(both):
     ours, theirs = (model.loglikelihood(requests(PAIRS)) for model in both)
     assert [value for value, _ in ours] == pytest.approx([value for value, _ in theirs], abs=1e-3)
     assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
+
+
+def test_a_continuation_with_no_token_of_its_own_is_refused(both):
+    with pytest.raises(ValueError, match="no token of its own"):
+        both[0].loglikelihood(requests([("th", "e")]))
 
 
 def test_rolling_loglikelihood(both):

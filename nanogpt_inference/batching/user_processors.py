@@ -20,13 +20,11 @@ from torch.nn import functional as F
 
 from nanogpt_inference.backends.transfers import put
 from nanogpt_inference.batching.sequence import Sequence
+from nanogpt_inference.checks import cause_of
 
 EXACT_PLACES = 16  # later samples only move down a row, which costs less
 PLAIN = int | float | str | list | dict | set | None
-NOT_PURE = (
-    "`logits_processor` depends on a row's place in the batch, on the batch's padded length or on "
-    "its earlier calls, and our rows come and go: give it one prompt and one sample a call"
-)
+REMEDY = "give it one prompt and one sample a call"
 
 
 class UserProcessors:
@@ -57,15 +55,14 @@ class UserProcessors:
             ids = tokens[some, :length]
             if dropped:
                 ids = torch.cat([ids.new_tensor([s.dropped for s in sequences]), ids], dim=1)
-            result = _apply(self.functions, ids, scores[some])
-            self._check(sequences, ids, scores[some], result)
+            result = self._checked(sequences, ids, scores[some])
             top = result.amax(1, keepdim=True)  # if it is huge, the temperature would overflow it
             scores[some] = (result - top.where(top.abs() > 1e4, 0)).to(scores)
 
-    def _check(self, some: list[Sequence], ids: Tensor, scores: Tensor, result: Tensor) -> None:
+    def _checked(self, some: list[Sequence], ids: Tensor, scores: Tensor) -> Tensor:
         places = [s.prompt_index * self.num_samples + s.sample_index for s in some]
         if len(places) == self.total and places == sorted(places):  # just as in transformers
-            return
+            return _apply(self.functions, ids, scores)
         if max(places) >= EXACT_PLACES:
             places = list(range(1, len(some) + 1))
         source = np.zeros(max(places) + 1, np.int64)  # the first row also fills the gaps
@@ -76,11 +73,17 @@ class UserProcessors:
             for function, knows_the_length in self.unused
         ]
         try:
+            result = _apply(self.functions, ids, scores)
             again = _apply(fresh, ids[source], scores[source])[places]
-        except LookupError:  # for a row that the batch does not have
-            raise ValueError(NOT_PURE) from None
+        except (LookupError, RuntimeError) as error:  # as from a tensor with a row for each sample
+            problem = f"`logits_processor` failed on a part of the batch ({cause_of(error)})"
+            raise ValueError(f"{problem}: if it needs the whole, {REMEDY}") from error
         if not again.allclose(result, rtol=1e-3, atol=1e-3, equal_nan=True):
-            raise ValueError(NOT_PURE)
+            raise ValueError(
+                "`logits_processor` depends on a row's place, on the batch's padded length or on "
+                f"its earlier calls, and our rows come and go: {REMEDY}"
+            )
+        return result
 
 
 def _padded(function: Callable, padding: int, ids: Tensor, scores: Tensor) -> Tensor:

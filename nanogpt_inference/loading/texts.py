@@ -135,7 +135,7 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
                 raise ValueError(f"{name} has over {MAX_SPACES:,} spaces in a row: remove some")
             checked = text
     _check_range(ids, list(ids.values()), len(tokenizer.pieces))
-    if name := _first_padded(ids, {tokenizer.eot, tokenizer.pad}, texts):
+    if name := _first_padded(tokenizer, ids, texts):
         raise ValueError(
             f"{name} seems to be padded: give its ids as input_ids, with an attention_mask "
             "that has 0 for padding, and 1 for each id that is meant"
@@ -143,18 +143,28 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
     return given
 
 
-def _first_padded(texts: Mapping[str, array], pads: set, given: Mapping[str, Any]) -> str:
-    """An end-of-text or two at an end may be meant, unless they even out the texts' lengths."""
-    for step in (1, -1):
-        edge = min(step, 0)
-        found = [name for name, ids in texts.items() if len(ids) > 1 and ids[edge] in pads]
-        if not found:
-            continue
-        too_many = 3
-        if len(set(map(len, texts.values()))) == 1:
-            too_many = 1 if len(texts) / 3 <= len(found) < len(texts) else 2
-        for name in found:
-            is_a_run = texts[name][::step][:too_many].count(texts[name][edge]) == too_many
+def _first_padded(
+    tokenizer: Tokenizer, texts: Mapping[str, array], given: Mapping[str, Any]
+) -> str:
+    """An end-of-text or two at an end may be meant, unless they even out the texts' lengths.
+
+    torch pads with 0. In a vocabulary of words that is "!", which never comes twice in a row.
+    """
+    pads = {tokenizer.eot, tokenizer.pad}
+    is_even = len(set(map(len, texts.values()))) == 1
+    has_zeros = is_even and len(texts) > 1 and tokenizer.has_spaced_words
+    for edge, inwards in ((0, 1), (-1, -1)):
+        edges = {name: ids[edge] for name, ids in texts.items() if len(ids) > 1}
+        found = [name for name, token in edges.items() if token in pads]
+        zeros = [
+            name for name, token in edges.items() if token == 0 and has_zeros and any(texts[name])
+        ]
+        is_common = len(texts) / 3 <= len(found) < len(texts)
+        for name in found + zeros:
+            too_many = 2 if is_even else 3
+            if is_even and is_common and edges[name] in pads:
+                too_many = 1
+            is_a_run = texts[name][::inwards][:too_many].count(edges[name]) == too_many
             if is_a_run and not isinstance(one_text(given[name]), Unpadded):
                 return name
     return ""

@@ -5,6 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch.utils._pytree import tree_leaves
+
 from nanogpt_inference.loading import hub
 from nanogpt_inference.loading import tokenizer as tokenizers
 from nanogpt_inference.loading.probing import is_from_transformers
@@ -25,7 +27,7 @@ class Search(NamedTuple):
                 return self.for_hugging_face(str(theirs.name_or_path), vocab_size)
             except ValueError as error:
                 warnings.warn(f"this model takes only token ids: {error}", stacklevel=7)
-        elif vocab_size in GPT2_SIZES:
+        elif self._is_gpt2s(vocab_size):
             return self._pretrained("gpt2")
         return tokenizers.with_tokens_of(self.settings, tokenizers.ids_only(vocab_size))
 
@@ -37,7 +39,7 @@ class Search(NamedTuple):
             return self._pretrained(name)
         except hub.MissingFile as error:
             _refuse_other_kinds(hub.pretrained_file(name, "config.json").parent)
-            if vocab_size not in GPT2_SIZES:
+            if not self._is_gpt2s(vocab_size):
                 problem = f"{error}, and its {vocab_size:,} tokens are not GPT-2's"
                 raise ValueError(f"{problem}: name its tokenizer with `tokenizer`") from error
         message = f"{name} has no tokenizer files, so using GPT-2's: `tokenizer` can name another"
@@ -55,21 +57,25 @@ class Search(NamedTuple):
         if (folder / "vocab.json").is_file() or (folder / "tokenizer.json").is_file():
             return self._pretrained(str(folder))
         _refuse_other_kinds(folder)
-        if vocab_size not in GPT2_SIZES:
+        if not self._is_gpt2s(vocab_size):
             raise ValueError(
                 f"a model with {vocab_size} tokens needs its meta.pkl, with stoi and itos: "
                 f"put it in {folder} or data/{dataset or '<dataset>'}, or name a `tokenizer`"
             )
         return self._pretrained("gpt2")
 
+    def _is_gpt2s(self, vocab_size: int) -> bool:
+        """Ids past its own are padding, unless the model begins or ends a text with one."""
+        special = [token for token in tree_leaves(self.settings) if isinstance(token, int)]
+        return vocab_size in GPT2_SIZES and max(special, default=0) <= tokenizers.GPT2_EOT
+
     def _named(self, vocab_size: int) -> Tokenizer:
         name = self.named
         if isinstance(name, Tokenizer):
             return name
         if not isinstance(name, str | os.PathLike):
-            raise ValueError(
-                f"`tokenizer` must be a folder, a meta.pkl or a hub name, not {name!r}"
-            )
+            found = type(name).__name__
+            raise ValueError(f"`tokenizer` must be a folder, a meta.pkl or a hub name, not {found}")
         path = Path(name).expanduser()
         meta = path / "meta.pkl" if path.is_dir() else path
         if meta.suffix == ".pkl" and (meta.is_file() or not path.is_dir()):

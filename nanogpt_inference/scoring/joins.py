@@ -7,7 +7,10 @@ import regex
 
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
-ENDS_A_WORD = regex.compile(r"[\w\p{Terminal_Punctuation}\p{Pe}\p{Pf}]")  # or closes a bracket
+# As in: four, Answer:, (so), 2 + 2 =
+ENDS_A_WORD = regex.compile(r"(?:[\w\p{Terminal_Punctuation}\p{Pe}\p{Pf}]| \p{Sm})\Z")
+# As in: legs, $5, (A), "yes", -5
+BEGINS_A_WORD = regex.compile(r'[\p{Sc}\p{Ps}\p{Pi}"]?[^\W_]|[-+]\d')
 WITHOUT_SPACES = regex.compile(r"[\p{Line_Break=ID}\p{Line_Break=SA}\p{Line_Break=CJ}\p{Tibetan}]")
 
 
@@ -38,7 +41,7 @@ def joined(tokenizer: Tokenizer, prompt: Any, endings: list, delimiter: str) -> 
 def refuse_glued(tokenizer: Tokenizer, prompts: list, endings: list) -> None:
     """Data sets leave the space out. But a few continuations may well finish a word."""
     pairs = [pair for pair in zip(prompts, endings, strict=True) if isinstance(pair[1], str)]
-    glued = [pair for pair in pairs if pair[1][:1].isalnum() and _is_glued(tokenizer, *pair)]
+    glued = [pair for pair in pairs if pair[1][:1] != " " and _is_glued(tokenizer, *pair)]
     if 2 * len(glued) > len(pairs) and tokenizer.has_spaced_words:
         prompt, ending = glued[0]
         raise ValueError(
@@ -49,5 +52,6 @@ def refuse_glued(tokenizer: Tokenizer, prompts: list, endings: list) -> None:
 
 
 def _is_glued(tokenizer: Tokenizer, prompt: str | array, ending: str) -> bool:
-    last = tokenizer.as_text(prompt[-4:])[-1:]
-    return bool(ENDS_A_WORD.match(last)) and not WITHOUT_SPACES.search(last + ending[0])
+    end = tokenizer.as_text(prompt[-4:])
+    has_spaces = not WITHOUT_SPACES.search(end[-1:] + ending[:1])
+    return bool(has_spaces and ENDS_A_WORD.search(end) and BEGINS_A_WORD.match(ending))

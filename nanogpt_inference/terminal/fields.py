@@ -102,7 +102,8 @@ def _is_an_unknown_setting(key: str) -> bool:
 
 def _is_ending(key: str, value: Any) -> bool:
     if isinstance(value, list):
-        return bool(value) and key != "stop" and all(isinstance(item, str) for item in value)
+        texts = [item for item in value if isinstance(item, str | Record)]  # or objects with them
+        return key != "stop" and 0 < len(texts) == len(value)
     if isinstance(value, str):
         return key.lower() in LIKE_A_CONTINUATION or value.startswith(('["', "['"))
     return False

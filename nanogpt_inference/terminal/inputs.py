@@ -51,19 +51,19 @@ def _check_the_settings(s: Settings, lines: Lines) -> None:
     """A field such as `seed` may be a setting, or only a note on where the prompt came from."""
     if s.per_prompt is False:
         return
+    keep = set(kept_fields(s))
     for place, line in lines.items():
-        unknown = sorted(set(line.unknown_settings) - set(kept_fields(s)))
-        known = sorted(line.fields.keys() & fields.SETTINGS)
-        if s.per_prompt is None and (names := known + unknown):
+        if s.per_prompt is None and (known := sorted(line.fields.keys() & fields.SETTINGS)):
             raise ValueError(
-                f"{place} has {', '.join(names)}: give --per_prompt=True to apply "
+                f"{place} sets {', '.join(known)}: give --per_prompt=True to apply "
                 "each line's own settings, or --per_prompt=False to ignore them"
             )
-        if unknown:
-            problem = (
-                f"{place} has {unknown[0]}, and a line can set only {', '.join(fields.SETTINGS)}"
-            )
-            raise ValueError(f"{problem}: rename it, or if it is no setting, name it in --keep")
+        for name in line.unknown_settings:
+            if keep.isdisjoint([name, name.partition(".")[0]]):
+                raise ValueError(
+                    f"{place} has {name}, and a line can set only {', '.join(fields.SETTINGS)}: "
+                    "rename it, copy it to the rows with --keep, or give --per_prompt=False"
+                )
 
 
 def _check_the_choices(s: Settings, lines: Lines, field: str) -> None:

@@ -142,15 +142,17 @@ class OutputFile:
 
 
 def _row_in(line: bytes, where: str) -> dict[str, Any] | None:
-    """None for our last line, if a killed run tore it."""
+    """None for our last line, if a killed run tore it. That is ASCII, and its braces are open."""
     is_ours = ROW_START.startswith(line) or re.match(rb'\{"run": "-?\d*(/|$)', line)
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
-        if is_ours and not line.endswith(b"\n"):
+        outside_strings = re.sub(rb'"(?:[^"\\]|\\.)*"', b"", line)
+        is_open = outside_strings.count(b"{") > outside_strings.count(b"}")
+        if is_ours and is_open and line.isascii() and not line.endswith(b"\n"):
             return None
         if is_ours:
-            raise ValueError(f"{where} is damaged: delete it, and run again") from None
+            raise ValueError(f"{where} is damaged: mend or delete it, and run again") from None
         row = None
     if not (isinstance(row, dict) and _run_in(line)):
         raise ValueError(f"{where} is from another program: choose another --output")

@@ -14,7 +14,10 @@ from nanogpt_inference.terminal.fields import Line, line_of
 from nanogpt_inference.terminal.records import Record
 
 MAX_FILE_BYTES = 256 * 2**20
-PRINTED_IDS = re.compile(r"\s*(\w+\()?\[(?:[\d\s,.()\[\]]|np\.u?int)*\](,.*\)|\))?\s*")
+# A list, an array, a tensor or a tuple of numbers, as Python prints it.
+PRINTED_IDS = re.compile(
+    r"\s*(?:(\w+\()?\[(?:[\d\s,.()\[\]]|np\.u?int)*\](,.*\)|\))?|\(\d+,[\d\s,]*\))\s*"
+)
 NO_FIELDS: dict[str, Any] = {}
 JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv", ".tab", ".psv")

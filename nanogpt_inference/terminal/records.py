@@ -133,9 +133,9 @@ def find_header(text: str, field: str, delimiters: str) -> Header | None:
         rows = list(islice(filled, TITLE_ROWS))
         for (above, cells), (_, following) in zip(rows, [*rows[1:], (0, [])], strict=False):
             names = [cell.strip().lower() for cell in cells]
-            is_a_title = following != cells and names == [
-                cell.strip().lower() for cell in following
-            ]
+            below = [cell.strip().lower() for cell in following]
+            stands_over_it = ("", field.lower()) in zip(names, below, strict=False)
+            is_a_title = stands_over_it or (names == below and cells != following)
             if field.lower() in names and not is_a_title:
                 spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
                 is_wide = sum(map(bool, names)) > 1 and len(following) == len(cells)
@@ -226,6 +226,9 @@ def _rows(name: str, reader: Any) -> Iterator[tuple[str, Record]]:
             raise ValueError(f"{problem}: put quotes around text with {reader.dialect.delimiter!r}")
         if cells[: len(columns)] == columns:
             raise ValueError(f"{place} repeats the header: delete that line")
-        if "".join(cells).strip():
+        is_a_rule = reader.dialect.delimiter == "|" and re.fullmatch(
+            r"[\s:]*---[\s:-]*", "".join(cells)
+        )
+        if "".join(cells).strip() and not is_a_rule:  # as under a header in Markdown
             pairs = zip(columns, cells, strict=False)
             yield place, Row([(column, cell or None) for column, cell in pairs], names)

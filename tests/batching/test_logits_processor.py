@@ -253,6 +253,7 @@ IMPURE = {
     "a length to skip": lambda p: MinNewTokensLengthLogitsProcessor(
         longest(p), 2, list(range(60)), DEVICE
     ),
+    "the batch's ids": lambda p: lambda ids, x: x + x.new_ones(len(p), 1).view(len(x), 1),
     "an attribute": lambda p: Counting(),
     "a list": lambda p: counting_in_a_list(),
     "its first call": lambda p: FindsTheStart(),

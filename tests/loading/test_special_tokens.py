@@ -94,6 +94,9 @@ def test_added_tokens_need_their_tokenizer(tmp_path):
         load(tmp_path)
     with pytest.raises(ValueError, match="`tokenizer`"):
         load(model).generate("Hello")
+    save_model(tmp_path, vocab_size=50304, eos_token_id=50258)
+    with pytest.raises(ValueError, match="`tokenizer`"):
+        load(tmp_path)
     save_model(tmp_path, vocab_size=50304)
     assert load(tmp_path).tokenizer.encode("Hello") == [15496]
 

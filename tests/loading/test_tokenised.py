@@ -61,6 +61,13 @@ def test_padded_ids_without_their_mask_are_refused(gpt, theirs, texts):
     assert [score.tokens for score in meant] == [row[1:] for row in ids]
 
 
+def test_ids_that_torch_has_padded_with_zeros_are_refused(gpt):
+    ids = torch.nn.utils.rnn.pad_sequence([torch.arange(1, n) for n in (4, 7)], batch_first=True)
+    with pytest.raises(ValueError, match="prompt 0 seems to be padded"):
+        gpt.score(ids)
+    assert len(gpt.score([[5, 0], [6, 7]])) == 2  # one ends in "!"
+
+
 def test_windows_of_a_corpus_are_not_padded(gpt):
     windows = torch.arange(80).view(8, 10)
     windows[2, -1] = windows[5, 0] = 50256

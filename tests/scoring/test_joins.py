@@ -17,6 +17,8 @@ def gpt():
     [
         ("A dog has four", ["legs", "wings", "eyes"]),
         ("Answer:", ["yes", "no", "?"]),
+        ("It costs", ["$5", "-5", '"five"']),
+        ("2 + 2 =", ["4", "(B)"]),
         ("Он сказал (тихо)", ["да"]),
         ([32, 3290, 468, 1440], ["legs"]),
     ],
@@ -36,6 +38,7 @@ def test_words_that_would_be_glued_are_refused_until_a_delimiter_is_given(gpt, p
         ("The cat", ["s", " sat", "."]),
         ("Answer:\n", ["yes", "no"]),
         ('He said "', ["Hello"]),
+        ("It", ["'s", "-self"]),
         ("12+3=", ["15"]),
         ("", ["One sentence.", "Another."]),
         ("今天天气", ["很好"]),

@@ -140,6 +140,10 @@ def test_what_may_be_a_continuation_is_refused_until_a_flag_settles_it(run, fiel
     assert (alone["tokens"], named["tokens"]) == ([3], [4])
 
 
+def test_a_list_of_objects_may_hold_choices_too(run):
+    assert_refused(run([{"prompt": "a", "choices": [{"text": "b"}]}], "--score"), "has choices")
+
+
 def test_a_corpus_is_scored_with_no_flag(run):
     line = {"text": "ab", "url": "x", "sha256": "y", "meta": {"source": "z"}, "tags": []}
     assert records(run([line], "--score", "--prompt_field=text")[1])[0]["tokens"] == [3]

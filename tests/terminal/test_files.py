@@ -33,7 +33,7 @@ def test_a_lines_own_settings_apply_only_when_asked(run):
     ]
     lines = [{"prompt": "abcde"[i], "top_k": None} | settings for i, settings in enumerate(own)]
     assert_refused(
-        run(lines), "line 1 has max_new_tokens", "--per_prompt=True", "--per_prompt=False"
+        run(lines), "line 1 sets max_new_tokens", "--per_prompt=True", "--per_prompt=False"
     )
     plain = run([{"prompt": line["prompt"]} for line in lines])[1]
     assert run(lines, "--per_prompt=False")[1] == plain != ""

@@ -70,6 +70,7 @@ def test_a_nested_field(tmp_path):
         'id,prompt\n1,a\n2,"b, c"\n',
         "Prompt\tid\na\t1\n\nb, c\t2\n",
         'prompt\na\n"b, c"\n',
+        "|prompt|id|\n|---|--:|\n|a|1|\n|b, c|2|\n",
         "My prompts\nprompt;id\na;1\nb, c;2\n",
         '[\n "a",\n "b, c"\n]',
     ],
@@ -96,7 +97,9 @@ def test_prose_stays_lines(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
-    "above", ["Prompt\n", "Prompt,\n", "Prompt\nof May\n\n", "\n" * 25, ",\n" * 25], ids=repr
+    "above",
+    ["Prompt\n", "Prompt,\n", "Prompt,,May\n", "Prompt\nof May\n\n", "\n" * 25, ",\n" * 25],
+    ids=repr,
 )
 @pytest.mark.filterwarnings("ignore:.*above the header")
 def test_what_stands_above_the_header_changes_nothing(tmp_path, above):
@@ -119,7 +122,9 @@ def test_short_rows_under_a_wide_header_take_little_memory(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cell", ["[1, 2]", "[ 1  2\n 30]", "[1 2 ... 9]", "[np.int64(1)]", "tensor([1, 2])"], ids=repr
+    "cell",
+    ["[1, 2]", "[ 1  2\n 30]", "[1 2 ... 9]", "[np.int64(1)]", "tensor([1, 2])", "(1, 2)"],
+    ids=repr,
 )
 def test_a_column_of_ids_is_never_taken_for_text(tmp_path, cell):
     for text in (f'prompt\n"{cell}"\n', f'prompt,continuation\na,"{cell}"\n'):

@@ -61,6 +61,15 @@ def test_no_row_is_lost_and_only_the_missing_are_made(run, tmp_path, how, kept):
     assert [path.name for path in tmp_path.glob("rows*")] == ["rows.jsonl"]
 
 
+@pytest.mark.parametrize("ending", [b"} # good", b', "r": RATE}', b', "r": "\xe9"}', b', "r": "a}'])
+def test_a_last_row_with_a_slip_of_the_users_is_not_taken_for_a_torn_one(run, tmp_path, ending):
+    file = tmp_path / "rows.jsonl"
+    run(LINES, f"--output={file}")
+    file.write_bytes(before := file.read_bytes()[:-2] + ending)
+    assert_refused(run(LINES, f"--output={file}"), "line 8 is damaged")
+    assert file.read_bytes() == before
+
+
 def test_a_blank_last_line(run, tmp_path):
     file = tmp_path / "rows.jsonl"
     run(LINES, f"--output={file}")
