@@ -4,7 +4,7 @@ import numbers
 import re
 import warnings
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from typing import Any
 
@@ -135,39 +135,32 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
                 raise ValueError(f"{name} has over {MAX_SPACES:,} spaces in a row: remove some")
             checked = text
     _check_range(ids, list(ids.values()), len(tokenizer.pieces))
-    if name := _first_padded(tokenizer, ids, texts):
-        raise ValueError(
-            f"{name} seems to be padded: give its ids as input_ids, with an attention_mask "
-            "that has 0 for padding, and 1 for each id that is meant"
-        )
+    for name in _seem_padded(tokenizer, ids):
+        if not isinstance(one_text(texts[name]), Unpadded):
+            raise ValueError(
+                f"{name} seems to be padded: give its ids as input_ids, with an attention_mask "
+                "that has 0 for padding, and 1 for each id that is meant"
+            )
     return given
 
 
-def _first_padded(
-    tokenizer: Tokenizer, texts: Mapping[str, array], given: Mapping[str, Any]
-) -> str:
-    """An end-of-text or two at an end may be meant, unless they even out the texts' lengths.
-
-    torch pads with 0. In a vocabulary of words that is "!", which never comes twice in a row.
-    """
+def _seem_padded(tokenizer: Tokenizer, texts: Mapping[str, array]) -> Iterator[str]:
+    """An end-of-text or two at an end may be meant, unless they even out the texts' lengths."""
     pads = {tokenizer.eot, tokenizer.pad}
     is_even = len(set(map(len, texts.values()))) == 1
-    has_zeros = is_even and len(texts) > 1 and tokenizer.has_spaced_words
+    # torch pads with 0. In a vocabulary of words that is "!", which never comes twice in a row.
+    with_zero = pads | {0} if is_even and len(texts) > 1 and tokenizer.has_spaced_words else pads
     for edge, inwards in ((0, 1), (-1, -1)):
-        edges = {name: ids[edge] for name, ids in texts.items() if len(ids) > 1}
-        found = [name for name, token in edges.items() if token in pads]
-        zeros = [
-            name for name, token in edges.items() if token == 0 and has_zeros and any(texts[name])
-        ]
+        found = {
+            name: ids for name, ids in texts.items() if len(ids) > 1 and ids[edge] in with_zero
+        }
         is_common = len(texts) / 3 <= len(found) < len(texts)
-        for name in found + zeros:
+        for name, ids in found.items():
             too_many = 2 if is_even else 3
-            if is_even and is_common and edges[name] in pads:
+            if is_even and is_common and ids[edge] in pads:
                 too_many = 1
-            is_a_run = texts[name][::inwards][:too_many].count(edges[name]) == too_many
-            if is_a_run and not isinstance(one_text(given[name]), Unpadded):
-                return name
-    return ""
+            if any(ids) and ids[::inwards][:too_many].count(ids[edge]) == too_many:
+                yield name
 
 
 def as_ids(name: str, text: Any) -> array:

@@ -152,9 +152,8 @@ def with_tokens_of(model: Mapping[str, Any], tokenizer: Tokenizer) -> Tokenizer:
     if tokenizer.eot is not None and (not ends or tokenizer.decode([tokenizer.eot]) != END_OF_TEXT):
         ends = [tokenizer.eot, *(i for i in ends if i != tokenizer.eot)]
     bos = model.get("bos_token_id")
-    if bos not in range(len(pieces)) or (
-        bos == GPT2_EOT and (is_a_word or tokenizer.bos is not None)
-    ):
+    is_left_over = bos == GPT2_EOT and (is_a_word or tokenizer.bos is not None)
+    if is_left_over or bos not in range(len(pieces)):
         bos = tokenizer.bos
     return replace(tokenizer, eot=ends[0] if ends else None, more_ends=tuple(ends[1:]), bos=bos)
 
@@ -183,11 +182,9 @@ def _by_transformers(file: Path, names_class: bool) -> Tokenizer:
     # Files beside a ckpt.pt name no class.
     bare = PreTrainedTokenizerFast if file.name == "tokenizer.json" else GPT2Tokenizer
     # GPT-2's class would take any file for byte-level, and turn a sentence into one id.
-    is_other = file.name == "tokenizer.json" and "ByteLevel" not in str(
-        read_json(file).get("decoder")
-    )
+    decoder = read_json(file).get("decoder") if file.name == "tokenizer.json" else "ByteLevel"
     try:
-        loader = AutoTokenizer if names_class and not is_other else bare
+        loader = AutoTokenizer if names_class and "ByteLevel" in str(decoder) else bare
         theirs = loader.from_pretrained(file.parent, trust_remote_code=False)
         backend, ids = theirs.backend_tokenizer, range(max(theirs.get_vocab().values()) + 1)
         # The call also readies the backend, as the settings say.

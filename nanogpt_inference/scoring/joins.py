@@ -19,23 +19,13 @@ def joined(tokenizer: Tokenizer, prompt: Any, endings: list, delimiter: str) -> 
 
     The prompt's last spaces move there too, as in lm-evaluation-harness.
     """
-    spaces = ""
-    if isinstance(prompt, str) and prompt.endswith(" ") and tokenizer.has_spaced_words:
-        if all(isinstance(ending, str) for ending in endings):
-            words = prompt.rstrip(" ")
-            prompt, spaces = words, prompt[len(words) :]
-    elif not delimiter:
-        return prompt, endings
-
-    def after(ending: str | array) -> str | array:
-        if isinstance(ending, array):
-            return ending
-        if delimiter != " ":
-            return spaces + delimiter + ending if ending or delimiter else ending
-        has_one = spaces or prompt[-1:] == " "
-        return (spaces if has_one else " ") + ending.removeprefix(" ")
-
-    return prompt, list(map(after, endings))
+    are_strings = all(isinstance(text, str) for text in (prompt, *endings))
+    words = prompt.rstrip(" ") if are_strings and tokenizer.has_spaced_words else prompt
+    spaces = prompt[len(words) :] or ""
+    if delimiter == " ":  # it never adds a second
+        endings = [text.removeprefix(" ") if isinstance(text, str) else text for text in endings]
+        delimiter = "" if prompt[-1:] == " " else " "
+    return words, [spaces + delimiter + text if isinstance(text, str) else text for text in endings]
 
 
 def refuse_glued(tokenizer: Tokenizer, prompts: list, endings: list) -> None:

@@ -148,11 +148,12 @@ class TextRequests:
         requests = self.requests.of(numbers)
         prompts, endings = self.ids(numbers)
         is_whole = [continuation is None for continuation in requests.continuation]
-        for i in np.flatnonzero((_lengths(prompts) > self.window) & ~np.array(is_whole)):
-            prompts[i] = prompts[i][-self.window :]  # no more of it is ever seen
+        lengths = _lengths(prompts)
+        for i in np.flatnonzero(lengths > self.window).tolist():
+            if not is_whole[i]:  # then no more of it is ever seen
+                prompts[i], lengths[i] = prompts[i][-self.window :], self.window
         ids = np.frombuffer(b"".join(chain(*zip(prompts, endings, strict=True))), np.int32)
-        given = np.where(is_whole, 1, _lengths(prompts))
-        return Group(requests, ids, _lengths(prompts) + _lengths(endings), given)
+        return Group(requests, ids, lengths + _lengths(endings), np.where(is_whole, 1, lengths))
 
     def _encode(self, requests: Pairs) -> tuple[list[array], list[array]]:
         """For each request: the ids of its prompt, and of its continuation."""

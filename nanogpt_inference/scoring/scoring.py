@@ -81,11 +81,14 @@ class Scoring:
 
     def check_room(self, all_at_once: bool) -> None:
         """For all results, or for the largest."""
-        if isinstance(self.requests, TextRequests):
-            tokens = self.requests.scored_tokens
-            name = "the texts" if all_at_once else self.requests.requests.name[int(tokens.argmax())]
-            most = tokens.sum() if all_at_once else tokens.max()
-            check_results_fit(name, int(most), self.options.top_logprobs)
+        requests, top = self.requests, self.options.top_logprobs
+        if isinstance(requests, TextRequests) and (
+            top or requests.characters.sum() > MOST_CHARACTERS
+        ):
+            tokens = requests.scored_tokens
+            if all_at_once:
+                return check_results_fit("the texts", int(tokens.sum()), top)
+            check_results_fit(requests.requests.name[tokens.argmax()], int(tokens.max()), top)
 
     def place_of(self, number: int) -> tuple[int, int]:
         return self.requests.place_of(number)

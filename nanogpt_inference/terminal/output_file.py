@@ -17,6 +17,9 @@ from typing import Any, BinaryIO
 from nanogpt_inference.terminal.command import notice
 
 RUN = re.compile(rb'"run"\s*:\s*"(-?\d+\\?/[^"]*)')
+STRING = re.compile(
+    rb'"(?:[^"\\]|\\.)*(?:"|\\?(?<!})$)'
+)  # whole or torn; a last brace may end a row
 ROW_START = b'{"run": "'
 
 
@@ -147,7 +150,7 @@ def _row_in(line: bytes, where: str) -> dict[str, Any] | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
-        outside_strings = re.sub(rb'"(?:[^"\\]|\\.)*"', b"", line)
+        outside_strings = STRING.sub(b"", line)
         is_open = outside_strings.count(b"{") > outside_strings.count(b"}")
         if is_ours and is_open and line.isascii() and not line.endswith(b"\n"):
             return None

@@ -70,6 +70,14 @@ def test_a_last_row_with_a_slip_of_the_users_is_not_taken_for_a_torn_one(run, tm
     assert file.read_bytes() == before
 
 
+def test_a_row_that_is_torn_within_a_text_with_braces(run, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    run(LINES, f"--output={file}")
+    whole = file.read_bytes()
+    file.write_bytes(whole[: whole.rindex(b'"text": "') + 9] + b"}} x")
+    assert (run(LINES, f"--output={file}")[0], file.read_bytes()) == (0, whole)
+
+
 def test_a_blank_last_line(run, tmp_path):
     file = tmp_path / "rows.jsonl"
     run(LINES, f"--output={file}")
