@@ -316,18 +316,17 @@ def test_real_weights_with_prefixes_that_end_inside_a_token():
     assert_as_alone(job)
 
 
-@needs_gpu
-@pytest.mark.parametrize("batch_size", [1, 24, 600])
+@pytest.mark.parametrize("batch_size", [1, 24, 600] if CUDA else [24])
 def test_real_weights_in_half_precision_give_the_references_logprobs(batch_size, reference):
     model, gpt2, _ = checkpoint.load(GPT2)
     text = (ROOT / "LICENSE").read_text() * 3
     prompts = [text[i % 3 * 100 : 2400] + text[i : i + 40] for i in range(max(24, batch_size))]
     request = Request(1, 12, seed=0, batch_size=batch_size, logprobs=True, stop_at_eot=False)
-    gpt = owner("fused", model, gpt2)
+    gpt = owner(FUSED, model, gpt2)
     job = Job(gpt, prompts, request)
     samples = list(job)
     assert all(job._prefixes) and samples == list(job)
-    scores = list(Scoring(gpt, prompts, [text[:30]] * len(prompts)))
+    scores = list(Scoring(gpt, prompts, [text[:30]] * len(prompts), delimiter=""))
     for made in (samples[0], samples[-1], scores[1], scores[-1]):
         ids = gpt2.encode(made.prompt) + made.tokens
         with torch.no_grad():
