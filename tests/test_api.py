@@ -113,6 +113,8 @@ def test_in_a_thread_that_outlives_the_main_one_and_with_a_bare_stderr(out_dir):
     program = f"""
 import sys, threading, types
 from nanogpt_inference import load
+from nanogpt_inference.kernels.cpu import calls
+calls.LONG_CALL = 0  # as for a large model
 gpt = load({str(out_dir)!r}, device="cpu")
 def late():
     threading.main_thread().join()

@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+
+from nanogpt_inference import common
 
 
 class Threads(ctypes.Structure):
@@ -40,7 +41,7 @@ def _call(function: Any, arguments: tuple, takes_long: bool) -> None:
     threads = Threads(start, torch.get_num_threads() if start else 1)
     run = functools.partial(function, *arguments, ctypes.byref(threads))
     if takes_long:
-        with ThreadPoolExecutor(1) as caller:
+        with common.Threads(1) as caller:
             try:
                 status = caller.submit(run).result()
             finally:
