@@ -38,6 +38,13 @@ def matmul_alone():
             return build.library.__wrapped__()
 
 
+def multiply(layer, x, spread=0):
+    result = torch.empty(len(x), layer.outputs)
+    operands = c_void_p(x.data_ptr()), c_int64(len(x)), c_void_p(result.data_ptr())
+    call(matmul_alone().linear, byref(layer), *operands, c_int64(spread))
+    return result
+
+
 def exactly(twin):
     """A model whose own matrices are an int8 twin's codes times their scales, in float32."""
     model = copy.deepcopy(twin)
@@ -95,7 +102,7 @@ def check_a_model(seed):
     cache = backend.cache_spec.zeros(B, T, idx.device).fill_(torch.nan)
 
     def assert_right(logits):
-        atol = 5e-3 if backend.twin else 2e-4  # int8 weights multiply inputs rounded to 16 bits
+        atol = 2e-2 if seed % 3 else 2e-4  # narrow weights may multiply inputs rounded to 16 bits
         torch.testing.assert_close(logits, expected[rows, pos], atol=atol, rtol=1e-4)
 
     assert_right(prefill(backend, idx, pos, None))
@@ -118,9 +125,7 @@ def check_a_float_matmul(seed):
 
     x = torch.randn(n, K)
     x[5, -1] = torch.nan  # which must reach no other token
-    result = torch.empty(n, N)
-    addresses = c_void_p(x.data_ptr()), c_int64(n), c_void_p(result.data_ptr())
-    call(matmul_alone().linear, byref(layer), *addresses)
+    result = multiply(layer, x, spread=100 * (weights.dtype == torch.float32))  # which stays exact
     expected = x.double() @ weights.double().T + bias
     torch.testing.assert_close(result.double(), expected, atol=1e-4, rtol=0, equal_nan=True)
 
@@ -139,15 +144,45 @@ def check_an_int8_matmul(seed):
     x[0], x[1] = 0, 3  # with codes of 127, equal inputs give the largest sum
     x[2, -1] *= 1000
     x[-1, 0], x[-2, -1] = torch.nan, -torch.inf
-    result = torch.empty(50, 37)
-    addresses = c_void_p(x.data_ptr()), c_int64(50), c_void_p(result.data_ptr())
-    call(matmul_alone().linear, byref(layer), *addresses)
+    result = multiply(layer, x)
     assert not result[-2:].isfinite().any()
 
     x, matrix = x[:-2].double(), codes * scales[:, None].double()
     step = torch.maximum(x.abs().amax(1) / 32767, x.abs().sum(1) * 127 / 2e9)
     limit = 0.52 * step[:, None] * matrix.abs().sum(1)
     assert ((result[:-2] - x @ matrix.T).abs() <= limit).all()
+
+
+def check_a_rounded_matmul(seed):
+    """Each number may move by half a step of its block, and no token may touch another."""
+    pick = random.Random(seed)
+    torch.manual_seed(seed)
+    n = pick.choice([160, 163, 530])
+    K = [1, 15, 64, 256, 257, 1003][seed % 6]
+    N = pick.choice([2, 48, 37, 150])
+    weights = (40 * torch.randn(N, K)).clamp(-127, 127).to(pick.choice([torch.float16, torch.int8]))
+    weights[0], weights[1] = 127, 0
+    scales, bias = torch.ones(N), torch.randn(N) / 1000
+    if weights.dtype == torch.int8:
+        scales.uniform_(0.5, 1)
+    tensors = weights.data_ptr(), scales.data_ptr(), None, bias.data_ptr()
+    layer = Linear(*tensors, N, K, weights.element_size())
+
+    x = torch.randn(n, K) * 10 ** torch.randint(-3, 6, (n, 1)).float()
+    x[0], x[1] = 0, 3  # with equal weights, equal inputs give the largest sum
+    x[2, -1] *= 300
+    x[3, 0], weights[2:, 0] = 1e5 * x[3].abs().max(), 0  # an outlier that most outputs ignore
+    x[-1, 0], x[-2, -1] = torch.nan, -torch.inf
+    result = multiply(layer, x, spread=1000)
+    assert not result[-2:].isfinite().any()
+
+    x, matrix = x[:-2].double(), weights * scales[:, None].double()
+    half_steps = [m.norm(dim=1, keepdim=True) / 32767 / 2 for m in (x, matrix)]  # at most
+    limit = half_steps[0] * matrix.abs().sum(1) + x.abs().sum(1, keepdim=True) * half_steps[1].T
+    error = (result[:-2] - x @ matrix.T - bias).abs()
+    assert (error <= 1.1 * limit + 1e-9).all()
+    if weights.dtype == torch.float16:
+        assert (error[3, 2:] <= 1e-5 * (x[3].abs() @ matrix[2:].abs().T) + 1e-9).all()
 
 
 def check_the_sampler(seed):
@@ -182,5 +217,6 @@ if __name__ == "__main__":
         check_a_model(seed)
         check_a_float_matmul(seed)
         check_an_int8_matmul(seed)
+        check_a_rounded_matmul(seed)
         check_the_sampler(seed)
     print("finished")

@@ -18,6 +18,7 @@ def test_random_models_and_logits(seed):
     cpu_properties.check_a_model(seed)
     cpu_properties.check_a_float_matmul(seed)
     cpu_properties.check_an_int8_matmul(seed)
+    cpu_properties.check_a_rounded_matmul(seed)
     cpu_properties.check_the_sampler(seed)
 
 

@@ -21,7 +21,7 @@ static void run_pass(Worker *worker, void *argument) {
     for (Int layer = 0; layer < model->layers; layer++) {
         const Block *block = &model->blocks[layer];
         FOR_EACH_TOKEN(i, worker, n) layer_norm(&block->ln_1, x + i * C, C, y + i * C);
-        gemm(worker, &block->qkv, y, n, pass->qkv, STORE, pass->panels);
+        gemm(worker, &block->qkv, y, n, pass->qkv, STORE, pass->scratch);
         if (layer == model->layers - 1) {  // from here on, only the wanted tokens matter
             queried = pass->wanted;
             n = pass->n_wanted;
@@ -32,14 +32,16 @@ static void run_pass(Worker *worker, void *argument) {
         }
         attention(worker, pass, layer, queried, n);
         if (n == 0) return;
-        gemm(worker, &block->projection, y, n, x, ADD, pass->panels);
+        gemm(worker, &block->projection, y, n, x, ADD, pass->scratch);
 
         FOR_EACH_TOKEN(i, worker, n) layer_norm(&block->ln_2, x + i * C, C, y + i * C);
-        gemm(worker, &block->mlp_in, y, n, pass->wide, gelu, pass->panels);
-        gemm(worker, &block->mlp_out, pass->wide, n, x, ADD, pass->panels);
+        gemm(worker, &block->mlp_in, y, n, pass->wide, gelu, pass->scratch);
+        gemm(worker, &block->mlp_out, pass->wide, n, x, ADD, pass->scratch);
     }
     FOR_EACH_TOKEN(i, worker, n) layer_norm(&model->ln_f, x + i * C, C, x + i * C);
-    gemm(worker, &model->head, x, n, pass->logits, STORE, pass->panels);
+    // GPT-2's last norm gives outliers of up to 400 times the rest, but no layer follows their error.
+    Scratch for_head = {pass->scratch.panels, 10 * pass->scratch.spread};
+    gemm(worker, &model->head, x, n, pass->logits, STORE, for_head);
 }
 
 static void embed(const Model *model, Int id, Int pos, float *x) {
@@ -76,6 +78,8 @@ int forward(const Model *model, const Tokens *tokens, const Cache *cache, const 
         while (end < tokens->n && token_at(tokens, end).row == token_at(tokens, end - 1).row) end++;
 
         Pass pass = {.model = model, .cache = cache, .prefixes = prefixes, .n = end - first};
+        // A decode step names no rows. It rounds nothing, or a sample would depend on its batch.
+        pass.scratch.spread = tokens->row ? 100 : 0;
         if (!allocate(&pass)) return OUT_OF_MEMORY;
         if (n_wanted) pass.logits = logits + found * model->head.outputs;
         bool fine = true;

@@ -3,10 +3,14 @@
 // These are limited by arithmetic, and matmul.h spends a part of that on widening each weight again
 // and again, and on adding up each vector's lanes. So here the vectors run along the tokens: each
 // lane holds one token's whole sum, and a weight that has been widened once serves a panel of tokens.
+// Where rounding is allowed and pays, integer_gemm.h takes over.
 
 #pragma once
 
 #include "matmul.h"
+#if LANES >= 8
+#include "integer_gemm.h"
+#endif
 
 enum {
     PANEL_VECTORS = 3,
@@ -89,9 +93,23 @@ static void panel_tile(const Linear *layer, Int first, const float *panel, float
     }
 }
 
-// As `matmul`, which takes the tokens that fill no panel. `panels` has room for a copy of x.
+typedef struct {
+    float *panels;  // `room_for` floats, for the inputs in the form in which they are multiplied
+    float spread;   // a token is rounded if its outliers are at most so many times its other inputs
+} Scratch;
+
+// A copy of the inputs, with the tokens and the inputs filled up to whole tiles and blocks.
+INLINE Int room_for(Int n, Int K) { return (n + 8) * (K + 256); }
+
+// As `matmul`, which takes the tokens that fill no panel.
 static void gemm(Worker *worker, const Linear *layer, const float *x, Int n, float *y,
-                 Ending ending, float *panels) {
+                 Ending ending, Scratch scratch) {
+    float *panels = scratch.panels;
+#if LANES >= 8
+    if (scratch.spread > 0 && rounding_pays(layer, n)) {
+        return integer_gemm(worker, layer, x, n, y, ending, panels, scratch.spread);
+    }
+#endif
     Int K = layer->inputs, N = layer->outputs;
     Int n_panels = layer->bytes == 1 ? 0 : n / PANEL_TOKENS;  // int8 is faster in matmul.h
     FOR_EACH_TASK(panel, worker, n_panels) {

@@ -1,5 +1,5 @@
 // Matmuls, with the bias, the residual sum or GELU at their end. Start reading at the last function.
-// gemm.h takes over where there are many tokens and the weights are floats.
+// gemm.h takes over where there are many tokens.
 //
 // A decode step on a CPU is limited by reading the weights. So a matmul reads float16 or int8 where
 // torch stores it, widens it in registers, and asks for the next rows while it works. The order of
@@ -53,14 +53,7 @@ INLINE void multiply_add(Sums *sums, Vector x, Vector w, int bytes) {
 }
 
 INLINE Vector as_floats(Sums sums, int bytes) {
-    if (bytes != 1) return sums.floats;
-#if LANES == 16
-    return _mm512_cvtepi32_ps((__m512i)sums.integers);
-#elif LANES == 8
-    return _mm256_cvtepi32_ps((__m256i)sums.integers);
-#else
-    return (Vector){sums.integers[0], sums.integers[1], sums.integers[2], sums.integers[3]};
-#endif
+    return bytes == 1 ? to_floats(sums.integers) : sums.floats;
 }
 
 // Round a token's K inputs to integers, and return the scale that turns them back into inputs.

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "matmul.h"
+#include "gemm.h"
 
 typedef struct {
     const float *gain, *shift;  // shift may be NULL
@@ -62,7 +62,7 @@ typedef struct {
     float *output;  // (n_wanted, C): the head's input for those
     float *logits;  // (n_wanted, V)
     float *x, *y, *qkv, *wide;  // (n, C), (n, C), (n, 3C) and (n, the MLP's width)
-    float *panels;              // as large as `wide`, for gemm.h
+    Scratch scratch;
 } Pass;
 
 enum { TOKENS_IN_A_TASK = 16, TOKENS_IN_A_PASS = 256 };
@@ -102,14 +102,14 @@ static bool allocate(Pass *pass) {
     for (Int layer = 0; layer < pass->model->layers; layer++) {
         width = MAX(width, pass->model->blocks[layer].mlp_in.outputs);
     }
-    Int floats = divide_up(n * (6 * C + 2 * width), 2) * 2;
+    Int floats = divide_up(n * (6 * C + width) + room_for(n, width), 2) * 2;
     Int bytes = floats * sizeof(float) + n * (sizeof(Token) + 3 * sizeof(Int));
     if (posix_memalign((void **)&pass->x, 64, bytes)) return false;
     pass->y = pass->x + n * C;
     pass->output = pass->y + n * C;
     pass->qkv = pass->output + n * C;
     pass->wide = pass->qkv + 3 * n * C;
-    pass->panels = pass->wide + n * width;
+    pass->scratch.panels = pass->wide + n * width;
     pass->every = (Int *)(pass->x + floats);
     pass->by_prefix = pass->every + n;
     pass->wanted = pass->by_prefix + n;

@@ -116,10 +116,21 @@ INLINE Shorts load_int8(const int8_t *from) {
 #endif
 }
 
-// Multiply a by b, and add two of the matmuls to each of the sums.
+INLINE Vector to_floats(Bits x) {
+#if LANES == 16
+    return _mm512_cvtepi32_ps((__m512i)x);
+#elif LANES == 8
+    return _mm256_cvtepi32_ps((__m256i)x);
+#else
+    return (Vector){x[0], x[1], x[2], x[3]};
+#endif
+}
+
+// Multiply a by b, and add two of the products to each of the sums.
 INLINE Bits add_products(Bits sums, Shorts a, Shorts b) {
 #if defined(__AVX512BW__) && defined(__AVX512VNNI__)
-    return (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // GCC would copy the sums
+    return sums;
 #elif defined(__AVX512BW__)
     return sums + (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #elif defined(__AVX2__) && defined(__F16C__)
