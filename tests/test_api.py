@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, SEPARATOR, graphs_of
+from helpers import DEVICE, ROOT, SEPARATOR, graphs_of
 
 from nanogpt_inference import load, sample
 
@@ -115,7 +115,7 @@ import sys, threading, types
 from nanogpt_inference import load
 from nanogpt_inference.kernels.cpu import calls
 calls.LONG_CALL = 0  # as for a large model
-gpt = load({str(out_dir)!r}, device="cpu")
+gpt = load({str(out_dir)!r}, device={DEVICE!r})
 def late():
     threading.main_thread().join()
     sys.stderr = types.SimpleNamespace(write=sys.stdout.write, flush=lambda: None)

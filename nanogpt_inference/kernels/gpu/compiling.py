@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,17 +54,28 @@ class Rehearsal(threading.local):
         self.launches[launch.variant] = launch
 
 
+class Pool(ThreadPoolExecutor):
+    """Once the main thread has ended, it drops its work. A launch then compiles its own kernel."""
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future:
+        with suppress(RuntimeError):
+            return super().submit(function, *args, **kwargs)
+        dropped: Future = Future()
+        dropped.set_result(None)
+        return dropped
+
+
 rehearsal = Rehearsal()
 _builds: dict[tuple, Future] = {}  # by variant
 _builds_lock = threading.Lock()
 BACKGROUND_BUILDS = 3  # Triton's front end holds the GIL, so more would starve the running job
 TRIES = 5
 STEP_KERNELS = 12  # about as many different kernels as one step has
-_compilers = ThreadPoolExecutor(BACKGROUND_BUILDS + STEP_KERNELS)
+_compilers = Pool(BACKGROUND_BUILDS + STEP_KERNELS)
 # Kernels for later wait in this queue, which hands them to the compilers a few at a time.
 # That leaves compilers free for a kernel that is needed now.
-# It also keeps Python's exit quick: the compilers then refuse whatever is still in the queue.
-_queue = ThreadPoolExecutor(BACKGROUND_BUILDS)
+# It also keeps Python's exit quick: the compilers then drop whatever is still in the queue.
+_queue = Pool(BACKGROUND_BUILDS)
 
 
 def compile_together(step: Step) -> None:
