@@ -45,7 +45,9 @@ def by_log_softmax(logits: Tensor, tokens: Tensor, top: int, entropy: bool) -> L
     for some, token in zip(logits.split(rows), tokens.split(rows), strict=True):
         every = some.log_softmax(1, torch.float32)
         of_token = every.gather(1, token[:, None].clamp(min=0))[:, 0]
-        greedy = some.max(1).indices == token
+        # On a CPU, numpy's argmax is several times faster than torch's.
+        likeliest = torch.from_numpy(every.numpy().argmax(1)) if some.is_cpu else some.argmax(1)
+        greedy = likeliest == token
         expected = (every.exp() * every.clamp(min=-1e30)).sum(1) if entropy else 0 * of_token
         best = every.topk(top)
         parts.append([of_token, greedy, -expected, best.indices, best.values])

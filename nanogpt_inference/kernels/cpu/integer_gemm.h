@@ -13,7 +13,8 @@
 enum {
     BLOCK = 256,        // numbers that share a scale
     PAIRS = BLOCK / 2,  // one lane holds two
-    PANEL_OUTPUTS = 3 * LANES,
+    VECTORS = 3,        // of outputs, in a panel
+    PANEL_OUTPUTS = VECTORS * LANES,
     TOKENS_AT_ONCE = LANES / 2,  // so that their sums fill the registers
     MOST_TOKENS = 512,           // in a task
 };
@@ -110,7 +111,8 @@ INLINE float round_block(const Vector x[BLOCK / LANES], Bits pairs[PAIRS / LANES
 INLINE bool has_outlier(const float *inputs, Int K, float spread) {
     Vector top = all(0);
     for (Int k = 0; k < K; k += LANES) top = larger_size(load_some(inputs + k, K - k, 0), top);
-    return largest(top) > spread * -largest(-top);
+    float smallest = -largest(-top);
+    return largest(top) > spread * smallest;
 }
 
 // A block from number `at` on, of which `left` exist. The rest is zeros.
@@ -121,13 +123,13 @@ INLINE void load_block(const void *numbers, int bytes, Int at, Int left, Vector 
 }
 
 typedef struct {
-    Bits pairs[PAIRS][3];
-    Vector scales[3];
+    Bits pairs[PAIRS][VECTORS];
+    Vector scales[VECTORS];
 } Panel;
 
 // One block of the weights of PANEL_OUTPUTS outputs, with an output in each lane.
 INLINE void round_panel(const Linear *layer, int bytes, Int first, Int from, Int left, Panel *panel) {
-    for (int v = 0; v < 3; v++) {
+    for (int v = 0; v < VECTORS; v++) {
         Bits rows[PAIRS / LANES][LANES];
         for (int lane = 0; lane < LANES; lane++) {
             Int output = MIN(first + v * LANES + lane, layer->outputs - 1);
@@ -147,29 +149,29 @@ INLINE void round_panel(const Linear *layer, int bytes, Int first, Int from, Int
 
 // result[token] += its block of inputs times the panel, as far as the first `count` pairs.
 // It also asks for the memory at `ahead`, moving on by `pace` bytes for each pair.
-static void multiply_block(const Panel *panel, const Rounded *x, Int count, Vector result[][3],
+static void multiply_block(const Panel *panel, const Rounded *x, Int count, Vector result[][VECTORS],
                            uintptr_t ahead, Int pace) {
-    Bits sums[TOKENS_AT_ONCE][3];
+    Bits sums[TOKENS_AT_ONCE][VECTORS];
     UNROLL for (int t = 0; t < TOKENS_AT_ONCE; t++) {
-        UNROLL for (int v = 0; v < 3; v++) sums[t][v] = (Bits){0};
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] = (Bits){0};
     }
     for (Int k = 0; k < count; k++) {
         PREFETCH_TO_L2(ahead + k * pace);
         __builtin_prefetch((const char *)(x + TOKENS_AT_ONCE) + k * 4 * TOKENS_AT_ONCE);
-        Bits weights[3];
-        UNROLL for (int v = 0; v < 3; v++) {
+        Bits weights[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) {
             weights[v] = panel->pairs[k][v];
             KEEP_IN_A_REGISTER(weights[v]);
         }
         UNROLL for (int t = 0; t < TOKENS_AT_ONCE; t++) {
             Bits pair = x[t].pairs[k] - (Bits){0};
-            UNROLL for (int v = 0; v < 3; v++) {
+            UNROLL for (int v = 0; v < VECTORS; v++) {
                 sums[t][v] = add_products(sums[t][v], (Shorts)weights[v], (Shorts)pair);
             }
         }
     }
     UNROLL for (int t = 0; t < TOKENS_AT_ONCE; t++) {
-        UNROLL for (int v = 0; v < 3; v++) {
+        UNROLL for (int v = 0; v < VECTORS; v++) {
             result[t][v] += to_floats(sums[t][v]) * (panel->scales[v] * x[t].scale);
         }
     }
@@ -195,7 +197,7 @@ static Vector in_floats(const Linear *layer, Int first, const float *inputs) {
 static void integer_panel(const Linear *layer, Int first, const float *inputs, const Rounded *x,
                           Int stride, Int n, float *y, Ending ending) {
     Int K = layer->inputs, N = layer->outputs, tiles = divide_up(n, TOKENS_AT_ONCE);
-    Vector result[tiles * TOKENS_AT_ONCE][3];
+    Vector result[tiles * TOKENS_AT_ONCE][VECTORS];
     memset(result, 0, sizeof result);
     Int pace = 2 * PANEL_OUTPUTS * layer->bytes / tiles + 1;  // which covers the next panel's weights
     uintptr_t ahead = (uintptr_t)layer->weights + (first + PANEL_OUTPUTS) * K * layer->bytes;
@@ -211,7 +213,7 @@ static void integer_panel(const Linear *layer, Int first, const float *inputs, c
         }
     }
     for (Int t = 0; t < n; t++) {
-        for (Int v = 0, output = first; v < 3 && output < N; v++, output += LANES) {
+        for (Int v = 0, output = first; v < VECTORS && output < N; v++, output += LANES) {
             float *to = y + t * N + output;
             Vector value = x[t].keeps_floats ? in_floats(layer, output, inputs + t * K) : result[t][v];
             value += x[t].offset;
