@@ -50,11 +50,12 @@ class OutputProcessor:
         return np.array(seq_ids)
 
     def absorb(
-        self, seq_ids: np.ndarray, chunk: list[np.ndarray], shown: Sample | None
+        self, seq_ids: np.ndarray, chunk: list[np.ndarray], shown: Sample | None, idle: bool = False
     ) -> list[int]:
         """Take in a chunk, whose rows belong to these sequences. Return those that have ended.
 
         The sample `shown`, or every sample if that is None, is brought up to date.
+        A host that is `idle` hands tokens over early, so that few are left when the device stops.
         """
         chunk = [part[seq_ids != FREE] for part in chunk]
         seq_ids = seq_ids[seq_ids != FREE]
@@ -71,7 +72,7 @@ class OutputProcessor:
 
         if shown is not None:
             due = self.may_end[tokens].any(1)
-            due |= self.left[seq_ids] == 0
+            due |= self.left[seq_ids] <= (self.count[seq_ids] if idle else 0)
             due |= self.count[seq_ids] >= BUFFER
             due |= seq_ids == self.seq_id_of.get(id(shown), FREE)
             seq_ids = seq_ids[due]

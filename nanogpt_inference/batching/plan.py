@@ -84,8 +84,10 @@ def plan_job(
         return own + prefixes_for(rows) * demand.bytes
 
     # Take the rows that were asked for, or else as many as fit.
-    free = usable_bytes(gpt)
     rows = asked = min(request.batch_size or backend.policy.batch_size, samples)
+    has = gpt.runner and gpt.runner.capacity
+    has_room = has and has.rows >= samples and has.slots >= longest_own and not demand.slots
+    free = bytes_for(asked) if has_room else usable_bytes(gpt)  # asking delays the first token
     if bytes_for(asked) > free:
         rows = bisect_right(range(1, asked), free, key=bytes_for)
     if rows == 0:

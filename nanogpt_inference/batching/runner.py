@@ -60,6 +60,7 @@ class ModelRunner:
         self.prefixes = PrefixCache(self.backend, capacity.prefixes, capacity.prefix_slots)
         self.caches = [self.cache, self.prefixes.cache]
         self.written = np.zeros(capacity.rows, np.int64)  # how many slots of each row were used
+        self.order = np.arange(0)  # of the rows, as the device has it
         self.bias = self.rows.floats.new_zeros(round_up(model.config.vocab_size, 64))
         self.add_bias = partial(add_bias, self.bias)
         self.between_graphs: Any = None  # the model's logits, and the scores for a user's function
@@ -190,7 +191,10 @@ class ModelRunner:
 
     def sort_rows(self, prefix_rows: np.ndarray, lengths: np.ndarray) -> None:
         """Tell the device in which order to take the first rows: by prefix, the longest first."""
-        self.rows.order[: len(lengths)] = put(np.lexsort((-lengths, prefix_rows)), self.device)
+        order = np.lexsort((-lengths, prefix_rows))
+        if not np.array_equal(order, self.order):
+            self.rows.order[: len(order)] = put(order, self.device)
+            self.order = order
 
     def decode(self, n: int, longest: int) -> None:
         self._run(self._decode_rows, n, self._width(longest), self.mode)

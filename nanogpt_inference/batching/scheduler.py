@@ -108,7 +108,9 @@ class Scheduler:
         is_first = self.row_steps == 0
         shape = self._schedule(runner)
         chunk = self._run(runner, shape) if shape.rows else None
-        self._postprocess(runner, chunk, is_first)
+        self._postprocess(runner, chunk)
+        if is_first and self.unread:  # it is read late, and nobody has a token yet
+            self.step()
 
     def ready(self) -> list[Sample]:
         """The samples that can leave, now that all before them have."""
@@ -268,12 +270,12 @@ class Scheduler:
 
     def _most_steps(self, between_reads: int, admitted: int) -> int:
         """In this chunk. A row that ends within it stays idle until the chunk is read."""
-        if self.row_steps == 0:
-            return 1
         usual = min(between_reads, BUSY_CHUNK if self.waiting or self.preempted else CHUNK)
         # As many have just ended as were admitted. Keep the device busy while the host ends them.
         lists = admitted * len(self.outputs.buffers)
-        return max(usual, min(CHUNK, lists // LISTS_IN_A_STEP))
+        steps = max(usual, min(CHUNK, lists // LISTS_IN_A_STEP))
+        # The first chunks have 1 step, then 4, then 16, to show a token soon.
+        return min(steps, 1 + 3 * self.row_steps // self.plan.batch_size)
 
     # ---- Running ----
 
@@ -345,11 +347,10 @@ class Scheduler:
 
     # ---- Postprocessing ----
 
-    def _postprocess(self, runner: ModelRunner, chunk: Chunk | None, is_first: bool) -> None:
+    def _postprocess(self, runner: ModelRunner, chunk: Chunk | None) -> None:
         # A GPU only queues the steps. So overlap: the device runs the new chunk while the host
-        # reads the one before. But read the very first at once, to show a token soon. And a user's
-        # function must never see a sample that has ended.
-        if runner.backend.policy.reads_late and not is_first and not self.functions:
+        # reads the one before. But a user's function must never see a sample that has ended.
+        if runner.backend.policy.reads_late and not self.functions:
             chunk, self.unread = self.unread, chunk
         if chunk:
             self._read(runner, chunk)
@@ -363,7 +364,8 @@ class Scheduler:
     def _read(self, runner: ModelRunner, chunk: Chunk) -> None:
         if not self.running:  # the chunk's rows all ended in the one before it
             return
-        ended = self.outputs.absorb(chunk.seq_ids, chunk.wait(), shown=self.running[0])
+        idle = runner.backend.policy.reads_late and not self.waiting
+        ended = self.outputs.absorb(chunk.seq_ids, chunk.wait(), self.running[0], idle)
         if not ended:
             return
         has_ended = np.zeros(self.outputs.size + 1, bool)  # by seq_id, and lastly for FREE

@@ -13,7 +13,7 @@ from nanogpt_inference.engines.choice import (
     for_model,
     would_be_wrong,
 )
-from nanogpt_inference.engines.snapshot import Snapshot, snapshot_of
+from nanogpt_inference.engines.snapshot import Look, Snapshot
 from nanogpt_inference.engines.tracer import Tracer
 from nanogpt_inference.fork import Fork
 from nanogpt_inference.model import GPT
@@ -30,12 +30,13 @@ class Tracker:
     def __init__(self, options: LoadOptions) -> None:
         self.options = options
         self.seen = Snapshot(layout=[], values=[], change=None, hook=None)
+        self._last_look: Look | None = None
         self.version = 0
         self.cache_fault: str | None = None  # as far as we know
         self.tracer = Tracer()
 
     def look_at(self, model: GPT) -> Changes:
-        now = snapshot_of(model)
+        now = self._snapshot(model)
         changes = Changes(moved=now.layout != self.seen.layout, edited=now != self.seen)
         if changes.moved:
             self.fastest = for_machine(model, self.options)
@@ -47,12 +48,17 @@ class Tracker:
             self.cache_fault = NO_CACHE if isinstance(model, Fork) else None
         return changes
 
+    def _snapshot(self, model: GPT) -> Snapshot:
+        if not (self._last_look and self._last_look.holds_for(model)):
+            self._last_look = Look(model)
+        return self._last_look.snapshot
+
     def has_changed(self, model: GPT) -> bool:
-        return snapshot_of(model) != self.seen
+        return self._snapshot(model) != self.seen
 
     def accept(self, model: GPT) -> None:
         """After a change of our own, which leaves its results as they are."""
-        self.seen = snapshot_of(model)
+        self.seen = self._snapshot(model)
 
     def invalidate_weights(self) -> None:
         """They may have been edited in a way that torch does not count."""

@@ -381,10 +381,17 @@ def test_with_graphs_the_host_reads_a_chunk_only_after_it_has_queued_the_next(mo
 
     monkeypatch.setattr(ModelRunner, "read_later", noted)
     gpt = owner("cuda_graphs", tiny_model(block_size=64))
-    run(gpt, [[1]], Request(1, 1 + 3 * 16, GREEDY, stop_at_eot=False))
+    run(gpt, [[1]], Request(1, 1 + 4 + 2 * 16, GREEDY, stop_at_eot=False))
     assert " ".join(f"{kind}{number}" for kind, number in events) == (
-        "queue0 read0 queue1 queue2 read1 queue3 read2 read3"
+        "queue0 queue1 read0 queue2 read1 queue3 read2 read3"
     )
+
+
+def test_a_first_batch_has_the_first_token_and_an_idle_host_hands_later_ones_over_early():
+    job = Job(owner("cuda_graphs", tiny_model(block_size=128)), [[1], [2]], Request(1, 90, GREEDY))
+    counts = [[len(sample.tokens) for sample in job.running] for _ in job.batches(range(2))]
+    assert counts[0] == [1, 0]  # only the first is shown
+    assert counts[-2][1] > 45
 
 
 def test_a_back_end_is_made_once_and_prepares_once_for_jobs_that_are_alike(monkeypatch):

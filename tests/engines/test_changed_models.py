@@ -161,6 +161,22 @@ def test_a_changed_model_runs_its_own_code_with_one_notice(words, monkeypatch):
     assert CUDA or torch.float16 not in {p.dtype for p in gpt.model.parameters()}
 
 
+def test_a_harmless_change_does_not_hide_a_later_one(monkeypatch):
+    gpt = load(tiny_model())
+    gpt.model.unused = Twice()
+    first(gpt.model).mlp.config = replace(gpt.model.config)
+    for holder, name, value in [
+        (first(gpt.model).mlp.config, "gelu", "tanh"),
+        (MLP, "forward", relu_mlp),
+    ]:
+        assert_runs_its_own_code(gpt)
+        assert gpt.engine == "fused"
+        with monkeypatch.context() as patch:
+            patch.setattr(holder, name, value)
+            assert_runs_its_own_code(gpt)
+            assert gpt.engine == "kv_cache"
+
+
 @pytest.mark.parametrize("change", ["h.0 has a hook", "c_attn is a LoRA", "has 1 blocks"])
 @pytest.mark.parametrize(
     ("options", "remedy"),

@@ -63,7 +63,7 @@ for rows, dtype, gelu in cases:
         logprobs.logprobs(logits, batch.pos, 3)
         weight = model.lm_head.weight
         head.head_logprobs(weight[:rows], weight, batch.pos, 4090)
-        sampler.sample(logits, batch)
+        sampler.sample(logits.clone(), batch)  # without the head's maxima
         qkv, pos = weight.new_empty(rows, 3 * 768), batch.pos
         prefixes = Prefixes(torch.stack(cache), pos, pos)
         attend_packed(qkv, 12, pos, pos, cache[0])

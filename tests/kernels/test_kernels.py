@@ -156,8 +156,8 @@ def test_the_head_keeps_logits_near_minus_100_as_fine_as_float32(dtype, rows, vo
     expected = linear(hidden, model.lm_head)[:, :V] + offset[:, None]
     torch.testing.assert_close(logits[:, :V], expected, atol=2e-4, rtol=0)
     assert logits.size(1) == 320 and logits[:, V:].isneginf().all()
-    assert hasattr(logits, "maxima") == (rows > 16)
-    if rows > 16:
+    assert hasattr(logits, "maxima") == (rows > 1)
+    if rows > 1:
         assert torch.equal(logits.maxima[:, :20], logits.view(rows, 20, 16).amax(2))
 
 

@@ -155,7 +155,7 @@ def head(
 ) -> Tensor:
     tile = (plan or _plan(model, len(hidden))).head
     if tile is tiles.CUBLAS and hidden.itemsize == 2:
-        tile = tiles.LARGE_HEAD  # cuBLAS is slow on rows of 50,257, and would find no maxima
+        tile = tiles.HEAD  # cuBLAS is slow on rows of 50,257, and would find no maxima
     V = model.config.unpadded_vocab_size
     return matmul(hidden, model.lm_head, tile, valid=V, offset=offset, dtype=dtype)
 

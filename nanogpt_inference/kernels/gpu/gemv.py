@@ -23,6 +23,7 @@ from nanogpt_inference.kernels.gpu.arithmetic import (
     widen,
 )
 from nanogpt_inference.kernels.gpu.launch import prefetch_to_l2, wait
+from nanogpt_inference.kernels.gpu.sampler import store_maxima
 
 
 @triton.jit
@@ -145,8 +146,9 @@ def _operand(t: Value, WARPS: constexpr, RUN: constexpr) -> Value:
 def _skinny_gemm(
     X: Value, W: Value, SCALES: Value, BIAS: Value, Y: Value,
     NEXT: Value, before: Value, after: Value, early: Value,  # the overlap, as in launch.py
-    OFFSET: Value, M: Value, GAIN: Value, SHIFT: Value,  # M rows, and the norm if there is one
-    N: constexpr, K: constexpr,  # sizes
+    OFFSET: Value, MAXIMA: Value,  # for the head; sampler.py explains the maxima
+    M: Value, GAIN: Value, SHIFT: Value,  # M rows, and the norm if there is one
+    N: constexpr, K: constexpr, GROUPS: constexpr,  # sizes
     BM: constexpr, BN: constexpr, BK: constexpr, WARPS: constexpr, STEPS: constexpr,  # the tiles
     EPS: constexpr, ADD: constexpr, GELU: constexpr, VALID: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -196,5 +198,7 @@ def _skinny_gemm(
     if BM * BN <= 256:
         sums += other
     y = sum_of_warps(sums.permute(2, 1, 0).reshape(BM * BN, WARPS))
-    y = activate(y * scale + bias, column, GELU, VALID)
-    tl.store(Y, y + residual, (row < M) & (column < N))
+    y = activate(y * scale + bias, column, GELU, VALID) + residual
+    tl.store(Y, y, (row < M) & (column < N))
+    if MAXIMA is not None:
+        store_maxima(MAXIMA, y.reshape(BM, BN), top + tl.arange(0, BM)[:, None], M, left, GROUPS)

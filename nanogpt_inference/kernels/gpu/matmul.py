@@ -16,7 +16,7 @@ from nanogpt_inference.kernels.gpu import sampler, tiles
 from nanogpt_inference.kernels.gpu.arithmetic import activate, widen
 from nanogpt_inference.kernels.gpu.gemv import _gemv, _skinny_gemm
 from nanogpt_inference.kernels.gpu.launch import launch, overlap_arguments, prefetch_to_l2, wait
-from nanogpt_inference.kernels.gpu.sampler import SIZE, highest
+from nanogpt_inference.kernels.gpu.sampler import store_maxima
 from nanogpt_inference.model import LayerNorm
 
 
@@ -61,8 +61,7 @@ def _matmul(
         y += tl.load(OFFSET + m, m < M)
     tl.store(Y + (part * M + m) * N + n[None, :], y, (m < M) & (n[None, :] < N))
     if MAXIMA is not None:
-        groups = tl.program_id(0) // tl.cdiv(M, BM) * (BN // SIZE) + tl.arange(0, BN // SIZE)
-        tl.store(MAXIMA + m * GROUPS + groups, highest(y.reshape(BM, BN // SIZE, SIZE)), m < M)
+        store_maxima(MAXIMA, y, m, M, tl.program_id(0) // tl.cdiv(M, BM) * BN, GROUPS)
 
 
 def matmul(
@@ -119,22 +118,17 @@ def matmul(
     result: Any = y if split else y[0]
     if tile.kernel == "gemv":
         launch(_gemv, (M, cdiv(N, tile.BN)), *arguments, gain, shift, **options, **few_rows)
-    elif tile.kernel == "skinny_gemm":
-        launch(
-            _skinny_gemm, grid,
-            *arguments, M, gain, shift,
-            **options, **few_rows, BM=tile.BM, maxnreg=tile.registers,
-        )  # fmt: skip
+        return result
+
+    maxima = None
+    if valid is not None:
+        result.maxima = maxima = sampler.new_maxima(result)  # which saves the sampler a pass
+    options |= {"BM": tile.BM, "GROUPS": 0 if maxima is None else maxima.size(1)}
+    if tile.kernel == "skinny_gemm":
+        options |= few_rows | {"maxnreg": tile.registers}
+        launch(_skinny_gemm, grid, *arguments, maxima, M, gain, shift, **options)
     else:
-        maxima, groups = None, 0
-        if valid is not None:
-            result.maxima = maxima = sampler.new_maxima(result)  # which saves the sampler a pass
-            groups = maxima.size(1)
-        launch(
-            _matmul, grid,
-            *arguments, maxima, M,
-            **options, GROUPS=groups, BM=tile.BM, num_stages=tile.stages,
-        )  # fmt: skip
+        launch(_matmul, grid, *arguments, maxima, M, **options, num_stages=tile.stages)
     return result
 
 

@@ -4,7 +4,7 @@ The vocabulary is cut into groups of neighbouring ids. The k best tokens must li
 with the highest maxima, so one pass over the logits leaves a short list of groups, and the rest of
 the work reads only those. Top-k is a search for a threshold, and top-p is rejection sampling.
 
-For many rows, the head's kernel finds those maxima while it has the logits in its registers.
+For two rows or more, the head's kernel finds those maxima while it has the logits in its registers.
 """
 
 from typing import Any
@@ -34,9 +34,19 @@ def _read(LOGITS: Value, groups: Value, V: constexpr) -> Value:
 
 
 @triton.jit
-def highest(groups: Value) -> Value:
+def _highest(groups: Value) -> Value:
     """Along the last axis. A NaN counts as infinite, because max would skip it."""
     return tl.max(tl.where(groups == groups, groups, INF), -1)
+
+
+@triton.jit
+def store_maxima(
+    MAXIMA: Value, tile: Value, m: Value, M: Value, first: Value, GROUPS: constexpr
+) -> None:
+    """For the head's kernels: those of a tile with the rows `m`, and the ids from `first` on."""
+    groups = first // SIZE + tl.arange(0, tile.shape[1] // SIZE)
+    maxima = _highest(tile.reshape(tile.shape[0], tile.shape[1] // SIZE, SIZE))
+    tl.store(MAXIMA + m * GROUPS + groups, maxima, m < M)
 
 
 @triton.jit
@@ -47,7 +57,7 @@ def _maxima(
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * BG + tl.arange(0, BG)
     wait(True, PDL)
     logits = _read(LOGITS + row * V, groups, V)
-    tl.store(MAXIMA + row * GROUPS + groups, highest(logits))
+    tl.store(MAXIMA + row * GROUPS + groups, _highest(logits))
 
 
 @triton.jit

@@ -72,7 +72,7 @@ def _matmul(BM: int, BK: int, stages: int, parts: int = 1, **overlap: Any) -> Ti
 
 CUBLAS, HALVES = Tile("cublas"), Tile("cublas", parts=2)
 ALL_CUBLAS = Plan(CUBLAS, CUBLAS, CUBLAS, CUBLAS, CUBLAS)
-LARGE_HEAD = Tile("matmul", BM=128, BN=128, BK=64, warps=8, stages=3)  # for a plan's CUBLAS
+HEAD = Tile("matmul", BM=128, BN=256, BK=64, warps=8, stages=3)  # in head.py, and for CUBLAS
 # fmt: off
 GPT2 = {  # by the most rows
     1: Plan(
@@ -98,7 +98,7 @@ GPT2 = {  # by the most rows
     128: Plan(
         _matmul(32, 64, 8, before=5), _matmul(32, 128, 5, 2, before=2.5),
         _matmul(64, 64, 6, before=4), _matmul(64, 64, 8, 5, before=8),
-        _matmul(128, 64, 3), PLAIN, Overlap(early=True, before=2.5), Overlap(before=5)),
+        HEAD._replace(BN=128), PLAIN, Overlap(early=True, before=2.5), Overlap(before=5)),
     256: Plan(
         _matmul(128, 128, 4, before=5), _matmul(64, 128, 4, 2),
         CUBLAS, _matmul(128, 128, 4, 5, early=True, after=4),
@@ -226,8 +226,7 @@ PREFIX_ATTENTION = {128: (16, 64, 4, 3), 1e9: (64, 64, 4, 3)}  # by the most tok
 NORM_WARPS = {512: 8, 1e9: 4}  # by the most rows
 MAXIMA = 512  # groups of logits for one program of the sampler's first pass
 LOGPROBS = (32, 256, 8)  # groups of ids, the ids that each adds in a round, and warps
-HEAD = Tile("matmul", BM=128, BN=256, BK=64, warps=8, stages=3)  # in head.py
-JOIN = 16  # tokens for one program of its second kernel
+JOIN = 16  # tokens for one program of head.py's second kernel
 SAMPLER: dict[str, Any] = {"num_warps": 4, "maxnreg": 128}  # so that 512 rows run at once
 
 
