@@ -1,10 +1,5 @@
 """Measure the engines. `python bench.py --help` lists the settings."""
 
-from nanogpt_inference.terminal import command
-
-if __name__ == "__main__":
-    command.quiet_ctrl_c()  # during the slow imports too
-
 import statistics
 import sys
 import time
@@ -33,10 +28,11 @@ from nanogpt_inference.benchmark.setup import (
 )
 from nanogpt_inference.common import device_of
 from nanogpt_inference.configurator import parse, setting
-from nanogpt_inference.fork import Fork
+from nanogpt_inference.fork import Fork, names_a_fork
 from nanogpt_inference.loading.tokenizer import Tokenizer
 from nanogpt_inference.model import GPT, Sampling
 from nanogpt_inference.sample import ENGINES
+from nanogpt_inference.terminal import command
 
 NAMES = [*ENGINES, "fused"]  # the first four run in model.py's loop, and fused as sample.py runs it
 FOR_A_FORK = ["baseline", "traced"]
@@ -173,7 +169,7 @@ def sweep(s: Settings, given: Collection[str]) -> None:
             with results.row(name, size, floor.step_us(model, size, results.setup)) as row:
                 row |= measure(name, model, tokenizer, size, s)
     if name_for_job := ragged_engine(results, s):
-        command.notice(f"the ragged job, on {name_for_job}")
+        command.notice(f"a job of mixed lengths, on {name_for_job}")
         store_weights_for(name_for_job, model, s)
         results.add_ragged(measure_ragged(name_for_job, model, s))
     report.plot(results.path)
@@ -190,7 +186,7 @@ def ragged_engine(results: report.Results, s: Settings) -> str | None:
 def main() -> None:
     with command.one_line_errors():
         given = parse(Settings, sys.argv[1:])
-        if "out_dir" in given or given.get("model", "") not in ("auto", ""):
+        if "out_dir" in given or names_a_fork(given.get("model", "")):
             given.setdefault("init_from", "resume")
         if given.get("plot"):
             return report.plot(Path(given["plot"]))

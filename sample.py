@@ -3,11 +3,6 @@
 From top to bottom: FlashInfer's sampler, the table of engines, nanoGPT's flags, and the command.
 """
 
-from nanogpt_inference.terminal import command
-
-if __name__ == "__main__":
-    command.quiet_ctrl_c()  # during the slow imports too
-
 from dataclasses import dataclass
 
 import torch

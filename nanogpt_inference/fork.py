@@ -45,6 +45,11 @@ class Fork(nn.Module):
         return logits_in(self.module(idx), idx), None
 
 
+def names_a_fork(model: str) -> bool:
+    """Of the setting `model`: is it the file with a fork's code?"""
+    return model not in ("auto", "")
+
+
 def logits_in(output: Any, idx: Tensor) -> Tensor:
     """(B, T or 1, V). They come alone or beside a loss, and some models drop or merge an axis."""
     for found in tree_leaves(output):

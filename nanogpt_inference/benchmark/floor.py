@@ -1,10 +1,7 @@
 """The floor: how fast this device could take a decode step, from ceilings measured on it."""
 
-import platform
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +16,7 @@ from nanogpt_inference.model import GPT
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    name = names[0] if names else platform.machine()
+    name = torch.cpu.get_capabilities()["cpu_name"]
     return f"{name} {device.type}, {torch.get_num_threads()} threads"
 
 

@@ -45,11 +45,8 @@ class Results:
     """Prints and saves each row as it comes, so that an interrupted sweep keeps what it has."""
 
     def __init__(self, folder: Path) -> None:
-        self.path, self.setup, self.rows = (
-            folder / "results.json",
-            dict[str, Any](),
-            list[dict[str, Any]](),
-        )
+        self.path = folder / "results.json"
+        self.rows: list[dict[str, Any]] = []
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -60,7 +57,9 @@ class Results:
 
     def begin(self, setup: dict[str, Any]) -> None:
         """An earlier run's files stay, under a number."""
-        self.setup, files, n = setup, [self.path, self.path.with_name("bench.png")], 1
+        self.setup = setup
+        files = [self.path, self.path.with_name("bench.png")]
+        n = 1
         while any(file.with_stem(f"{file.stem}-{n}").exists() for file in files):
             n += 1
         for file in filter(Path.exists, files):
@@ -81,7 +80,7 @@ class Results:
         try:
             yield row
         except Unavailable as error:
-            row["status"] = f"skipped: {error}"
+            row["status"] = f"skipped: {error}".removesuffix("; choose another")  # we go on anyway
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -94,11 +93,8 @@ class Results:
 
     def add_ragged(self, job: dict[str, Any]) -> None:
         speed = f"{job['prompts']:,} prompts, {job['tokens_per_s']:,.1f} tokens/s"
-        self._save(
-            f"ragged job, {job['engine']}: {speed}; "
-            f"{job['kept_share']:.1%} of row-steps made a kept token",
-            ragged=job,
-        )
+        full = f"the batch was {job['kept_share']:.0%} full on average"
+        self._save(f"a job of mixed lengths on {job['engine']}: {speed}; {full}", ragged=job)
 
     def _save(self, shown: str, **more: Any) -> None:
         self.path.write_text(
@@ -182,7 +178,8 @@ def _draw_lines(panels: dict[str, Any], rows: list[dict], ceiling: dict[int, flo
     sizes = list(ceiling)
     panels["decode_tokens_per_s"].plot(sizes, list(ceiling.values()), "k:", label=CEILING)
     for key, axes in panels.items():
-        for engine, colour in COLOURS.items():
+        for engine in dict.fromkeys(row["engine"] for row in rows):
+            colour = COLOURS.get(engine, "black")
             points = [(r["batch_size"], r[key]) for r in rows if r["engine"] == engine and r[key]]
             if points:
                 style = "s--" if engine.startswith(("compiled", "transformers")) else "o-"

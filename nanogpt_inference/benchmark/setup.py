@@ -19,7 +19,7 @@ from nanogpt_inference.benchmark.runners import PEERS
 from nanogpt_inference.checks import check, checked_sampling
 from nanogpt_inference.common import device_of, dtype_of
 from nanogpt_inference.engines import choice
-from nanogpt_inference.fork import Fork
+from nanogpt_inference.fork import Fork, names_a_fork
 from nanogpt_inference.loading import checkpoint, half
 from nanogpt_inference.loading.devices import dtype_name, placement
 from nanogpt_inference.loading.tokenizer import Tokenizer, ids_only
@@ -63,7 +63,7 @@ def load_model(s: Settings) -> tuple[GPT, Tokenizer]:
         source = checkpoint.source_of(s.init_from, s.out_dir)
         model, tokenizer, _ = checkpoint.load(source, s.device, s.dtype, code=s.model)
         return model, replace(tokenizer, eot=None)
-    if s.model not in ("auto", ""):
+    if names_a_fork(s.model):
         raise ValueError("a fork's sizes come from its checkpoint: leave `random_weights` out")
     if s.init_from not in SIZES:
         raise ValueError(f"with `random_weights`, `init_from` must be one of {', '.join(SIZES)}")

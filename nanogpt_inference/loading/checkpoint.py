@@ -12,7 +12,7 @@ from torch import nn
 
 from nanogpt_inference.backends.linear import use_cpu_layers
 from nanogpt_inference.common import device_of
-from nanogpt_inference.fork import Fork
+from nanogpt_inference.fork import Fork, names_a_fork
 from nanogpt_inference.loading import forks, half, hub, live
 from nanogpt_inference.loading.devices import placement
 from nanogpt_inference.loading.hub import WEIGHTS, has_their_config, read_model
@@ -48,7 +48,7 @@ def load(
     where, activations = placement(device, dtype)
     if not isinstance(source, nn.Module):
         loaded = _from_files(source, tokenizer, code, where)
-    elif code not in ("auto", ""):
+    elif names_a_fork(code):
         raise ValueError("a model in memory has its code already: leave `model` out")
     else:
         theirs = live.unwrapped(source)
@@ -108,7 +108,7 @@ def _from_files(given: Source, tokenizer: Any, code: str, device: torch.device) 
         if isinstance(module, GPT):
             return Loaded(module, tokenizer_for(module.config.vocab_size), val_loss)
         return _from_memory(module.to(device), tokenizer_for)._replace(val_loss=val_loss)
-    if code not in ("auto", ""):
+    if names_a_fork(code):
         raise ValueError(f"{given} is no checkpoint of a fork's: name that, or leave `model` out")
 
     name = str(given) if not path.exists() else str(path.parent if path.is_file() else path)

@@ -1,6 +1,5 @@
 """Which device and dtype a model gets on this machine."""
 
-import re
 import warnings
 
 import torch
@@ -34,41 +33,27 @@ def placement(device: str = "auto", dtype: str = "auto") -> tuple[torch.device, 
 
 def _best_device() -> torch.device:
     if torch.cuda.device_count():
-        obstacle = _cuda_obstacle(torch.device("cuda"))
-        if not obstacle:
+        if not (why := _obstacle("cuda")):
             return torch.device("cuda")
-        warnings.warn(f"using the CPU: {obstacle}", stacklevel=3)
+        warnings.warn(f"using the CPU: {why}", stacklevel=3)
     return torch.device("mps" if torch.mps.is_available() else "cpu")
 
 
 def _named_device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available()), "cpu": 1}
-    kind, colon, index = name.partition(":")
-    if kind not in counts or (colon and not index.isdecimal()):
+    if name.partition(":")[0] not in ("cpu", "cuda", "mps"):
         raise ValueError(f"`device` must be auto, cpu, cuda, cuda:N or mps, not {name!r}")
-    if int(index or 0) >= counts[kind]:
-        raise ValueError(f"this machine has no {name} device: leave `device` out, or use cpu")
-    if kind == "cuda" and (obstacle := _cuda_obstacle(torch.device(name))):
-        raise ValueError(f"{obstacle}: install another torch, or set `device` to cpu")
+    if why := _obstacle(name):
+        raise ValueError(f"{why}: leave `device` out, or set it to cpu")
     return torch.device(name)
 
 
-def _cuda_obstacle(device: torch.device) -> str | None:
-    """Why torch cannot drive a card that it counts, if it cannot."""
-    if not torch.cuda.is_available():
-        return "the GPU's driver is too old for this torch"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's own warning about this takes a dozen lines
-        major, minor = torch.cuda.get_device_capability(device)
-    # A binary (sm) serves later cards of its own generation. PTX (compute) serves all later cards.
-    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    for kind, built_major, built_minor in builds:
-        if (int(built_major), int(built_minor)) <= (major, minor):
-            if kind == "compute" or int(built_major) == major:
-                return None
-    if not builds:  # as on ROCm, which names its cards otherwise
-        return None
-    return f"this torch has no code for a GPU of compute capability {major}.{minor}"
+def _obstacle(device: str) -> str | None:
+    """torch may count a card whose driver is too old, or for which it has no code."""
+    try:
+        torch.ones(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        return f"torch cannot run on {device} ({str(error).splitlines()[0][:200]})"
+    return None
 
 
 def dtype_name(model: nn.Module, dtype: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from nanogpt_inference.fork import names_a_fork
 from nanogpt_inference.loading import fork_file, hub, nearby
 from nanogpt_inference.loading.weights import (
     SavedConfig,
@@ -37,7 +38,7 @@ def read_checkpoint(path: Path, code: str = "auto") -> Checkpoint:
     saved = read_tensors(path)
     has_arguments = isinstance(saved, Mapping) and "model_args" in saved
     model: nn.Module
-    if code not in ("auto", ""):
+    if names_a_fork(code):
         if not has_arguments:
             raise ValueError(f"{path} has no model_args to build a fork from: leave `model` out")
         arguments = _as_dict(saved["model_args"])

@@ -1,4 +1,4 @@
-"""How a command starts and ends: a notice or a refusal is one line, and Ctrl-C is quiet."""
+"""How a command ends: a notice or a refusal is one line, and Ctrl-C is quiet."""
 
 import io
 import os
@@ -8,33 +8,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
-from importlib import import_module
+from contextlib import contextmanager
 from typing import Any
+
+from nanogpt_inference.backends.memory import is_out_of_memory
+
+REFUSALS = (ValueError, OSError, FloatingPointError)
 
 
 class Terminated(KeyboardInterrupt):
     """By SIGTERM."""
-
-
-def quiet_ctrl_c() -> None:
-    """Call this before the slow imports."""
-
-    def report(kind: type[BaseException], *details: Any) -> None:
-        if kind is not KeyboardInterrupt:
-            sys.__excepthook__(kind, *details)
-
-    sys.excepthook = report
-
-
-def sample() -> None:
-    quiet_ctrl_c()
-    import_module("nanogpt_inference.sample").main()
-
-
-def bench() -> None:
-    quiet_ctrl_c()
-    import_module("nanogpt_inference.bench").main()
 
 
 def notice(message: Any, *_: Any) -> None:
@@ -42,64 +25,35 @@ def notice(message: Any, *_: Any) -> None:
     print(re.sub(r"`([a-z_]+)`", r"--\1", " ".join(str(message).split("\n"))), file=sys.stderr)
 
 
-class _Optional:
-    """Standard error. If it is closed or broken, the command still writes its samples."""
-
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream or open(os.devnull, "w")
-
-    def write(self, text: str) -> None:
-        try:
-            self.stream.write(text)
-            self.stream.flush()
-        except OSError:
-            _discard(self.stream)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
-
-
-def _discard(stream: Any) -> None:
-    """Send the rest nowhere, so that Python's last flush does not fail."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
 @contextmanager
 def one_line_errors() -> Iterator[None]:
-    from nanogpt_inference.backends.memory import is_out_of_memory
-
     # Under python -u nothing is buffered, and a signal would cut a write short.
     if isinstance(getattr(sys.stdout, "buffer", None), io.FileIO):
         sys.stdout = open(sys.stdout.fileno(), "w", closefd=False)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes any character, in any locale
         sys.stdout.reconfigure(encoding="utf-8")
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # or notices would go among the samples
     warnings.showwarning = notice  # type: ignore[assignment]
-    refusals = (
-        () if os.environ.get("NANOGPT_TRACEBACK") else (ValueError, OSError, FloatingPointError)
-    )
-    with redirect_stderr(_Optional(sys.stderr)):  # type: ignore[type-var]
+    refusals = () if os.environ.get("NANOGPT_TRACEBACK") else REFUSALS
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        raise SystemExit(143 if isinstance(interrupt, Terminated) else 130) from None
+    except BrokenPipeError:  # the reader has enough, as with `| head`
+        pass
+    except refusals as error:
+        notice(f"error: {error}")
+        raise SystemExit(2) from None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        notice("error: out of memory: use a smaller model, batch or --max_new_tokens")
+        raise SystemExit(2) from None
+    finally:
         try:
-            if sys.stdout is None:
-                raise OSError("standard output is closed: send it to a file or a pipe")
-            yield
-        except KeyboardInterrupt as interrupt:
-            raise SystemExit(143 if isinstance(interrupt, Terminated) else 130) from None
-        except BrokenPipeError:  # the reader has enough, as with `| head`
-            pass
-        except refusals as error:
-            notice(f"error: {error}")
-            raise SystemExit(2) from None
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            notice("error: out of memory: use a smaller model, batch or --max_new_tokens")
-            raise SystemExit(2) from None
-        finally:
-            try:
-                with suppress(AttributeError):
-                    sys.stdout.flush()
-            except OSError:
-                _discard(sys.stdout)
+            sys.stdout.flush()
+        except OSError:  # send the rest nowhere, or Python's last flush would fail too
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -6,11 +6,13 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.request import request_for
 from nanogpt_inference.configurator import parse, setting
 from nanogpt_inference.engines import choice
-from nanogpt_inference.loading.devices import placement
+from nanogpt_inference.fork import names_a_fork
 from nanogpt_inference.scoring.scoring import Score
 from nanogpt_inference.terminal.output import FORMATS
 from nanogpt_inference.terminal.ranks import Ranks
@@ -77,7 +79,7 @@ def read(settings: type[Settings], argv: list[str], ranks: Ranks) -> Settings:
     given = parse(settings, argv)
     s = settings(**given)
     if s.init_from == "auto":
-        is_named = "out_dir" in given or s.model not in ("auto", "")
+        is_named = "out_dir" in given or names_a_fork(s.model)
         has_checkpoint = is_named or any(Path(s.out_dir).glob("ckpt*.pt"))
         s.init_from = "resume" if has_checkpoint else "gpt2"
     if (s.interactive or s.draft) and "num_samples" not in given:
@@ -89,7 +91,7 @@ def read(settings: type[Settings], argv: list[str], ranks: Ranks) -> Settings:
     request_for(**options_of(s))  # which checks them
     s.stop = stops_of(s.stop)
     s.delimiter = s.delimiter and unescaped(s.delimiter)
-    if ranks.size > 1 and str(placement(s.device)[0]) == "cuda":
+    if ranks.size > 1 and s.device in ("auto", "cuda") and torch.cuda.is_available():
         s.device = f"cuda:{ranks.local_rank}"
     return s
 

@@ -10,9 +10,12 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
 
 from nanogpt_inference.terminal.command import notice
 
@@ -65,24 +68,25 @@ class OutputFile:
         except OSError as error:
             message = f"cannot write {path}: {error.strerror}; choose another --output"
             raise ValueError(message) from error
-        self._lock()
+        target = Path(path).resolve()
+        self.lock = FileLock(target.with_name(f".{target.name}.lock"), timeout=0)
 
-    def _lock(self) -> None:
+    def __enter__(self) -> "OutputFile":
         try:
-            if hasattr(os, "lockf"):
-                self.file.seek(0)
-                os.lockf(self.file.fileno(), os.F_TLOCK, 0)
-        except (BlockingIOError, PermissionError) as error:
+            self.lock.acquire()
+        except Timeout as error:
+            self.file.close()
             message = f"another run is writing {self.path}: wait, or choose another --output"
             raise ValueError(message) from error
         except OSError as error:  # some network file systems have no locks
             notice(f"cannot lock {self.path} ({error.strerror}): do not start a second run on it")
-
-    def __enter__(self) -> "OutputFile":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.file.close()
+        with suppress(OSError):
+            os.remove(self.lock.lock_file)
+        self.lock.release()
 
     def write(self, line: str) -> None:
         self.file.write(line.encode())

@@ -1,7 +1,7 @@
 """Read prompts from files as people save them."""
 
-import codecs
 import gzip
+import io
 import json
 import re
 import zlib
@@ -22,45 +22,34 @@ NO_FIELDS: dict[str, Any] = {}
 JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv", ".tab", ".psv")
 OTHER_RECORDS = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".yaml", ".yml", ".toml", ".xml")
-BYTE_ORDER_MARKS = {  # UTF-32 comes first, as its little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def _read_bytes(path: str) -> bytes:
-    """Unpacked, if the name ends in .gz. It stops soon after the limit."""
-    blocks: list[bytes] = []
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             unpacked = gzip.open(file) if path.lower().endswith(".gz") else file
-            while (block := unpacked.read(2**20)) and len(blocks) * 2**20 <= MAX_FILE_BYTES:
-                blocks.append(block)
+            data = unpacked.read(MAX_FILE_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is damaged, or not gzip's ({error}): fetch it again") from error
     except OSError as error:
         raise ValueError(f"cannot read {path!r}: {error.strerror}") from error
-    if sum(map(len, blocks)) > MAX_FILE_BYTES:
+    if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{_name(path)} is over {MAX_FILE_BYTES >> 20} MiB: split it")
-    return b"".join(blocks)
+    return data
 
 
 def read_text(path: str) -> str:
-    """A file, or standard input for "-", without a byte-order mark and with \\n for line ends."""
+    """A file, or standard input for "-", with \\n for its line ends."""
     data = _read_bytes(path)
-    encoding = next((e for mark, e in BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data:
-        raise ValueError(f"{_name(path)} is binary, or UTF-16 without a mark: save it as UTF-8")
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:  # a guess at an old code page would silently change text
-        line = len((data[: error.start] + b".").splitlines())
-        raise ValueError(f"{_name(path)} line {line} is not {encoding}: save it as UTF-8") from None
-    text = re.sub("(?<!\r)\r\r+\n", "\n", text).replace("\r\n", "\n").replace("\r", "\n")
-    # Files that were joined have a mark at the start of each part.
-    return re.sub("(?m)^\ufeff+", "", text)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeDecodeError as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        problem = f"{_name(path)} line {line} is not {error.encoding}"
+        raise ValueError(f"{problem}: save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{_name(path)} holds a NUL, which text does not: save it as UTF-8")
+    return text.replace("\ufeff", "")  # files that were joined have a byte-order mark for each
 
 
 def read_lines(

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from nanogpt_inference.terminal import command
+
 T = TypeVar("T")
-REFUSALS = (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError)
+REFUSALS = (*command.REFUSALS, torch.OutOfMemoryError)
 
 
 class Ranks:

@@ -67,7 +67,7 @@ static float round_inputs(const float *x, Int K, int16_t *rounded) {
     }
     float scale = 1e-30f;                         // for inputs that are all zero
     scale = MAX(scale, largest(top) / 32767);     // each input must fit in 16 bits
-    scale = MAX(scale, sum(total) * 127 / 2e9f);  // a sum of matmuls must fit in 32
+    scale = MAX(scale, sum(total) * 127 / 2e9f);  // a sum of products must fit in 32 bits
     for (Int k = 0; k < K; k++) {
         float whole = x[k] * (1 / scale) + ROUNDER;
         int32_t bits;
