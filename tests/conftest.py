@@ -19,6 +19,8 @@ import graph_stand_in
 from cards import CARDS
 from helpers import ALPHABET, CUDA, GPT2, tiny_model
 
+from nanogpt_inference import load, sample
+
 # Each worker has a core or a few, and so do the commands it starts.
 if "PYTEST_XDIST_WORKER" in os.environ:
     threads = max(1, os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
@@ -63,6 +65,12 @@ def reference():
     from transformers import GPT2LMHeadModel
 
     return GPT2LMHeadModel.from_pretrained(GPT2, dtype=torch.float32).eval()
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """In float32. All tests share it, so none may change it."""
+    return load(GPT2, dtype="float32")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -154,7 +162,6 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def run(cli, out_dir, tmp_path):
     """Run sample.py on these JSON Lines."""
-    from nanogpt_inference import sample
 
     def run(lines, *arguments):
         (tmp_path / "p.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -38,7 +38,10 @@ NUMBERS = Tokenizer(
 needs_gpu = pytest.mark.skipif(not CUDA, reason="needs a CUDA GPU")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 LESSON = ["baseline", "kv_cache", "sampling", "cuda_graphs"]
-ENGINES = [*LESSON, pytest.param("fused", marks=needs_triton)] + ["fused_cpu"] * (not CUDA)
+# Without a GPU, its fused engine runs in Triton's interpreter, and "fused_cpu" is the C kernel.
+INTERPRETED = pytest.param("fused", marks=[needs_triton, pytest.mark.slow])
+KERNELS = ["fused"] if CUDA else [INTERPRETED, "fused_cpu"]
+ENGINES = [*LESSON, *KERNELS]
 # Those with a cache, but for the GPU's fused engine where it would be slow, in the interpreter.
 FUSED = "fused" if CUDA else "fused_cpu"
 CACHED = ["kv_cache", "sampling", "cuda_graphs", FUSED]

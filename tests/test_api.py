@@ -1,11 +1,24 @@
 """The front door."""
 
+import copy
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT, SEPARATOR, graphs_of
+from helpers import (
+    CACHED,
+    DEVICE,
+    ROOT,
+    SEPARATOR,
+    collect,
+    graphs_of,
+    owner,
+    random_prompts,
+    tiny_model,
+)
 
 from nanogpt_inference import load, sample
 
@@ -109,6 +122,7 @@ def test_greedy_text_leaves_torchs_generator_alone(out_dir):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_in_a_thread_that_outlives_the_main_one_and_with_a_bare_stderr(out_dir):
     program = f"""
 import sys, threading, types
@@ -124,3 +138,49 @@ threading.Thread(target=late).start()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
     assert done.stdout == "400 1\n", done.stderr
+
+
+WILD = {"max_new_tokens": 30, "temperature": 3, "seed": 1, "repetition_penalty": 1.3}
+
+
+def texts(gpt):
+    return [sample.text for sample in gpt.generate(["ab", "c"], num_samples=2, **WILD)]
+
+
+@pytest.mark.parametrize("name", ["auto", "kv_cache"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_torchs_default_dtype_changes_nothing(dtype, name, out_dir):
+    gpt = load(out_dir, engine=name)
+    expected = texts(gpt), gpt.score("abc")
+    torch.set_default_dtype(dtype)
+    try:
+        for model in (gpt, load(out_dir, engine=name)):
+            assert (texts(model), model.score("abc")) == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_loading_the_same_weights_again_keeps_the_text(out_dir):
+    saved = torch.load(out_dir / "ckpt.pt")
+    saved["model"]["transformer.wte.weight"] += 1  # logits far from zero, for the penalty
+    saved["model"]["transformer.ln_f.weight"][::2] *= 3
+    torch.save(saved, out_dir / "ckpt.pt")
+    gpt = load(out_dir)
+    expected = texts(gpt)
+    rounded = {name: weight.clone() for name, weight in gpt.model.state_dict().items()}
+    for state in (saved["model"], rounded, saved["model"]):
+        gpt.model.load_state_dict(state)
+        assert texts(gpt) == expected
+
+
+@pytest.mark.parametrize("name", ["baseline", *CACHED])
+def test_an_owner_can_be_copied_and_its_cache_goes_with_it_at_once(name):
+    original, prompts = owner(name, tiny_model()), random_prompts([3, 1, 5])
+    assert collect(original, prompts, 4) == collect(copy.deepcopy(original), prompts, 4)
+    cache = weakref.ref(original.runner.cache)
+    gc.disable()
+    try:
+        del original
+        assert cache() is None
+    finally:
+        gc.enable()

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 import torch
-from helpers import CUDA, ROOT, assert_refused
+from helpers import CUDA, assert_refused
 from matplotlib.figure import Figure
-from matplotlib.image import imread
 
 from nanogpt_inference import bench
 from nanogpt_inference.benchmark import floor as bench_floor
@@ -57,7 +56,8 @@ def test_results_table_and_plot(sweep, cli, tmp_path):
     assert len(results["rows"]) == len(out.splitlines()) - 2 == 10
     for row in results["rows"]:
         if row["engine"] == "sampling" and not CUDA:
-            assert row["status"].startswith("skipped") and row["step_us"] is None
+            assert row["status"] == "skipped: engine sampling needs a CUDA GPU"
+            assert row["step_us"] is None
         else:
             assert (
                 row["status"] == "ok"
@@ -73,35 +73,38 @@ def test_results_table_and_plot(sweep, cli, tmp_path):
     assert (tmp_path / "bench.png").read_bytes() == drawn and drawn.startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("sizes", [{1, 8, 32, 128, 512}, {512}], ids=["lines", "bars"])
-def test_a_plot_of_every_engine_is_not_cut_off(tmp_path, sizes):
-    ours, peers = (
-        json.loads((ROOT / f"docs/results/{n}/results.json").read_text()) for n in ("gpt2", "peers")
-    )
-    rows = [row for row in ours["rows"] + peers["rows"] if row["batch_size"] in sizes]
-    (tmp_path / "results.json").write_text(json.dumps(ours | {"rows": rows}))
+def drawn(sizes, tmp_path, monkeypatch):
+    """The panel of throughput for some made-up results, where `fused` has the lower floor."""
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    rows = [
+        dict.fromkeys(FIGURES, speed * size) | {"engine": name, "batch_size": size, "floor_us": us}
+        for name, speed, us in [("kv_cache", 10, 8000), ("fused", 200, 4000), ("mine", 30, 8000)]
+        for size in sizes
+    ]
+    workload = {"prompt_length": 4, "max_new_tokens": 9}
+    setup = {"model": "tiny", "dtype": "float32", "device_name": "cpu", "workload": workload}
+    (tmp_path / "results.json").write_text(json.dumps({"setup": setup, "rows": rows}))
     bench_report.plot(tmp_path / "results.json")
-    pixels = imread(tmp_path / "bench.png")
-    assert pixels.min() < 1 and pixels[:, [0, -1]].min() == pixels[[0, -1]].min() == 1
+    return figures[0].axes[0]
 
 
-def test_no_engine_is_drawn_past_the_ceiling(monkeypatch):
-    drawn = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
-    bench_report.plot(ROOT / "docs/results/cpu/results.json")  # float16 beside float32
-    throughput = drawn[0].axes[0]
-    (ceiling,) = throughput.lines
-    assert len(throughput.patches) == 4
-    assert max(bar.get_width() for bar in throughput.patches) < ceiling.get_xdata()[0]
+def test_one_batch_size_gives_a_bar_for_each_engine(tmp_path, monkeypatch):
+    panel = drawn([2], tmp_path, monkeypatch)
+    names = [label.get_text() for label in panel.get_yticklabels()]
+    assert names == ["kv_cache", "fused", "mine"]
+    assert [bar.get_width() for bar in panel.patches] == [20, 400, 60]
+    assert [line.get_xdata()[0] for line in panel.lines] == [500]
 
 
-def test_an_engine_of_ones_own_gets_a_bar(tmp_path):
-    results = json.loads((ROOT / "docs/results/cpu/results.json").read_text())
-    results["rows"][0]["engine"] = "mine"
-    (tmp_path / "results.json").write_text(json.dumps(results))
-    bench_report.plot(tmp_path / "results.json")
-    is_black = imread(tmp_path / "bench.png")[..., :3].max(2) == 0
-    assert is_black.mean() > 0.02  # far more than the text takes
+def test_several_give_a_line_for_each_engine(tmp_path, monkeypatch):
+    panel = drawn([1, 8], tmp_path, monkeypatch)
+    assert {line.get_label(): list(line.get_ydata()) for line in panel.lines} == {
+        bench_report.CEILING: [250, 2000],
+        "kv_cache": [10, 80],
+        "fused": [200, 1600],
+        "mine": [30, 240],
+    }
 
 
 DECODE = GPT.decode
@@ -139,7 +142,7 @@ def test_profile(sweep):
         for part in row["profile"]
         if "_attend" in part["kernel"] or "attention" in part["kernel"]
     ]
-    assert [part["calls"] for part in attention] == [2] and attention[0]["us"] > 0
+    assert {part["calls"] for part in attention} == {2} and attention[0]["us"] > 0
 
 
 def test_a_cpus_profile_has_the_calls_into_c(sweep):
@@ -155,7 +158,7 @@ def test_the_ragged_job_runs_on_the_last_engine_that_ran(sweep):
         "kv_cache",
         30,
         1,
-    ) and "ragged job" in out
+    ) and "100% full" in out
     assert 30 < job["tokens"] < 30 * 8 and job["tokens_per_s"] > 0
 
 

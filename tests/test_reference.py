@@ -39,16 +39,23 @@ def log_probabilities(reference, name, dtype, lengths, n):
     return ours.log_softmax(1), torch.cat(theirs).to(DEVICE).log_softmax(1)
 
 
+def mean_kl(ours, theirs):
+    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
+    print(f"mean KL {divergence:.1e}")  # which pytest shows with -rP
+    return divergence
+
+
 @pytest.mark.parametrize(
     "name", ["baseline", "kv_cache", FUSED] + ["sampling", "cuda_graphs"] * CUDA
 )
 @pytest.mark.parametrize("lengths", [[7], [2, 9, 30]], ids=["one", "mixed"])
-def test_float32_log_probabilities(reference, name, lengths, record_property):
+def test_float32_log_probabilities(reference, name, lengths):
     ours, theirs = log_probabilities(reference, name, "float32", lengths, 100 if CUDA else 12)
-    record_property("largest_error", (ours - theirs).abs().max().item())
+    print(f"largest error {(ours - theirs).abs().max():.1e}")
     assert (ours - theirs).abs().max() < 1e-3
 
 
+@pytest.mark.slow
 def test_float32_to_the_last_position(reference):
     ours, theirs = log_probabilities(reference, "kv_cache", "float32", [1021], 4)
     assert (ours - theirs).abs().max() < 1e-3
@@ -69,19 +76,15 @@ def test_float32_to_the_last_position(reference):
     [[9], [825], [825, 2, 130, 9, 500], [825, 2] + [40] * 98, [300, 2] + [40] * 298],
     ids=lambda lengths: f"{len(lengths)}x{lengths[0]}",
 )
-def test_half_precision_divergence(reference, name, dtype, limit, lengths, record_property):
+def test_half_precision_divergence(reference, name, dtype, limit, lengths):
     ours, theirs = log_probabilities(reference, name, dtype, lengths, 200)
-    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
-    record_property("mean_kl", divergence)
-    assert divergence <= limit
+    assert mean_kl(ours, theirs) <= limit
 
 
 @pytest.mark.skipif(CUDA, reason="a GPU also computes in float16")
-def test_a_cpus_float16_weights(reference, record_property):
-    ours, theirs = log_probabilities(reference, FUSED, "auto", [60, 9], 40)
-    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
-    record_property("mean_kl", divergence)
-    assert 1e-8 < divergence <= 3e-5
+def test_a_cpus_float16_weights(reference):
+    ours, theirs = log_probabilities(reference, FUSED, "auto", [130, 9], 40)
+    assert 1e-8 < mean_kl(ours, theirs) <= 3e-5
 
 
 @pytest.mark.parametrize(
@@ -91,11 +94,10 @@ def test_a_cpus_float16_weights(reference, record_property):
     else [[9, 130]],
     ids=lambda lengths: f"{len(lengths)}x{lengths[0]}",
 )
-def test_int8_divergence(reference, lengths, record_property):
+def test_int8_divergence(reference, lengths):
     ours, theirs = log_probabilities(reference, FUSED, "int8", lengths, 200 if CUDA else 40)
-    divergence = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
-    record_property("mean_kl", divergence)
-    assert 2e-5 < divergence <= 3e-3  # float16 gives less, and a text known by heart about 1e-4
+    # float16 gives less than the lower bound, and a text known by heart about 1e-4.
+    assert 2e-5 < mean_kl(ours, theirs) <= 3e-3
 
 
 @needs_gpu

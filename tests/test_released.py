@@ -240,6 +240,7 @@ def test_its_results_file_opens(cli, tmp_path):
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_package_beside_a_users_own_files(tmp_path):
     for name in ("model", "sample", "configurator", "tokenizer", "bench"):
         (tmp_path / f"{name}.py").write_text(f"OWN = True\nprint('their {name}')\n")

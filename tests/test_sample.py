@@ -8,7 +8,14 @@ import sys
 
 import pytest
 import torch
-from helpers import GPT2, ROOT, SEPARATOR, assert_refused, records, scripted_checkpoint
+from helpers import (
+    GPT2,
+    ROOT,
+    SEPARATOR,
+    assert_refused,
+    records,
+    scripted_checkpoint,
+)
 
 from nanogpt_inference import sample
 from nanogpt_inference.loading.hub import pretrained_file
@@ -17,6 +24,7 @@ SAMPLE = [sys.executable, str(ROOT / "sample.py")]
 SHORT = ["--device=cpu", "--max_new_tokens=20"]
 
 
+@pytest.mark.slow
 def test_real_gpt2_from_another_folder(tmp_path):
     arguments = [
         "--start=The capital of France is",
@@ -69,7 +77,7 @@ def test_help_lists_every_setting(cli):
         ("--batch_size=0", "batch_size"),
         ("--stride=17", "block_size"),
         ("--seed=" + "9" * 30, "seed"),
-        ("--device=cuda:99", "no cuda:99"),
+        ("--device=cuda:99", "cannot run on cuda:99"),
         ("--device=tpu", "--device"),
         ("--dtype=int4", "--dtype"),
         ("--engine=fast", "--engine"),
@@ -221,6 +229,7 @@ def test_a_switch_shows_the_traceback(cli, monkeypatch):
         cli(sample, "--top_k=-1")
 
 
+@pytest.mark.slow
 def test_compile_without_a_compiler_is_refused(out_dir, tmp_path):
     env = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     arguments = [f"--out_dir={out_dir}", *SHORT, "--engine=kv_cache", "--compile"]
@@ -234,3 +243,32 @@ def test_a_misspelt_setting_in_a_config_file_is_refused(cli, out_dir, tmp_path):
     assert cli(sample, config, f"--out_dir={out_dir}", *SHORT)[0] == 0
     config.write_text("temprature = 0\n")
     assert_refused(cli(sample, config, f"--out_dir={out_dir}"), "did you mean temperature")
+
+
+def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypatch):
+    from nanogpt_inference.batching import runner
+    from nanogpt_inference.terminal import output
+
+    clock = [0.0]
+    original = runner.ModelRunner.__init__
+
+    def slowly(*arguments):
+        clock[0] += 100
+        original(*arguments)
+
+    def now():
+        clock[0] += 1e-4
+        return clock[0]
+
+    monkeypatch.setattr(runner.ModelRunner, "__init__", slowly)
+    monkeypatch.setattr(output.time, "perf_counter", now)
+    last = cli(sample, f"--out_dir={out_dir}", "--max_new_tokens=5")[2][-1]
+    assert "50 tokens in 0.00 s" in last and "100.00 s more to get ready" in last
+
+
+def test_the_last_line_says_how_the_weights_are_stored(cli, out_dir):
+    def last_line(*arguments):
+        return cli(sample, f"--out_dir={out_dir}", "--device=cpu", *arguments)[2][-1]
+
+    assert "float16 weights" in last_line("--max_new_tokens=2")
+    assert "float32 weights" in last_line("--max_new_tokens=2", "--dtype=float32")

@@ -5,15 +5,23 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import CUDA, DEVICE, ENGINES, graphs_of, needs_triton, owner, rows_for, tiny_model
+from helpers import (
+    CUDA,
+    DEVICE,
+    KERNELS,
+    graphs_of,
+    needs_triton,
+    owner,
+    rows_for,
+    tiny_model,
+)
 
 from nanogpt_inference.backends.packed import Prefixes, packed, ranges
 from nanogpt_inference.backends.rows import Rows, values_of
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.model import Sampling
 
-FUSED = ENGINES[4:]
-BACKENDS = ["kv_cache", *FUSED]
+BACKENDS = ["kv_cache", *KERNELS]
 
 
 @torch.no_grad()
@@ -61,7 +69,7 @@ def test_extend_adds_to_what_a_row_already_has(name, seed):
     torch.testing.assert_close(logits[:, :65], expected[every, cached], atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize(("n_head", "n_embd"), [(2, 32), (1, 256)] if CUDA else [(1, 8)])
 @torch.no_grad()
 def test_a_few_tokens_of_one_text_see_each_other_and_a_long_past(name, n_head, n_embd):
@@ -82,7 +90,7 @@ def test_a_few_tokens_of_one_text_see_each_other_and_a_long_past(name, n_head, n
     assert not cache[:, :, 0].any() and not cache[:, :, 1, :, cached:].any()
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", KERNELS)
 def test_it_does_so_after_a_prefix_too(name):
     gpt = owner(name, tiny_model(block_size=100))
     backend = gpt.backend

@@ -1,8 +1,19 @@
 """Stopping, streaming and batching, on scripted and on real models."""
 
+import warnings
+
 import pytest
 import torch
-from helpers import DEVICE, ENGINES, GREEDY, Passes, graphs_of, owner, plain_greedy, tiny_model
+from helpers import (
+    DEVICE,
+    ENGINES,
+    GREEDY,
+    Passes,
+    graphs_of,
+    owner,
+    plain_greedy,
+    tiny_model,
+)
 
 from nanogpt_inference.backends import memory
 from nanogpt_inference.batching.job import Job
@@ -191,3 +202,16 @@ def test_prompts_at_the_limits():
             Job(gpt, prompts, Request())
     with pytest.raises(ValueError, match="prompt 1 has the token id 122"):
         owner("kv_cache", tiny_model(vocab_size=128, n_tokens=100), BYTES).generate(["a", "z"])
+
+
+@pytest.mark.parametrize(
+    ("n", "stride", "cache", "notices"),
+    [(500, 1, True, 1), (500, 2, True, 0), (70, 1, True, 0), (500, 1, False, 0)],
+)
+def test_a_job_that_mostly_slides_is_told_of_stride(n, stride, cache, notices):
+    gpt = owner(Engine(cache=cache), tiny_model(device="cpu", block_size=64, n_embd=128))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        Job(gpt, ["1"], Request(10, n, stride=stride)).plan()
+    assert len(seen) == notices
+    assert all("`stride`=16" in str(w.message) and "as few as 49" in str(w.message) for w in seen)

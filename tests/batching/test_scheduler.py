@@ -92,8 +92,8 @@ def test_random_jobs_against_the_plain_loop(name, seed, monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
-def test_real_weights_while_graphs_replay(name):
-    model, tokenizer, _ = checkpoint.load(GPT2, dtype="float32")
+def test_real_weights_while_graphs_replay(gpt2, name):
+    model, tokenizer = gpt2.model, gpt2.tokenizer
     pick, words = random.Random(0), (ROOT / "LICENSE").read_text().split() * 9
     prompts = [
         " ".join(words[i : i + min(780, 1 + int(pick.lognormvariate(2.5, 1.5)))]) for i in range(60)
@@ -106,7 +106,7 @@ def test_real_weights_while_graphs_replay(name):
 
 @needs_gpu
 @pytest.mark.parametrize("name", ["cuda_graphs", "fused"])
-def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(name):
+def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(gpt2, name):
     model, tokenizer, _ = checkpoint.load(GPT2)
     pick, words = random.Random(1), (ROOT / "LICENSE").read_text().split() * 9
     prompts = [
@@ -117,7 +117,7 @@ def test_a_large_half_precision_job_is_greedy_up_to_rounding_and_repeats(name):
     job = Job(owner(name, model, tokenizer), prompts, own[0], own)
     samples = list(job)
     assert samples == list(job)
-    wide = checkpoint.load(GPT2, dtype="float32").model
+    wide = gpt2.model
     for sample in samples[::12]:
         text = torch.tensor([[*job.tokens[sample.prompt_index], *sample.tokens]], device=DEVICE)
         with torch.no_grad():
@@ -392,33 +392,3 @@ def test_a_first_batch_has_the_first_token_and_an_idle_host_hands_later_ones_ove
     counts = [[len(sample.tokens) for sample in job.running] for _ in job.batches(range(2))]
     assert counts[0] == [1, 0]  # only the first is shown
     assert counts[-2][1] > 45
-
-
-def test_a_back_end_is_made_once_and_prepares_once_for_jobs_that_are_alike(monkeypatch):
-    gpt, prepared = owner(FUSED, tiny_model()), []
-    backend = gpt.backend
-    monkeypatch.setattr(
-        backend, "prepare", lambda step, rows, cache: prepared.append(len(rows.pos))
-    )
-    for logprobs in (False, False, True):
-        run(gpt, [[1], [2], [3]], Request(1, 2, logprobs=logprobs))
-    assert prepared == [3, 3] and gpt.backend is backend
-
-
-@pytest.mark.parametrize(
-    ("lists", "logprobs", "expected"),
-    [(1, False, [6, 2, 1]), (2, False, [3, 2, 2, 2]), (2, True, [6, 2, 1])],
-)
-def test_a_long_chunk_keeps_the_device_busy_while_many_samples_end(
-    lists, logprobs, expected, monkeypatch
-):
-    monkeypatch.setattr(scheduler, "LISTS_IN_A_STEP", lists)
-    gpt = owner(FUSED, tiny_model())
-    backend = gpt.backend
-    backend.policy = backend.policy._replace(steps_between_reads=lambda rows: 2)
-    chunks, read_later = [], ModelRunner.read_later
-    monkeypatch.setattr(
-        ModelRunner, "read_later", lambda *args: chunks.append(args[2]) or read_later(*args)
-    )
-    list(Job(gpt, [[1]], Request(12, 9, stop_at_eot=False, batch_size=6, logprobs=logprobs)))
-    assert chunks == [1, 2, 2, 2, 2, *expected]

@@ -98,6 +98,7 @@ def test_any_draft_gives_the_same_samples(kind, seed, monkeypatch):
     assert checked > 0
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.skipif(CUDA, reason="the other tests run these kernels")
 def test_so_do_the_triton_kernels():
@@ -220,6 +221,7 @@ def test_one_sample_is_the_default(cli, out_dir):
     assert len(records(cli(sample, *flags)[1])) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["auto", "int8"])
 @torch.no_grad()
 def test_real_gpt2_has_transformers_logprobs(dtype, reference):

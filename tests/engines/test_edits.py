@@ -104,6 +104,7 @@ def run_a_clone(folder, changed, *arguments):
 FLAGS = ["--start=abc", "--num_samples=2", "--max_new_tokens=8", "--dtype=float32"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EDITS)
 def test_a_bare_sample_py_runs_the_edited_model(name, out_dir, tmp_path, cli, monkeypatch):
     old, new, keeps_the_cache = EDITS[name]
@@ -139,6 +140,7 @@ OTHER_TENSORS = [
 ]
 
 
+@pytest.mark.slow
 def test_an_edit_may_add_drop_and_reshape_tensors(out_dir, tmp_path, monkeypatch):
     source = SOURCE
     for old, new in OTHER_TENSORS:
@@ -177,6 +179,7 @@ def test_under_model_generate_a_print_runs_for_each_token(out_dir, monkeypatch, 
     assert sys.modules["edited"].runs_other_python(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "flag"),
     [
@@ -195,6 +198,7 @@ def test_a_bare_sample_py_runs_the_edited_sampler(old, new, flag, out_dir, tmp_p
     assert [row["tokens"] for row in records(done.stdout)] == [ids[3:]] * 2
 
 
+@pytest.mark.slow
 def test_an_edited_draw_follows_the_seed_at_any_batch_size(out_dir, tmp_path):
     source = edited("probs = x.softmax(1)\n", "probs = (x / 9).softmax(1)\n")
     one, two = (
@@ -204,6 +208,7 @@ def test_an_edited_draw_follows_the_seed_at_any_batch_size(out_dir, tmp_path):
     assert one.stdout == two.stdout and len(set(one.stdout.split(SEPARATOR))) == 3
 
 
+@pytest.mark.slow
 def test_a_keyword_and_a_flag_that_are_put_into_sample_py_apply(out_dir, tmp_path):
     source = (ROOT / "sample.py").read_text()
     source = source.replace("top_k=s.top_k,", "top_k=s.top_k, logit_bias={2: 100},")
@@ -213,6 +218,7 @@ def test_a_keyword_and_a_flag_that_are_put_into_sample_py_apply(out_dir, tmp_pat
     assert done.stdout == "ABCAAAAAAAA\n---------------\n" * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--dtype=int8", "--draft=out", "--engine=fused"])
 def test_what_needs_the_kernels_is_refused_after_an_edit(flag, out_dir, tmp_path):
     done = run_a_clone(tmp_path, {"model.py": edited(*EDITS["scale"][:2])}, flag)

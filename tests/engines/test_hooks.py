@@ -82,6 +82,7 @@ def test_a_hook_on_the_model_itself_applies_in_both_loops():
     assert gpt.score([1, 7, 7])[0].logprobs == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["auto", "float32", "int8"])
 def test_real_weights_are_the_stored_ones(dtype, reference):
     gpt = load(GPT2, dtype=dtype)

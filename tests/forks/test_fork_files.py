@@ -151,6 +151,7 @@ def test_our_model_py_dropped_in_and_edited(out_dir, cli, monkeypatch):
 # ---- Running its file ----
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["from loud import LOUDNESS", "from .loud import LOUDNESS"])
 def test_two_forks_each_import_their_own_neighbour(line, tmp_path):
     path = list(sys.path)
@@ -238,6 +239,7 @@ def test_a_val_bin_gives_the_forks_own_loss(tmp_path, cli):
     assert -sum(row["logprob"] for row in rows) / 48 == pytest.approx(loss, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_torchrun(tmp_path):
     model = fork("rotary")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
@@ -246,6 +248,7 @@ def test_torchrun(tmp_path):
     assert_rows_of(model, done.stdout)
 
 
+@pytest.mark.slow
 def test_a_pickle_opens_in_another_process(tmp_path):
     out = save(fork("rotary"), tmp_path)
     gpt = load(out, model=tmp_path / "model.py", device="cpu", engine="baseline")
@@ -255,6 +258,7 @@ def test_a_pickle_opens_in_another_process(tmp_path):
     assert float(done.stdout) == pytest.approx(gpt.score("abc")[0].logprob, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_bench_py_times_baseline_and_traced(tmp_path, cli):
     flags = [*named(save(fork("rotary", size=1), tmp_path)), f"--results_dir={tmp_path}"]
     assert cli(bench, *flags, "--batch_sizes=2", "--repeats=1", "--ragged=4")[0] == 0

@@ -42,6 +42,7 @@ def test_a_fork_gives_its_own_results_with_one_notice(edits):
         assert score.logprobs == pytest.approx(stepwise(model, IDS[:1], IDS[1:]), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(CUDA, reason="the test above then runs both")
 @pytest.mark.parametrize("edits", ["rotary, grouped", "learnt bias"])
 @pytest.mark.parametrize("how", ["graphs", pytest.param("kernels", marks=needs_triton)])
@@ -57,6 +58,7 @@ def test_a_gpus_graphs_and_kernels_on_stand_ins(edits, how, monkeypatch):
     assert gpt.engine == "traced" and bool(graphs_of(gpt)) == (how == "graphs")
 
 
+@pytest.mark.slow
 def test_a_compiled_step():
     model = fork("rotary, relu2", n_layer=1)
     gpt = load(model, dtype="float32", compile=True)

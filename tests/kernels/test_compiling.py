@@ -93,6 +93,7 @@ def test_kernels_that_wait_keep_no_cache_alive(kernel):
     assert sorted(kernel.compiled) == [(2, 0), (2, 4)]
 
 
+@pytest.mark.slow
 def test_cache_keys_do_not_depend_on_which_kernel_came_first():
     code = """if True:
         from nanogpt_inference.kernels.gpu import decode_attention as attention
@@ -155,6 +156,7 @@ def test_ctrl_c_does_not_reach_the_assembler(ahead, kernel, monkeypatch):
     assert statuses == [0, -signal.SIGINT]
 
 
+@pytest.mark.slow
 def test_rehearsing_a_step_with_every_option_changes_no_sample(monkeypatch):
     """No kernel runs in a rehearsal, so torch's part of a step must not count on their results."""
     request = Request(1, 3, seed=0, top_logprobs=2, repetition_penalty=1.2, logit_bias={1: 2})

@@ -1,4 +1,4 @@
-"""cpu.c against torch: as this CPU builds it, as others do, and under the sanitizers."""
+"""The C kernel against torch: as this CPU builds it, as others do, and under the sanitizers."""
 
 import os
 import platform
@@ -29,12 +29,14 @@ def run_with(compiler, **env):
     assert done.stdout == "finished\n", done.stderr[-3000:]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 CPU")
 @pytest.mark.parametrize("without", ["avx512vnni", "avx512f", "avx"])
 def test_the_builds_for_older_cpus(without):
     run_with(f"cc -mno-{without}")
 
 
+@pytest.mark.slow
 def test_the_sanitizers_find_nothing():
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.exists(runtime):

@@ -309,6 +309,7 @@ def run_script(name, *arguments, wrapper=(), **env):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["80", "89", "90"])
 def test_the_kernels_compile(architecture):
     kernels = run_script("compile_offline.py", architecture).split()
@@ -329,6 +330,7 @@ def test_the_kernels_compile(architecture):
     }
 
 
+@pytest.mark.slow
 @needs_gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_memcheck_is_clean():

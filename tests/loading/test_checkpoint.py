@@ -58,6 +58,7 @@ def test_the_gelu_of_a_fine_tuned_gpt2(out_dir):
     assert resume(out_dir)[0].config.gelu == "tanh"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_optimizer_state_is_not_read(out_dir):
     rewrite(out_dir, lambda saved: saved.update(optimizer={"state": torch.ones(50_000_000)}))

@@ -380,6 +380,7 @@ def test_a_tied_head_under_another_key(tmp_path):
         checkpoint.load(tmp_path / "other.safetensors", "cpu", tokenizer=GPT2)
 
 
+@pytest.mark.slow
 def test_the_default_run_does_not_import_transformers_or_change_global_state():
     code = (
         "import sys, warnings, torch, numpy, tqdm; "

@@ -10,6 +10,7 @@ from helpers import (
     CUDA,
     DEVICE,
     GREEDY,
+    KERNELS,
     assert_refused,
     centred,
     graphs_of,
@@ -31,7 +32,6 @@ from nanogpt_inference.loading import half
 from nanogpt_inference.model import Sampling
 from nanogpt_inference.scoring.scoring import Scoring
 
-KERNELS = [pytest.param("fused", marks=needs_triton)] + ["fused_cpu"] * (not CUDA)
 IDS = [3, 1, 4, 1, 5]
 
 
@@ -123,6 +123,7 @@ def test_a_job_with_shared_starts_a_penalty_and_a_slide(name, monkeypatch):
         assert score.logprobs == pytest.approx(expected.tolist(), abs=0.15)
 
 
+@pytest.mark.slow
 @needs_triton
 def test_a_job_whose_attention_takes_the_longest_row_first(monkeypatch):
     monkeypatch.setattr(gpu.tiles, "decode_attention", lambda *_: (4, 1, 1))
@@ -200,6 +201,7 @@ def test_another_engine_refuses_it(name, cli, out_dir):
     assert_refused(result, f"engine {name}", "int8", "fused")
 
 
+@pytest.mark.slow
 def test_auto_does_not_step_down_from_fused():
     with pytest.raises(Unavailable, match="engine fused .* another `dtype`"):
         load(tiny_model(), dtype="int8", compile=True)
@@ -213,6 +215,7 @@ def test_the_command_and_its_output_file(run, tmp_path):
     assert_refused(run([{"prompt": "ab"}], "--dtype=auto", output), "--dtype, int8")
 
 
+@pytest.mark.slow
 def test_the_benchmark_counts_its_bytes_and_skips_the_others(cli, out_dir, tmp_path):
     def rows(dtype):
         arguments = ["--engines=kv_cache,transformers,fused", "--batch_sizes=1", "--repeats=1"]

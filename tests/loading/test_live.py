@@ -304,6 +304,7 @@ def test_a_model_whose_head_has_moved_keeps_its_logits_for_the_penalty():
     assert gpt.generate(IDS, **options) == source.generate(IDS, **options)
 
 
+@pytest.mark.slow
 def test_the_tokenizer_of_a_live_model(out_dir):
     model = trained(steps=0)
     for named in (out_dir, out_dir / "meta.pkl"):

@@ -10,10 +10,10 @@ import pytest
 import torch
 from helpers import (
     CUDA,
-    ENGINES,
     FUSED,
     GPT2,
     GREEDY,
+    KERNELS,
     NUMBERS,
     ROOT,
     assert_as_alone,
@@ -38,8 +38,6 @@ from nanogpt_inference.prefix import finding
 from nanogpt_inference.prefix.finding import Worth, distinct, find_prefixes
 from nanogpt_inference.scoring import scorer
 from nanogpt_inference.scoring.scoring import Scoring
-
-BOTH_FUSED = ENGINES[4:]
 
 
 @pytest.fixture
@@ -91,7 +89,7 @@ def few_prefixes(job, count):
     job._plan = job._plan._replace(capacity=job._plan.capacity._replace(prefixes=max(depth, count)))
 
 
-@pytest.mark.parametrize("name", BOTH_FUSED)
+@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("seed", range(16))
 def test_random_trees_against_each_prompt_alone(name, seed, share_everything, monkeypatch):
     small = name == "fused" and not CUDA
@@ -140,7 +138,7 @@ def test_a_penalty_and_jobs_that_displace_each_other(seed, share_everything, mon
     assert list(zip(*jobs(), strict=True)) == list(zip(*expected, strict=True))
 
 
-@pytest.mark.parametrize("name", BOTH_FUSED)
+@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_prefix_that_overflows_spoils_only_its_own_rows(name, share_everything):
     model = tiny_model(n_embd=8, n_head=1)
@@ -218,7 +216,7 @@ def test_more_rows_fit_where_they_share(monkeypatch):
     assert sizes[0] == 60 and sizes[1] < 30
 
 
-@pytest.mark.parametrize("name", BOTH_FUSED)
+@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("seed", range(8))
 @torch.no_grad()
 def test_random_trees_of_scores_against_transformers(name, seed, share_everything, monkeypatch):
@@ -305,8 +303,10 @@ def test_texts_with_a_common_head_get_the_ids_that_they_get_alone():
 
 
 @needs_gpu
-def test_real_weights_with_prefixes_that_end_inside_a_token():
-    model, gpt2, _ = checkpoint.load(GPT2, dtype="float32")
+def test_real_weights_with_prefixes_that_end_inside_a_token(
+    gpt2,
+):
+    model, gpt2 = gpt2.model, gpt2.tokenizer
     text, pick = (ROOT / "LICENSE").read_text() * 3, random.Random(0)
     heads = [text[:2500], text[:1203], text[300:1700], text[50:200]]
     prompts = [pick.choice(heads) + text[i * 7 :][: pick.choice([0, 3, 200])] for i in range(40)]
@@ -316,6 +316,7 @@ def test_real_weights_with_prefixes_that_end_inside_a_token():
     assert_as_alone(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 24, 600] if CUDA else [24])
 def test_real_weights_in_half_precision_give_the_references_logprobs(batch_size, reference):
     model, gpt2, _ = checkpoint.load(GPT2)

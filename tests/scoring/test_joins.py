@@ -2,14 +2,8 @@
 
 import pytest
 import torch
-from helpers import GPT2
 
 from nanogpt_inference import load
-
-
-@pytest.fixture(scope="module")
-def gpt():
-    return load(GPT2, dtype="float32")
 
 
 @pytest.mark.parametrize(
@@ -24,11 +18,11 @@ def gpt():
     ],
     ids=str,
 )
-def test_words_that_would_be_glued_are_refused_until_a_delimiter_is_given(gpt, prompt, choices):
+def test_words_that_would_be_glued_are_refused_until_a_delimiter_is_given(gpt2, prompt, choices):
     with pytest.raises(ValueError, match='`delimiter`=" ".*`delimiter`=""'):
-        gpt.score(prompt, choices)
+        gpt2.score(prompt, choices)
     for delimiter in ("", " "):
-        scores = gpt.score(prompt, choices, delimiter=delimiter)
+        scores = gpt2.score(prompt, choices, delimiter=delimiter)
         assert [score.continuation for score in scores] == [delimiter + c for c in choices]
 
 
@@ -47,8 +41,8 @@ def test_words_that_would_be_glued_are_refused_until_a_delimiter_is_given(gpt, p
     ],
     ids=str,
 )
-def test_an_ordinary_join_is_never_refused(gpt, prompt, choices):
-    assert [score.continuation for score in gpt.score(prompt, choices)] == choices
+def test_an_ordinary_join_is_never_refused(gpt2, prompt, choices):
+    assert [score.continuation for score in gpt2.score(prompt, choices)] == choices
 
 
 def test_a_character_model_is_scored_as_given(out_dir):
@@ -65,17 +59,17 @@ def test_a_character_model_is_scored_as_given(out_dir):
         ("The sky is", [" blue", "iced"], " "),
     ],
 )
-def test_one_space_stands_before_the_continuation(gpt, reference, prompt, choices, delimiter):
-    scores = gpt.score(prompt, choices, delimiter=delimiter)
+def test_one_space_stands_before_the_continuation(gpt2, reference, prompt, choices, delimiter):
+    scores = gpt2.score(prompt, choices, delimiter=delimiter)
     for word, score in zip(["blue", "iced"], scores, strict=True):
-        ids = torch.tensor([gpt.tokenizer.encode(f"The sky is {word}")])
+        ids = torch.tensor([gpt2.tokenizer.encode(f"The sky is {word}")])
         labels = ids.index_fill(1, torch.arange(3), -100)
         expected = -reference(ids, labels=labels).loss.item() * (ids.size(1) - 3)
         assert score.logprob == pytest.approx(expected, abs=2e-3)
     assert scores[0].logprob > scores[1].logprob
 
 
-def test_a_delimiter_before_token_ids(gpt):
-    assert gpt.score("Say", [15496], delimiter="\n")[0].tokens == [198, 15496]
+def test_a_delimiter_before_token_ids(gpt2):
+    assert gpt2.score("Say", [15496], delimiter="\n")[0].tokens == [198, 15496]
     with pytest.raises(ValueError, match="before token ids"):
-        gpt.score("Say", [15496], delimiter=" ")
+        gpt2.score("Say", [15496], delimiter=" ")

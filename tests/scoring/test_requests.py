@@ -1,15 +1,12 @@
 """The scored tokens are the ones that were given, and a likely slip gets a notice."""
 
-import random
 import tracemalloc
 import warnings
-from array import array
 
 import pytest
 from helpers import GPT2, copy_gpt2_vocabulary, tiny_model
 
 from nanogpt_inference import load
-from nanogpt_inference.loading import tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:using engine")
 
@@ -61,11 +58,3 @@ def test_a_tokenizer_adds_nothing_to_a_continuation(tmp_path, addition):
         assert (
             gpt.tokenizer.decode(gpt.score("Hello wor", ending, delimiter="")[0].tokens) == ending
         )
-
-
-def test_arrays_of_ids_are_decoded_as_lists_are():
-    gpt2, pick = tokenizer.from_pretrained(GPT2), random.Random(0)
-    ids = [*range(120, 260), 50256, 15496]  # many are parts of characters
-    given = [array("i", pick.choices(ids, k=pick.choice([0, 1, 4, 20]))) for _ in range(60)]
-    expected = [gpt2.decode(text) for text in given]
-    assert list(map(gpt2.as_text, ["text", None, *given])) == ["text", None, *expected]

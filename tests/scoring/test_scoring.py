@@ -9,7 +9,6 @@ import pytest
 import torch
 from helpers import (
     CUDA,
-    DEVICE,
     ENGINES,
     FUSED,
     GPT2,
@@ -24,7 +23,7 @@ from helpers import (
 
 from nanogpt_inference.backends import policy
 from nanogpt_inference.benchmark.runners import as_transformers
-from nanogpt_inference.loading import checkpoint, tokenizer
+from nanogpt_inference.loading import tokenizer
 from nanogpt_inference.scoring import requests
 from nanogpt_inference.scoring.scores import ScoreMaker
 from nanogpt_inference.scoring.scoring import PASSES_AHEAD, Scoring
@@ -69,8 +68,8 @@ def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
 
 
 @pytest.mark.parametrize("name", ["kv_cache", FUSED])
-def test_real_gpt2(name, reference):
-    model, gpt2, _ = checkpoint.load(GPT2, device=DEVICE, dtype="float32")
+def test_real_gpt2(name, gpt2, reference):
+    model, gpt2 = gpt2.model, gpt2.tokenizer
     texts = [
         "The capital of France is Paris",
         (ROOT / "LICENSE").read_text()[: 2000 if CUDA else 200],

@@ -15,11 +15,6 @@ TEXT = "  Naïve 你好🙂,\n\nsaid\u00a0the\u3000zookeeper<|endoftext|>s \n"
 
 
 @pytest.fixture(scope="module")
-def gpt():
-    return load(GPT2, dtype="float32")
-
-
-@pytest.fixture(scope="module")
 def theirs():
     from transformers import GPT2Tokenizer
 
@@ -32,12 +27,12 @@ def table_of(reference, ids):
 
 
 def test_each_word_has_the_sum_over_the_tokens_that_transformers_places_in_it(
-    gpt, theirs, reference
+    gpt2, theirs, reference
 ):
     encoded = theirs(TEXT, return_offsets_mapping=True)
     ids = [50256, *encoded.input_ids]
     logprobs = table_of(reference, ids)[range(len(ids) - 1), ids[1:]].tolist()
-    (score,) = gpt.score(TEXT, words=True, bos=True)
+    (score,) = gpt2.score(TEXT, words=True, bos=True)
     assert score.logprob == pytest.approx(sum(logprobs), abs=0.01) and score.prompt == TEXT
     assert [word["text"] for word in score.words] == TEXT.split()
 
@@ -51,9 +46,9 @@ def test_each_word_has_the_sum_over_the_tokens_that_transformers_places_in_it(
 
 
 @pytest.mark.parametrize("text", ["Zookeepers sleep", "The sea", "\nThe sea", "🙂 sea"])
-def test_without_bos_the_first_word_has_none(gpt, text):
-    for given in (text, gpt.tokenizer.encode(text)):
-        (score,) = gpt.score(given, words=True)
+def test_without_bos_the_first_word_has_none(gpt2, text):
+    for given in (text, gpt2.tokenizer.encode(text)):
+        (score,) = gpt2.score(given, words=True)
         assert [word["logprob"] for word in score.words] == [None, score.logprobs[-1]]
         assert score.as_dict()["words"][0]["logprob"] is None
 
@@ -92,19 +87,19 @@ def test_what_a_tokenizer_puts_first_is_no_word(tmp_path, addition):
     ]
 
 
-def test_the_entropy_is_the_models(gpt, reference):
-    (score,) = gpt.score("The capital of", " France is Paris", entropy=True)
-    table = table_of(reference, gpt.tokenizer.encode("The capital of France is Paris"))[2:]
+def test_the_entropy_is_the_models(gpt2, reference):
+    (score,) = gpt2.score("The capital of", " France is Paris", entropy=True)
+    table = table_of(reference, gpt2.tokenizer.encode("The capital of France is Paris"))[2:]
     assert score.entropy == pytest.approx((-table.exp() * table).sum(1).tolist(), abs=1e-3)
-    assert gpt.score("The sea")[0].entropy is None
+    assert gpt2.score("The sea")[0].entropy is None
 
 
-def test_settings_that_cannot_apply_are_refused(gpt, out_dir):
+def test_settings_that_cannot_apply_are_refused(gpt2, out_dir):
     with pytest.raises(ValueError, match="no start token"):
         load(out_dir).score("ab", bos=True)
     with pytest.raises(ValueError, match="`words` must be True or False"):
-        gpt.score("ab", words="yes")
+        gpt2.score("ab", words="yes")
     with pytest.raises(ValueError, match="`bos` is only for"):
-        gpt.score("a", " b", bos=True)
+        gpt2.score("a", " b", bos=True)
     with pytest.raises(ValueError, match="no continuation for `delimiter`"):
-        gpt.score("a b", delimiter=" ")
+        gpt2.score("a b", delimiter=" ")

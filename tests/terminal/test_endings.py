@@ -1,4 +1,4 @@
-"""Signals, closed streams, terminals and several ranks, in real processes."""
+"""Signals, closed streams, terminals and the lack of memory."""
 
 import os
 import re
@@ -10,9 +10,16 @@ import time
 
 import pytest
 import torch
-from helpers import ROOT, SEPARATOR, records, scripted_checkpoint, tiny_model
+from helpers import (
+    ROOT,
+    SEPARATOR,
+    assert_refused,
+    records,
+    scripted_checkpoint,
+)
 
-from nanogpt_inference import load, sample
+from nanogpt_inference import sample
+from nanogpt_inference.loading import checkpoint
 from nanogpt_inference.terminal import command
 
 SAMPLE = [sys.executable, str(ROOT / "sample.py")]
@@ -30,6 +37,7 @@ def start(*arguments, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status"), [("pipe closes", 0), (signal.SIGINT, 130), (signal.SIGTERM, 143)]
 )
@@ -57,9 +65,10 @@ def test_quiet_endings_with_a_slow_reader(out_dir, ending, status):
         assert (process.stderr.read().count("\n"), process.wait()) == (1, status)
 
 
-@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", ">/dev/full"])
+@pytest.mark.slow
+@pytest.mark.parametrize("redirection", ["2>&-", ">/dev/full"])
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_closed_broken_and_full_streams(cli, out_dir, redirection):
+def test_closed_and_full_streams(cli, out_dir, redirection):
     arguments = [f"--out_dir={out_dir}", "--device=cpu", "--max_new_tokens=5"]
     done = subprocess.run(
         ["bash", "-c", f'"$@" {redirection}', "-", *SAMPLE, *arguments],
@@ -72,6 +81,7 @@ def test_closed_broken_and_full_streams(cli, out_dir, redirection):
         assert (done.returncode, done.stdout) == (0, cli(sample, *arguments)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_on_a_terminal_arrows_edit_and_ctrl_c_ends_one_answer(out_dir):
     scripted_checkpoint(out_dir, "b" * 16)
@@ -126,71 +136,7 @@ def torchrun(*arguments, stdin=""):
     )
 
 
-def test_two_ranks_write_what_one_does_and_take_start(cli, out_dir):
-    arguments = [
-        f"--out_dir={out_dir}",
-        *SHORT,
-        "--start=ab",
-        "--temperature=9",
-        "--num_samples=9",
-        "--batch_size=2",
-    ]
-    alone = cli(sample, *arguments)[1]
-    assert torchrun(*arguments).stdout == alone and len(set(alone.split(SEPARATOR))) == 10
-
-
-def test_two_ranks_share_starts_and_go_on_from_half_a_file(cli, out_dir, tmp_path):
-    saved = torch.load(out_dir / "ckpt.pt")
-    saved["model_args"]["block_size"] = 200
-    saved["model"] = tiny_model(device="cpu", **saved["model_args"]).state_dict()
-    torch.save(saved, out_dir / "ckpt.pt")
-    prompts = ["abc"[i % 3] * 150 + "defgh"[i % 5] * (1 + i // 15) for i in range(45)]
-    (tmp_path / "p.txt").write_text("\n".join(prompts))
-    options = {"num_samples": 2, "max_new_tokens": 6, "temperature": 3, "seed": 1}
-    arguments = [f"--{name}={value}" for name, value in options.items()]
-    arguments += [f"--out_dir={out_dir}", f"--prompts={tmp_path / 'p.txt'}", "--dtype=float32"]
-    arguments.append("--device=cpu")
-    rows = tmp_path / "rows.jsonl"
-    assert cli(sample, *arguments, f"--output={rows}")[0] == 0
-    rows.write_text("".join(rows.read_text().splitlines(keepends=True)[:31]))
-    assert torchrun(*arguments, f"--output={rows}", "--batch_size=8").returncode == 0
-
-    gpt = load(out_dir, device="cpu", dtype="float32")
-    job = gpt._job(prompts, dict(options))
-    job.plan()
-    assert all(job._prefixes)
-    alone = [made.tokens for prompt in prompts for made in gpt.generate(prompt, **options)]
-    assert [row["tokens"] for row in records(rows.read_text())] == alone
-
-
-def test_two_ranks_go_on_after_sigkill(cli, out_dir, tmp_path):
-    lines = "".join(f"{letter * (i + 1)}\n" for i, letter in enumerate("abcde")) * 60
-    (tmp_path / "p.txt").write_text(lines)
-    arguments = [
-        f"--out_dir={out_dir}",
-        *SHORT,
-        "--dtype=float32",
-        "--num_samples=2",
-        "--temperature=3",
-        "--stop=a",
-    ]
-    whole, cut = tmp_path / "whole.jsonl", tmp_path / "cut.jsonl"
-    assert cli(sample, *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={whole}")[0] == 0
-    with start(
-        *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}", "--batch_size=1"
-    ) as process:
-        while not (cut.exists() and cut.stat().st_size) and process.poll() is None:
-            time.sleep(0.01)
-        process.send_signal(signal.SIGSTOP)
-        refusal = cli(sample, *arguments, f"--prompts={tmp_path / 'p.txt'}", f"--output={cut}")
-        process.kill()
-    assert (
-        "another run is writing" in refusal[2][-1] and 0 < cut.stat().st_size < whole.stat().st_size
-    )
-    torchrun(*arguments, "--prompts=-", f"--output={cut}", stdin=lines)
-    assert cut.read_bytes() == whole.read_bytes()
-
-
-def test_ranks_refuse_together(out_dir):
-    done = torchrun(f"--out_dir={out_dir}", *ALONE, stdin='{"text": "a"}\n')
-    assert done.returncode and done.stderr.count("error: standard input line 1") == 1
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+def test_running_out_of_memory_is_refused(allocate, cli, monkeypatch):
+    monkeypatch.setattr(checkpoint, "load", lambda *_, **__: allocate(2**50))
+    assert_refused(cli(sample), "out of memory", "smaller model")

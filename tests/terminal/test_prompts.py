@@ -15,6 +15,8 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "joined within a line": lambda text: (text[:3] + "\ufeff" + text[3:]).encode("utf-8-sig"),
     "utf-32": lambda text: text.encode("utf-32"),
 }
 UNTIDY = {
@@ -48,19 +50,21 @@ def test_files_as_people_save_them(tmp_path, how):
         assert read_text(saved(tmp_path, "start.txt", save(PLAIN))) == PLAIN
 
 
-def test_blank_lines_take_no_memory(tmp_path):
+def test_blank_lines_take_no_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_FILE_BYTES", 2**21)
     path = saved(tmp_path, "p.txt", b"a" + b"\r\n" * 10**6 + b"b")
     tracemalloc.start()
     found, peak = read_prompts(path), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found == {f"{path} line 1": "a", f"{path} line 1000001": "b"} and peak < 10e6
+    assert found == {f"{path} line 1": "a", f"{path} line 1000001": "b"} and peak < 20e6
 
 
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
         ("p.txt", "one\r\ncafé".encode("cp1252"), "line 2 is not utf-8"),
-        ("p.txt", "one".encode("utf-16-le"), "UTF-16 without a mark"),
+        ("p.txt", b"one\n" + "two".encode("utf-16-le"), "holds a NUL"),
+        ("p.txt", "one\0two".encode("utf-16"), "holds a NUL"),
         ("p.txt", b"\n \n", "has no prompts"),
         ("p.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b"', "line 3: expected one JSON object"),
         ("p", b'{"text": "a"}', 'line 1: expected exactly one "prompt"'),

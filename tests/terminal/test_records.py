@@ -112,7 +112,8 @@ def test_a_table_in_a_txt_file_with_one_bad_row_is_refused(tmp_path):
         read(tmp_path, "p.txt", "id,prompt\n1,a\n2,b, c\n3,d\n")
 
 
-def test_short_rows_under_a_wide_header_take_little_memory(tmp_path):
+def test_short_rows_under_a_wide_header_take_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_FILE_BYTES", 2**20)
     header = ",".join(["prompt", *(f"c{i}" for i in range(5000))])
     tracemalloc.start()
     lines = read(tmp_path, "p.csv", header + "\na" * 2000, keep=["c7"])

@@ -1,12 +1,20 @@
 """Output files that a run goes on with."""
 
+import errno
 import json
 import pickle
 import random
 
 import pytest
 import torch
-from helpers import ALPHABET, assert_refused, records
+from helpers import (
+    ALPHABET,
+    assert_refused,
+    records,
+)
+
+from nanogpt_inference import sample
+from nanogpt_inference.terminal.output_file import OutputFile
 
 LINES = [{"prompt": prompt, "id": i} for i, prompt in enumerate(["ab", "你好", "ab", "cd e"])]
 
@@ -173,3 +181,24 @@ def test_another_setting_of_scores_is_refused_by_name(run, tmp_path, flag, first
     begun, resumed = ([flag], []) if first_with_it else ([], [flag])
     assert run(lines, *flags, *begun)[0] == run(lines, *flags, *begun)[0] == 0
     assert_refused(run(lines, *flags, *resumed), "another " + flag.partition("=")[0])
+
+
+def test_a_file_that_another_run_is_writing_is_refused(cli, out_dir, tmp_path):
+    folder = tmp_path / "rows"
+    folder.mkdir()
+    arguments = [f"--out_dir={out_dir}", "--max_new_tokens=2", f"--output={folder / 'a.jsonl'}"]
+    with OutputFile(str(folder / "a.jsonl")):
+        assert_refused(cli(sample, *arguments), "another run is writing")
+    assert cli(sample, *arguments)[0] == 0
+    assert [file.name for file in folder.iterdir()] == ["a.jsonl"]
+
+
+def test_output_on_a_file_system_without_locks(cli, out_dir, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    file = tmp_path / "rows.jsonl"
+    status, _, err = cli(sample, f"--out_dir={out_dir}", "--max_new_tokens=2", f"--output={file}")
+    assert (status, len(records(file.read_text()))) == (0, 10)
+    assert sum("cannot lock" in line for line in err) == 1

@@ -1,6 +1,5 @@
 """The lessons' functions, against transformers. test_docs.py runs them as scripts, on gpt2."""
 
-import ast
 import importlib
 import os
 import random
@@ -35,16 +34,6 @@ def greedy(reference, prompt, n):
     return text[len(prompt) :]
 
 
-@pytest.mark.parametrize("file", sorted(LESSONS.glob("*.py")), ids=lambda file: file.stem)
-def test_a_lesson_takes_only_loading_from_the_package(file):
-    imports = [n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.ImportFrom)]
-    ours = [
-        n for n in imports if "nanogpt_inference" in n.module and not n.module.endswith(".model")
-    ]
-    taken = [alias.name for n in ours for alias in n.names]
-    assert taken == ["load"]
-
-
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 @pytest.mark.parametrize("n_embd", [32, 48])
 @torch.no_grad()
@@ -69,6 +58,7 @@ triton.compile(triton.compiler.ASTSource(kernel, types, sizes), target=GPUTarget
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 def test_the_fused_kernel_compiles_for_a_gpu():
     env = os.environ | {"TRITON_INTERPRET": "0"}

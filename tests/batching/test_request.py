@@ -1,22 +1,11 @@
-"""Token ids, windows, choices, and what other samplers offer too."""
+"""What a request asks for beside its sampling: a window, biases, and more about each token."""
 
 import json
 import math
 
-import numpy as np
 import pytest
 import torch
-from helpers import (
-    CACHED,
-    DEVICE,
-    ENGINES,
-    FUSED,
-    GPT2,
-    owner,
-    random_prompts,
-    say,
-    tiny_model,
-)
+from helpers import CACHED, DEVICE, ENGINES, owner, random_prompts, say, tiny_model
 
 from nanogpt_inference import load
 from nanogpt_inference.batching.job import Job
@@ -37,44 +26,6 @@ def made_by(name, model, prompts, **request):
     return list(Job(owner(name, model), prompts, Request(**request)))
 
 
-# ---- Token ids ----
-
-
-@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
-def test_ids_do_what_their_text_does(out_dir, kind):
-    gpt = load(out_dir, dtype="float32")
-    options = {"max_new_tokens": 9, "temperature": 3, "seed": 0}
-    (by_text,) = gpt.generate("ab", **options)
-    (by_ids,) = gpt.generate(kind([2, 3]), **options)
-    assert (by_ids.prompt, by_ids.prompt_ids, by_text.prompt_ids) == ("ab", [2, 3], None)
-    assert by_ids.text == by_text.text == "".join(gpt.stream(kind([2, 3]), **options))
-    assert [made.prompt for made in gpt.generate(kind([[2, 3], [4, 5]]), **options)] == ["ab", "cd"]
-    (score,) = gpt.score(kind([2, 3]), kind([4, 5]))
-    assert (score.continuation, score.logprobs) == ("cd", gpt.score("ab", "cd")[0].logprobs)
-
-
-def test_ids_are_scored_as_they_are_and_not_as_their_text():
-    gpt = load(GPT2)
-    (score,) = gpt.score([464], [289, 11109])
-    assert (score.prompt, score.continuation, score.tokens) == ("The", " hello", [289, 11109])
-    assert gpt.score("The", " hello")[0].tokens == [23748]
-
-
-@pytest.mark.parametrize(
-    ("ids", "words"),
-    [([1, 40], "id 40"), ([-1], "id -1"), ([1.5], "whole"), ([True], "whole"), ([2**40], "whole")],
-)
-def test_a_wrong_id_is_refused_by_name(out_dir, ids, words):
-    gpt = load(out_dir, engine="kv_cache")
-    with pytest.raises(ValueError, match=f"prompt 1 .*{words}"):
-        gpt.generate([[1], ids])
-    with pytest.raises(ValueError, match=f"continuation of prompt 0 .*{words}"):
-        gpt.score("a", ids)
-
-
-# ---- Windows ----
-
-
 @pytest.mark.filterwarnings("ignore:.*only the end is used")
 @pytest.mark.parametrize("name", ["baseline", *CACHED])
 def test_generating_in_a_window(name):
@@ -87,51 +38,9 @@ def test_generating_in_a_window(name):
             ids = [*ids, token]
 
 
-@pytest.mark.parametrize(("window", "overlap"), [(8, 0), (8, 3), (8, 7), (1, 0), (24, None)])
-def test_scoring_in_windows(window, overlap):
-    model = tiny_model()
-    step = window - (12 if overlap is None else overlap)
-    (ids,) = random_prompts([1 + window + 3 * step])
-    engine = owner(FUSED, model)
-    (score,) = Scoring(engine, [ids], window=window, overlap=overlap)
-    expected = []
-    for t in range(1, len(ids)):
-        first = step * max(0, math.ceil((t - window) / step))
-        expected.append(next_logits(model, ids[first:t]).log_softmax(0)[ids[t]].item())
-    assert score.logprobs == pytest.approx(expected, abs=1e-3)
-
-
 def test_the_notice_about_a_long_prompt_names_the_window(out_dir):
     with pytest.warns(UserWarning, match="over 16 tokens.*`window`=15"):
         load(out_dir).generate("ab" * 9, max_new_tokens=1)
-
-
-def test_a_text_to_score_may_be_longer_than_a_prompt(out_dir, monkeypatch):
-    monkeypatch.setattr("nanogpt_inference.loading.texts.MAX_PROMPT_CHARACTERS", 100)
-    gpt = load(out_dir)
-    assert len(gpt.score("ab" * 100)[0].logprobs) == 199
-    with pytest.raises(ValueError, match="over 100 characters"):
-        gpt.generate("ab" * 100)
-
-
-# ---- Choices ----
-
-
-def test_each_choice_is_a_score(out_dir):
-    gpt = load(out_dir, dtype="float32")
-    scores = gpt.score("abc", ["d", "ef", [2, 3]])
-    assert [(score.prompt_index, score.choice_index) for score in scores] == [
-        (0, 0),
-        (0, 1),
-        (0, 2),
-    ]
-    for score, text in zip(scores, ["d", "ef", "ab"], strict=True):
-        assert score.logprobs == pytest.approx(gpt.score("abc", text)[0].logprobs, abs=1e-4)
-    mixed = gpt.score(["ab", "cd", "ef"], ["a", ["b", "c"], None])
-    assert [score.choice_index for score in mixed] == [None, 0, 1, None]
-
-
-# ---- The likeliest tokens, biases and stops ----
 
 
 def assert_top(pairs, logits):

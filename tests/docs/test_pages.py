@@ -17,8 +17,9 @@ PAGES = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 EXAMPLE = r"(?s)```(sh|python)\n(.*?)```(?:\n\n```text\n(.*?)```)?"
+SLOW = pytest.mark.slow
 EXAMPLES = [
-    pytest.param(*example, id=f"{page.stem}-{i}")
+    pytest.param(*example, id=f"{page.stem}-{i}", marks=[] if page.stem == "README" else SLOW)
     for page, text in PAGES.items()
     for i, example in enumerate(re.findall(EXAMPLE, text))
 ]

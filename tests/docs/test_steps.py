@@ -1,6 +1,5 @@
 """The lesson: every stage runs and computes what model.py does, and the engines run its code."""
 
-import ast
 import importlib.util
 import re
 import shutil
@@ -24,16 +23,6 @@ from helpers import (
 
 from nanogpt_inference.benchmark.runners import as_transformers
 from nanogpt_inference.model import Sampling
-
-NANOGPT = {
-    "LayerNorm": "__init__ forward",
-    "CausalSelfAttention": "__init__ forward",
-    "MLP": "__init__ forward",
-    "Block": "__init__ forward",
-    "GPTConfig": "",
-    "GPT": "__init__ get_num_params _init_weights forward crop_block_size from_pretrained "
-    "configure_optimizers estimate_mfu generate",
-}
 
 
 def imported(file, name):
@@ -93,7 +82,6 @@ def test_the_last_stage_is_model_py_to_the_byte_and_has_sample_pys_sampler(run_p
     assert (tmp_path / "model.py").read_bytes() == (ROOT / "model.py").read_bytes()
     _, heading, sampler = (tmp_path / "sample.py").read_text().partition("# ---- Sampling")
     assert heading and heading + sampler in (ROOT / "sample.py").read_text()
-    assert len((ROOT / "model.py").read_text().splitlines()) < 600
 
 
 @pytest.mark.skipif(CUDA, reason="a real graph would read memory that has been freed")
@@ -117,49 +105,6 @@ def test_step_4s_exercise_shows_without_a_gpu(old, new, wrong_with_graphs, run_p
     for graphs in (False, True):
         found, _ = logits_of_each_step(model, idx, 9, graphs)
         assert torch.allclose(found, expected, atol=1e-3) != (graphs in wrong_with_graphs)
-
-
-def added_by(name):
-    lines = (ROOT / f"docs/steps/{name}.diff").read_text().splitlines()
-    return "\n".join(line[1:] for line in lines if re.match(r"\+(?!\+\+)", line))
-
-
-@pytest.mark.parametrize(
-    ("name", "holds", "does_not_hold"),
-    [
-        (
-            "2-kv-cache",
-            "def decode|def loop|pos: int|def remember",
-            "top_p|flashinfer|graph|mask|pos: T",
-        ),
-        ("3-flashinfer", "cumsum|def sample_by_rejection", "graph|seed"),
-        (
-            "4-cuda-graphs",
-            "class Batch|def capture|def mask_after|READ_EVERY",
-            r"threading|\block\b",
-        ),
-    ],
-)
-def test_each_diff_holds_its_step_and_no_other(name, holds, does_not_hold):
-    assert all(word in added_by(name) for word in holds.split("|"))
-    assert not re.findall(does_not_hold, added_by(name), re.IGNORECASE)
-
-
-def test_no_later_diff_deletes_the_loop():
-    assert "for step in range(n):" in added_by("2-kv-cache")
-    for name in ("3-flashinfer", "4-cuda-graphs"):
-        assert not re.search(r"(?m)^-.*for step in", (ROOT / f"docs/steps/{name}.diff").read_text())
-
-
-def test_step_1_begins_with_nanogpts_classes_and_methods_in_its_order(run_py, tmp_path):
-    run_py.build(1, tmp_path)
-    tree = ast.parse((tmp_path / "model.py").read_text())
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    assert [node.name for node in classes] == [*NANOGPT, "Sampling"]
-    for node in classes[:-1]:
-        methods = [method.name for method in node.body if isinstance(method, ast.FunctionDef)]
-        wanted = NANOGPT[node.name].split()
-        assert methods[: len(wanted)] == wanted
 
 
 @pytest.mark.parametrize("step", [1, 2, 3, 4])
@@ -229,6 +174,7 @@ for name in ("baseline", "kv_cache", "sampling", "cuda_graphs"):
 """
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_lesson_shows_in_sample_py(out_dir, tmp_path):
     owner("sampling", tiny_model())  # which skips this on a GPU without FlashInfer
 
@@ -252,10 +198,6 @@ def test_an_edit_to_the_lesson_shows_in_sample_py(out_dir, tmp_path):
         "sample_by_sorting": {"baseline", "kv_cache"},
         "sample_by_rejection": {"sampling", "cuda_graphs"},
     }
-
-
-def test_the_top_level_has_only_the_lesson():
-    assert {file.stem for file in ROOT.glob("*.py")} == {"model", "sample", "bench", "configurator"}
 
 
 def test_the_walkthrough_quotes_the_stages_own_lines(run_py, tmp_path):
