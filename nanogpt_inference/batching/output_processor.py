@@ -50,11 +50,11 @@ class OutputProcessor:
         return np.array(seq_ids)
 
     def absorb(
-        self, seq_ids: np.ndarray, chunk: list[np.ndarray], shown: Sample | None, idle: bool = False
+        self, seq_ids: np.ndarray, chunk: list[np.ndarray], shown: Sample, idle: bool
     ) -> list[int]:
         """Take in a chunk, whose rows belong to these sequences. Return those that have ended.
 
-        The sample `shown`, or every sample if that is None, is brought up to date.
+        The sample `shown` is brought up to date.
         A host that is `idle` hands tokens over early, so that few are left when the device stops.
         """
         chunk = [part[seq_ids != FREE] for part in chunk]
@@ -70,13 +70,11 @@ class OutputProcessor:
         self.count[seq_ids] += kept
         self.left[seq_ids] -= kept
 
-        if shown is not None:
-            due = self.may_end[tokens].any(1)
-            due |= self.left[seq_ids] <= (self.count[seq_ids] if idle else 0)
-            due |= self.count[seq_ids] >= BUFFER
-            due |= seq_ids == self.seq_id_of.get(id(shown), FREE)
-            seq_ids = seq_ids[due]
-        return [seq_id for seq_id in seq_ids.tolist() if self._flush(seq_id)]
+        due = self.may_end[tokens].any(1)
+        due |= self.left[seq_ids] <= (self.count[seq_ids] if idle else 0)
+        due |= self.count[seq_ids] >= BUFFER
+        due |= seq_ids == self.seq_id_of.get(id(shown), FREE)
+        return [seq_id for seq_id in seq_ids[due].tolist() if self._flush(seq_id)]
 
     def _flush(self, seq_id: int) -> bool:
         """Hand a sequence's tokens to its sample. If that ends it, remove it and return True."""

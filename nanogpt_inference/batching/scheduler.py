@@ -105,11 +105,11 @@ class Scheduler:
     def step(self) -> None:
         """Add a chunk of tokens to the running samples. The first of them is then up to date."""
         runner = self._take_runner()
-        is_first = self.row_steps == 0
+        is_first = self.unread is None
         shape = self._schedule(runner)
         chunk = self._run(runner, shape) if shape.rows else None
         self._postprocess(runner, chunk)
-        if is_first and self.unread:  # it is read late, and nobody has a token yet
+        if is_first and self.unread:  # it is read late, so there are no new tokens yet
             self.step()
 
     def ready(self) -> list[Sample]:
@@ -135,9 +135,7 @@ class Scheduler:
             runner.reset(self.mark, self.requests, self.plan)
             self.in_spare_row = None
             self.seq_id[:] = FREE
-            if self.unread:
-                self.outputs.absorb(self.unread.seq_ids, self.unread.wait(), shown=None)
-                self.unread = None
+            self.unread = None  # its tokens may come from weights that have since been changed
             self.preempted.extend(self.outputs.remove_all())
         if self.version != self.gpt.version and not self.is_shown:
             self.version = self.gpt.version

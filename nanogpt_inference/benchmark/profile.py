@@ -1,5 +1,6 @@
 """Where a decode step's time goes."""
 
+from collections import Counter
 from typing import Any
 
 from torch import Tensor
@@ -15,12 +16,14 @@ def profile_step(
 ) -> list[dict[str, Any]]:
     """Calls and microseconds a step, for each kernel or CPU operation. The longest come first."""
     cuda = device_of(model).type == "cuda"
-    profiler = profile(activities=[ProfilerActivity.CUDA if cuda else ProfilerActivity.CPU])
-    run(prompts, n, sampling, profiler.start)  # from the first token on, so without the prefill
-    profiler.stop()
-    parts = []
-    for event in profiler.key_averages():
-        if us := event.self_device_time_total if cuda else event.self_cpu_time_total:
+    calls: dict[str, int] = Counter()
+    us: dict[str, int] = Counter()
+    for tokens, sign in ((n, 1), (1, -1)):  # less a run of one token, which leaves the steps
+        with profile(activities=[ProfilerActivity.CUDA if cuda else ProfilerActivity.CPU]) as found:
+            run(prompts, tokens, sampling, lambda: None)
+        for event in found.key_averages():
             name = event.key.removeprefix("void ")[:60]
-            parts.append({"kernel": name, "calls": event.count / (n - 1), "us": us / (n - 1)})
-    return sorted(parts, key=lambda part: -part["us"])
+            calls[name] += sign * event.count
+            us[name] += sign * (event.self_device_time_total if cuda else event.self_cpu_time_total)
+    names = sorted((name for name in us if calls[name] > 0 and us[name] > 0), key=lambda k: -us[k])
+    return [{"kernel": k, "calls": calls[k] / (n - 1), "us": us[k] / (n - 1)} for k in names]

@@ -6,8 +6,7 @@ import pytest
 from helpers import (
     CACHED,
     CUDA,
-    ENGINES,
-    FUSED,
+    KERNELS,
     owner,
     random_prompts,
     tiny_model,
@@ -45,7 +44,7 @@ def prefilled(gpt, monkeypatch):
     return turn
 
 
-@pytest.mark.parametrize("name", dict.fromkeys([*CACHED[::2], FUSED, ENGINES[4].values[0]]))
+@pytest.mark.parametrize("name", ["kv_cache", "cuda_graphs", *KERNELS])
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.filterwarnings("ignore:past", "ignore:prompt 0")
 def test_random_dialogues_give_what_they_give_without_it(name, seed):

@@ -324,8 +324,9 @@ def test_the_tokenizer_of_a_live_model(out_dir):
     assert max(gpt.generate("a", max_new_tokens=30, top_k=None)[0].tokens) < 50257
 
 
-def test_a_stream_goes_on_after_an_update_with_nothing_that_the_old_weights_cached():
-    gpt, new = owner(FUSED, tiny_model(0, block_size=64)), tiny_model(1, block_size=64)
+@pytest.mark.parametrize("name", ["cuda_graphs", FUSED])
+def test_a_stream_goes_on_after_an_update_with_nothing_that_the_old_weights_made(name):
+    gpt, new = owner(name, tiny_model(0, block_size=64)), tiny_model(1, block_size=64)
     pieces = gpt.stream(IDS, max_new_tokens=50, temperature=0, stop_at_eot=False)
     shown = NUMBERS.encode(next(pieces))
     gpt.update(new)
