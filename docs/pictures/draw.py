@@ -1,4 +1,4 @@
-"""Draw the course's pictures, beside this file: python docs/pictures/draw.py"""
+"""Draw the docs' pictures, beside this file: python docs/pictures/draw.py"""
 
 import json
 from itertools import groupby
@@ -101,8 +101,10 @@ def rows() -> Figure:
                 x += width
     arrow = {"arrowstyle": "->"}
     axes.annotate("decode passes", (14, 10.6), (3, 10.6), va="center", arrowprops=arrow)
-    box(axes, 18, 10.1, 1, GREY)
-    label(axes, 19.3, 10.1, "an empty row")
+    for x, colour in [(15, BLUE), (16, ORANGE), (17, GREEN), (24, GREY)]:
+        box(axes, x, 10.1, 1, colour)
+    label(axes, 18.3, 10.1, "the static batches")
+    label(axes, 25.3, 10.1, "empty")
     return figure
 
 
@@ -132,12 +134,35 @@ def roofline() -> Figure:
         axes.annotate(f"batch {row['batch_size']}", point, (6, -10), textcoords="offset points")
     axes.set(xscale="log", yscale="log", xlim=(0.5, 3000), ylim=(0.03, 2000))
     axes.set(xlabel="FLOPs for each byte read", ylabel="TFLOP/s")
-    axes.set_title(f"gpt2's decode step on an {results['setup']['device_name']}")
+    axes.set_title(f"gpt2's decode pass on an {results['setup']['device_name']}")
     axes.legend(loc="lower right", frameon=False)
     axes.grid(alpha=0.3)
     return figure
 
 
+def speed() -> Figure:
+    """The README's table. transformers gets the better of its two ways."""
+    figure = Figure(figsize=(10, 2.4), layout="constrained")
+    cases = [("H100", "gpt2", 1), ("H100", "gpt2", 512), ("Two CPU cores", "cpu", 1)]
+    names = ["baseline", "transformers", "kv_cache", "cuda_graphs", "fused"]
+    for axes, (machine, folder, size) in zip(
+        figure.subplots(1, 3, sharey=True), cases, strict=True
+    ):
+        results = json.loads((HERE.parent / f"results/{folder}/results.json").read_text())
+        best = dict.fromkeys(names, 0.0)
+        for row in results["rows"]:
+            name = row["engine"].removesuffix("_static")
+            if name in best and row["batch_size"] == size:
+                best[name] = max(best[name], row["decode_tokens_per_s"])
+        bars = axes.barh(names, list(best.values()), color=[BLUE] * 4 + [ORANGE])
+        labels = [f"{value:,.0f}" if value else "needs a GPU" for value in best.values()]
+        axes.bar_label(bars, labels, padding=3)
+        axes.set(title=f"{machine}, batch {size}", xlabel="tokens/s", xticks=[], ylim=(4.6, -0.6))
+        axes.margins(x=0.3)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
+
+
 if __name__ == "__main__":
-    for picture in (cache, launches, rows, roofline):
+    for picture in (cache, launches, rows, roofline, speed):
         picture().savefig(HERE / f"{picture.__name__}.png", dpi=100)
