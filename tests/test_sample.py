@@ -245,7 +245,7 @@ def test_a_misspelt_setting_in_a_config_file_is_refused(cli, out_dir, tmp_path):
     assert_refused(cli(sample, config, f"--out_dir={out_dir}"), "did you mean temperature")
 
 
-def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypatch):
+def test_the_last_line_gives_the_time_to_set_up_apart(cli, out_dir, monkeypatch):
     from nanogpt_inference.batching import runner
     from nanogpt_inference.terminal import output
 
@@ -263,7 +263,7 @@ def test_the_last_line_gives_the_time_to_get_ready_apart(cli, out_dir, monkeypat
     monkeypatch.setattr(runner.ModelRunner, "__init__", slowly)
     monkeypatch.setattr(output.time, "perf_counter", now)
     last = cli(sample, f"--out_dir={out_dir}", "--max_new_tokens=5")[2][-1]
-    assert "50 tokens in 0.00 s" in last and "100.00 s more to get ready" in last
+    assert "50 tokens in 0.00 s" in last and "after 100.00 s to set up" in last
 
 
 def test_the_last_line_says_how_the_weights_are_stored(cli, out_dir):

@@ -106,7 +106,7 @@ def install_stand_ins(step: int, model: GPT) -> list[str]:
     if step >= 3 and (
         why := choice.obstacle(sampling, model, choice.LoadOptions(engine="sampling"))
     ):
-        command.notice(f"FlashInfer cannot run here: it {why}")
+        command.notice(f"using a stand-in for FlashInfer, which {why}")
         sys.modules["flashinfer"] = flashinfer_stand_in
         lacking.append("FlashInfer")
     if step == 4 and device_of(model).type != "cuda":

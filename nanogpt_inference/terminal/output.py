@@ -127,5 +127,8 @@ class Output:
         ]
         if self.summary:
             return figures + self.summary.figures()
-        figures.append(f"time to first token {self.first_token * 1e3:,.1f} ms")
-        return [*figures, f"{self.job.setup_seconds:.2f} s more to get ready"]
+        if self.first_token:
+            figures.append(f"time to first token {self.first_token * 1e3:,.1f} ms")
+        if self.job.setup_seconds >= 0.01:
+            figures.append(f"after {self.job.setup_seconds:.2f} s to set up")
+        return figures
