@@ -71,7 +71,7 @@ class Sample:
             self.logprobs += logprobs
             del self.logprobs[len(self.tokens) :]
         if self.top_logprobs is not None:
-            self.top_logprobs += as_pairs(top_ids, top_logprobs)
+            self.top_logprobs += as_pairs(top_ids, top_logprobs) if top_ids else ()
             del self.top_logprobs[len(self.tokens) :]
 
     def _add(self, ids: list[int], tokenizer: Tokenizer) -> None:

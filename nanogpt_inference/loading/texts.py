@@ -121,6 +121,10 @@ def are_ids(text: Any) -> bool:
     return isinstance(text, torch.Tensor) and text.ndim == 1
 
 
+def needs_a_check(text: Any) -> bool:
+    return not (isinstance(text, str) and text.isascii() and len(text) <= MAX_SPACES)
+
+
 def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | array]:
     """Each text as a valid string, or as an array of the tokenizer's ids."""
     given = dict(texts)
@@ -129,7 +133,7 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
     for name, text in texts.items():
         if not isinstance(text, str):
             given[name] = ids[name] = as_ids(name, text)
-        elif (not text.isascii() or len(text) > MAX_SPACES) and text is not checked:
+        elif needs_a_check(text) and text is not checked:
             check_text(name, text)
             if re.search(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}", text):
                 raise ValueError(f"{name} has over {MAX_SPACES:,} spaces in a row: remove some")

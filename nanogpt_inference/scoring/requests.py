@@ -19,6 +19,7 @@ from nanogpt_inference.loading.texts import (
     is_list,
     is_tokenised,
     mention,
+    needs_a_check,
     some_of,
     without_padding,
 )
@@ -206,10 +207,12 @@ def _requests(
             choice_indices.append(choice_index)
             texts.append(text)
     requests = alone.of(prompt_indices)._replace(continuation=texts, choice_index=choice_indices)
-    continued, endings = _endings(requests)
-    for i, ending in zip(continued, as_given(tokenizer, endings).values(), strict=True):
-        requests.continuation[i] = ending
+    to_check = [i for i, text in enumerate(texts) if needs_a_check(text)]  # naming all takes long
+    places, endings = _endings(requests.of(to_check))
+    for place, ending in zip(places, as_given(tokenizer, endings).values(), strict=True):
+        texts[to_check[place]] = ending
     if delimiter or any(prompt[-1:] == " " for prompt in given):
+        continued = [i for i, text in enumerate(texts) if text is not None]
         for _, numbers in groupby(continued, prompt_indices.__getitem__):
             _join(tokenizer, requests, list(numbers), delimiter or "")
     return requests
