@@ -118,24 +118,6 @@ def test_a_signal_after_the_last_check_is_not_dropped():
         signal.raise_signal(signal.SIGTERM)
 
 
-def torchrun(*arguments, stdin=""):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        "--rdzv_backend=c10d",
-        "--rdzv_endpoint=127.0.0.1:0",
-        "--local_addr=127.0.0.1",
-        "--",
-    ]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    command = [*launcher, SAMPLE[1], *arguments]
-    return subprocess.run(
-        command, input=stdin, env=env, capture_output=True, text=True, timeout=200
-    )
-
-
 @pytest.mark.parametrize("allocate", [torch.empty, bytearray])
 def test_running_out_of_memory_is_refused(allocate, cli, monkeypatch):
     monkeypatch.setattr(checkpoint, "load", lambda *_, **__: allocate(2**50))
