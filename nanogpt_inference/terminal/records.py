@@ -84,9 +84,12 @@ def is_a_table(text: str, field: str, may_be_ragged: bool) -> bool:
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Those that are not blank."""
-    for number, line in enumerate(io.StringIO(text), start=1):
-        if not line.isspace():
-            yield number, line.removesuffix("\n")
+    number = 1
+    counted = 0
+    for found in re.finditer(r"(?m)^[^\S\n]*\S.*", text):  # StringIO would copy all of the text
+        number += text.count("\n", counted, found.start())
+        counted = found.start()
+        yield number, found[0]
 
 
 def from_json_lines(name: str, text: str, field: str) -> Iterator[tuple[str, Record]]:

@@ -56,7 +56,7 @@ def test_blank_lines_take_no_memory(tmp_path, monkeypatch):
     tracemalloc.start()
     found, peak = read_prompts(path), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert found == {f"{path} line 1": "a", f"{path} line 1000001": "b"} and peak < 20e6
+    assert found == {f"{path} line 1": "a", f"{path} line 1000001": "b"} and peak < 10e6
 
 
 @pytest.mark.parametrize(
