@@ -71,7 +71,9 @@ class OutputProcessor:
         self.left[seq_ids] -= kept
 
         due = self.may_end[tokens].any(1)
-        due |= self.left[seq_ids] <= (self.count[seq_ids] if idle else 0)
+        due |= self.left[seq_ids] == 0
+        if idle:
+            due |= self.count[seq_ids] >= self.left[seq_ids]  # as many wait as are still to come
         due |= self.count[seq_ids] >= BUFFER
         due |= seq_ids == self.seq_id_of.get(id(shown), FREE)
         return [seq_id for seq_id in seq_ids[due].tolist() if self._flush(seq_id)]

@@ -85,9 +85,10 @@ def plan_job(
 
     # Take the rows that were asked for, or else as many as fit.
     rows = asked = min(request.batch_size or backend.policy.batch_size, samples)
-    has = gpt.runner and gpt.runner.capacity
-    has_room = has and has.rows >= samples and has.slots >= longest_own and not demand.slots
-    free = bytes_for(asked) if has_room else usable_bytes(gpt)  # asking delays the first token
+    if not demand.slots and _fits_the_present_cache(gpt, samples, longest_own):
+        free = bytes_for(asked)  # asking the device for its free memory would delay the first token
+    else:
+        free = usable_bytes(gpt)
     if bytes_for(asked) > free:
         rows = bisect_right(range(1, asked), free, key=bytes_for)
     if rows == 0:
@@ -111,6 +112,12 @@ def plan_job(
         top_logprobs=request.top_logprobs,
     )
     return JobPlan(rows, window, longest_own, capacity, caches_prompt), prefixes
+
+
+def _fits_the_present_cache(gpt: "LanguageModel", rows: int, slots: int) -> bool:
+    if gpt.runner is None:
+        return False
+    return rows <= gpt.runner.capacity.rows and slots <= gpt.runner.capacity.slots
 
 
 def usable_bytes(gpt: "LanguageModel") -> float:

@@ -105,11 +105,11 @@ class Scheduler:
     def step(self) -> None:
         """Add a chunk of tokens to the running samples. The first of them is then up to date."""
         runner = self._take_runner()
-        is_first = self.unread is None
+        had_a_chunk_queued = self.unread is not None
         shape = self._schedule(runner)
         chunk = self._run(runner, shape) if shape.rows else None
         self._postprocess(runner, chunk)
-        if is_first and self.unread:  # it is read late, so there are no new tokens yet
+        if self.unread and not had_a_chunk_queued:  # then no tokens have been read yet
             self.step()
 
     def ready(self) -> list[Sample]:
@@ -272,8 +272,10 @@ class Scheduler:
         # As many have just ended as were admitted. Keep the device busy while the host ends them.
         lists = admitted * len(self.outputs.buffers)
         steps = max(usual, min(CHUNK, lists // LISTS_IN_A_STEP))
-        # The first chunks have 1 step, then 4, then 16, to show a token soon.
-        return min(steps, 1 + 3 * self.row_steps // self.plan.batch_size)
+        # To show a token soon, a chunk has at most three times the steps so far, and one more.
+        # So the first chunks have 1 step, then 4, then 16.
+        three_times_so_far = 3 * self.row_steps // self.plan.batch_size
+        return min(steps, three_times_so_far + 1)
 
     # ---- Running ----
 

@@ -5,8 +5,6 @@ import torch
 
 from nanogpt_inference.backends.linear import ONEDNN, Linear
 
-pytestmark = pytest.mark.filterwarnings("ignore:using engine")
-
 
 @pytest.mark.skipif(not ONEDNN, reason="needs oneDNN")
 @pytest.mark.parametrize(("width", "most"), [(128, 0), (512, 32)])
