@@ -1,11 +1,13 @@
 """Copies between the host and the device that do not wait for the steps queued there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Wait = Callable[..., list[np.ndarray]]
 
 
 def put(values: np.ndarray, device: torch.device) -> Tensor:
@@ -30,15 +32,22 @@ def put_together(arrays: Sequence[Any], device: torch.device) -> Sequence[Tensor
     return put(np.concatenate(parts), device).split_with_sizes(sizes)[::2]
 
 
-def fetch_later(tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray]]:
-    """Queue a copy of each tensor to the host. Call the result to wait for them."""
+def fetch_later(tensors: Sequence[Tensor]) -> Wait:
+    """Queue a copy of each tensor to the host. Call the result to wait for them.
+
+    That call may be given chores. It does as many as there is time for until the copies have come.
+    """
     device = tensors[0].device
     queued = device.type == "cuda"
     copies = [tensor.to("cpu", non_blocking=queued, copy=True) for tensor in tensors]
     done = torch.cuda.current_stream(device).record_event() if queued else None
 
-    def wait() -> list[np.ndarray]:
+    def wait(chores: Iterable[Callable[[], Any]] = ()) -> list[np.ndarray]:
         if done is not None:
+            for chore in chores:
+                if done.query():
+                    break
+                chore()
             done.synchronize()
         return [copy.numpy() for copy in copies]
 

@@ -4,6 +4,9 @@ The host has about 2 µs for a token. So tokens gather in arrays, and a single s
 only when it may have ended, or is being shown.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import numpy as np
 
 from nanogpt_inference.backends.rows import CHUNK
@@ -49,13 +52,10 @@ class OutputProcessor:
         self.left[seq_ids] = left
         return np.array(seq_ids)
 
-    def absorb(
-        self, seq_ids: np.ndarray, chunk: list[np.ndarray], shown: Sample, idle: bool
-    ) -> list[int]:
+    def absorb(self, seq_ids: np.ndarray, chunk: list[np.ndarray], shown: Sample) -> list[int]:
         """Take in a chunk, whose rows belong to these sequences. Return those that have ended.
 
         The sample `shown` is brought up to date.
-        A host that is `idle` hands tokens over early, so that few are left when the device stops.
         """
         chunk = [part[seq_ids != FREE] for part in chunk]
         seq_ids = seq_ids[seq_ids != FREE]
@@ -72,11 +72,18 @@ class OutputProcessor:
 
         due = self.may_end[tokens].any(1)
         due |= self.left[seq_ids] == 0
-        if idle:
-            due |= self.count[seq_ids] >= self.left[seq_ids]  # as many wait as are still to come
         due |= self.count[seq_ids] >= BUFFER
         due |= seq_ids == self.seq_id_of.get(id(shown), FREE)
         return [seq_id for seq_id in seq_ids[due].tolist() if self._flush(seq_id)]
+
+    def early_flushes(self) -> Iterator[Callable[[], bool]]:
+        """Work for a host that would only wait, so that few tokens are left when a sample ends.
+
+        None of it ends a sample. So no result and no decision depends on how much gets done.
+        """
+        is_due = self.count > self.left  # more tokens wait than are still to come
+        for seq_id in np.flatnonzero(is_due).tolist():
+            yield partial(self._flush, seq_id)
 
     def _flush(self, seq_id: int) -> bool:
         """Hand a sequence's tokens to its sample. If that ends it, remove it and return True."""

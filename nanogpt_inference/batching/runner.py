@@ -14,7 +14,7 @@ from nanogpt_inference.backends.interface import Backend
 from nanogpt_inference.backends.kv_cache import for_copying
 from nanogpt_inference.backends.packed import Packed, Prefixes, packed, packs
 from nanogpt_inference.backends.rows import Rows
-from nanogpt_inference.backends.transfers import fetch_later, put
+from nanogpt_inference.backends.transfers import Wait, fetch_later, put
 from nanogpt_inference.batching.logits_processors import (
     LogitsProcessor,
     add_bias,
@@ -27,7 +27,6 @@ from nanogpt_inference.model import GPT, Sampling
 from nanogpt_inference.prefix.cache import PrefixCache
 from nanogpt_inference.prefix.finding import common_lengths
 
-Wait = Callable[[], list[np.ndarray]]
 # Checking a draft's five guesses takes six rows. They share the first row's cache.
 LEAST_ROWS = 6
 SOME = np.array([1])  # as `Packed.cached`, where only the device knows how many
@@ -298,4 +297,4 @@ class ModelRunner:
             wanted += [self.rows.top_ids[:n, :steps, :k], self.rows.top_logprobs[:n, :steps, :k]]
         wait = fetch_later(wanted)
         self.rows.cursor.zero_()
-        return lambda: [array[:, :steps] for array in wait()]
+        return lambda chores=(): [array[:, :steps] for array in wait(chores)]

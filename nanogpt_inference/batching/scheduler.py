@@ -25,11 +25,12 @@ import numpy as np
 
 from nanogpt_inference.backends.packed import Prefixes
 from nanogpt_inference.backends.rows import CHUNK
+from nanogpt_inference.backends.transfers import Wait
 from nanogpt_inference.batching.output_processor import FREE, OutputProcessor
 from nanogpt_inference.batching.outputs import Sample
 from nanogpt_inference.batching.plan import JobPlan
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.batching.runner import ModelRunner, Wait
+from nanogpt_inference.batching.runner import ModelRunner
 from nanogpt_inference.batching.sequence import Sequence, fields_of
 from nanogpt_inference.batching.user_processors import UserProcessors
 from nanogpt_inference.prefix.cache import NO_PREFIX
@@ -364,8 +365,8 @@ class Scheduler:
     def _read(self, runner: ModelRunner, chunk: Chunk) -> None:
         if not self.running:  # the chunk's rows all ended in the one before it
             return
-        idle = runner.backend.policy.reads_late and not self.waiting
-        ended = self.outputs.absorb(chunk.seq_ids, chunk.wait(), self.running[0], idle)
+        made = chunk.wait(chores=self.outputs.early_flushes())
+        ended = self.outputs.absorb(chunk.seq_ids, made, self.running[0])
         if not ended:
             return
         has_ended = np.zeros(self.outputs.size + 1, bool)  # by seq_id, and lastly for FREE
