@@ -1,9 +1,10 @@
 """Small things that every part of the package needs."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,8 +40,11 @@ class Threads(ThreadPoolExecutor):
         with suppress(RuntimeError):
             return super().submit(function, *args, **kwargs)
         done: Future = Future()
-        done.set_result(function(*args, **kwargs))
+        done.set_result(self.when_refused(partial(function, *args, **kwargs)))
         return done
+
+    def when_refused(self, work: Callable[[], Any]) -> Any:
+        return work()
 
 
 @contextmanager

@@ -4,13 +4,13 @@ import numpy as np
 from torch import Tensor
 
 from nanogpt_inference.backends.logprobs import Logprobs, Targets
-from nanogpt_inference.backends.packed import Packed, rectangle
-from nanogpt_inference.backends.pytorch import SamplerKernel, TorchBackend
+from nanogpt_inference.backends.packed import Packed
+from nanogpt_inference.backends.pytorch import PackedBackend, SamplerKernel
 from nanogpt_inference.backends.quantization import int8_twin, round_into
 from nanogpt_inference.model import GPT, Engine
 
 
-class FusedBackend(TorchBackend):
+class FusedBackend(PackedBackend):
     """Each of the two has an `extend` and a `decode` that call its kernels."""
 
     is_fused = True
@@ -23,12 +23,6 @@ class FusedBackend(TorchBackend):
     def follow_weights(self) -> None:
         if self.twin:
             round_into(self.twin, self.model)
-
-    def recompute(self, idx: Tensor) -> Tensor:
-        tokens, last = rectangle(idx)
-        logits = self.extend(tokens, None, last)
-        assert logits is not None
-        return logits
 
     def score(self, tokens: Packed, cache: Tensor | None, targets: Targets) -> Logprobs:
         logits = self.extend(tokens, cache, targets.wanted)

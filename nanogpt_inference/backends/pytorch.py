@@ -12,7 +12,7 @@ from nanogpt_inference.backends import padding
 from nanogpt_inference.backends.graphs import Graphs
 from nanogpt_inference.backends.kv_cache import cache_spec
 from nanogpt_inference.backends.logprobs import Logprobs, Targets, by_log_softmax
-from nanogpt_inference.backends.packed import Packed
+from nanogpt_inference.backends.packed import Packed, rectangle
 from nanogpt_inference.backends.policy import CPU_POLICY, GPU_POLICY, PREFILL_TOKENS
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.backends.transfers import put
@@ -201,3 +201,13 @@ class TorchBackend:
 
     def prepare(self, step: Callable[[int], None], rows: Rows, cache: Tensor) -> None:
         """torch's kernels are compiled already."""
+
+
+class PackedBackend(TorchBackend):
+    """One whose own `extend` runs packed texts as they are, and so is faster than `forward`."""
+
+    def recompute(self, idx: Tensor) -> Tensor:
+        tokens, last = rectangle(idx)
+        logits = self.extend(tokens, None, last)
+        assert logits is not None
+        return logits

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nanogpt_inference.backends import padding
-from nanogpt_inference.backends.packed import Packed, rectangle
+from nanogpt_inference.backends.packed import Packed
 from nanogpt_inference.backends.policy import PREFILL_TOKENS
-from nanogpt_inference.backends.pytorch import SamplerKernel, TorchBackend
+from nanogpt_inference.backends.pytorch import PackedBackend, SamplerKernel
 from nanogpt_inference.backends.rows import Rows
 from nanogpt_inference.backends.tracing import Trace
 from nanogpt_inference.backends.transfers import put
@@ -18,7 +18,7 @@ from nanogpt_inference.common import generating
 from nanogpt_inference.model import GPT, Engine
 
 
-class TracedBackend(TorchBackend):
+class TracedBackend(PackedBackend):
     """Scoring needs no cache, and so stays with the model's own `forward`."""
 
     def __init__(
@@ -69,12 +69,6 @@ class TracedBackend(TorchBackend):
         with generating(self.device):
             result = run(tokens.ids[None], tokens.pos, attend, wanted)
         return None if wanted is None else result[0][:, 0, : self.vocab_size]
-
-    def recompute(self, idx: Tensor) -> Tensor:
-        tokens, last = rectangle(idx)
-        logits = self.extend(tokens, None, last)
-        assert logits is not None
-        return logits
 
     def _attend_within_texts(
         self, tokens: Packed, cache: Tensor | None, layer: int, qkv: Tensor, bias: Tensor | None

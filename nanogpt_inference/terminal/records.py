@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 DELIMITERS = ",;\t|"
@@ -74,12 +74,18 @@ def is_a_table(text: str, field: str, may_be_ragged: bool) -> bool:
         has_a_title = bool([cells for cells in islice(rows, header.above) if any(cells)])
         columns = next(rows)
         fit = [len(cells) == len(columns) for cells in rows if "".join(cells).strip()]
-    has_phrases = any(" " in column.strip() for column in columns)
+    all_fit = bool(fit) and all(fit)
     if len(columns) == 1:
-        return bool(fit) and all(fit) and not has_a_title
+        return all_fit and not has_a_title
+
+    # Prose has a space after a comma, and phrases between its commas.
+    has_phrases = any(" " in column.strip() for column in columns)
+    if header.spaced and has_phrases:
+        return False
     if header.spaced or has_phrases:
-        return bool(fit) and all(fit) and not (header.spaced and has_phrases)
-    return 2 * sum(fit) > len(fit) or (may_be_ragged and not has_a_title)  # a bad row is refused
+        return all_fit
+    most_fit = 2 * sum(fit) > len(fit)  # the others will be refused
+    return most_fit or (may_be_ragged and not has_a_title)
 
 
 def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -125,22 +131,30 @@ class Header(NamedTuple):
 
 
 def find_header(text: str, field: str, delimiters: str) -> Header | None:
-    """The first row that has this column. A title above it may be that very word."""
+    """The first row that has this column. One with several, over as many cells, is preferred."""
     found = []
     for delimiter in delimiters:
         reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter)
         filled = ((above, cells) for above, cells in enumerate(reader) if "".join(cells).strip())
         rows = list(islice(filled, TITLE_ROWS))
-        for (above, cells), (_, following) in zip(rows, [*rows[1:], (0, [])], strict=False):
-            names = [cell.strip().lower() for cell in cells]
-            below = [cell.strip().lower() for cell in following]
-            stands_over_it = ("", field.lower()) in zip(names, below, strict=False)
-            is_a_title = stands_over_it or (names == below and cells != following)
-            if field.lower() in names and not is_a_title:
+        for (above, cells), (_, following) in pairwise([*rows, (0, [])]):
+            if field.lower() in _names(cells) and not _is_a_title(cells, following, field):
                 spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                is_wide = sum(map(bool, names)) > 1 and len(following) == len(cells)
+                is_wide = sum(map(bool, _names(cells))) > 1 and len(following) == len(cells)
                 found.append((not is_wide, above, Header(delimiter, above, spaced)))
     return min(found, key=lambda candidate: candidate[:2])[2] if found else None
+
+
+def _is_a_title(cells: list[str], following: list[str], field: str) -> bool:
+    """A title above the header may be the column's very word."""
+    names, below = _names(cells), _names(following)
+    is_empty_over_the_column = ("", field.lower()) in zip(names, below, strict=False)
+    is_only_spelt_otherwise = names == below and cells != following
+    return is_empty_over_the_column or is_only_spelt_otherwise
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().lower() for cell in cells]
 
 
 def from_table(name: str, text: str, field: str, tabs: bool) -> list[tuple[str, Record]]:
@@ -216,7 +230,7 @@ def _rows(name: str, reader: Any) -> Iterator[tuple[str, Record]]:
     columns = next(reader)
     while columns and not columns[-1].strip():
         columns.pop()
-    names = {column.strip().lower() for column in columns}
+    names = set(_names(columns))
     line = reader.line_num + 1
     for cells in reader:
         place = f"{name} line {line}"

@@ -303,15 +303,12 @@ def test_texts_with_a_common_head_get_the_ids_that_they_get_alone():
 
 
 @needs_gpu
-def test_real_weights_with_prefixes_that_end_inside_a_token(
-    gpt2,
-):
-    model, gpt2 = gpt2.model, gpt2.tokenizer
+def test_real_weights_with_prefixes_that_end_inside_a_token(gpt2):
     text, pick = (ROOT / "LICENSE").read_text() * 3, random.Random(0)
     heads = [text[:2500], text[:1203], text[300:1700], text[50:200]]
     prompts = [pick.choice(heads) + text[i * 7 :][: pick.choice([0, 3, 200])] for i in range(40)]
     request = Request(3, 24, Sampling(0.9, 200, 0.95), "\n\n", batch_size=50, seed=3)
-    job = planned(owner("fused", model, gpt2), prompts, request)
+    job = planned(owner("fused", gpt2.model, gpt2.tokenizer), prompts, request)
     assert len(distinct(job._prefixes)) > 3
     assert_as_alone(job)
 

@@ -69,13 +69,14 @@ def test_a_long_text_is_scored_whole_in_overlapping_windows(name, given):
 
 @pytest.mark.parametrize("name", ["kv_cache", FUSED])
 def test_real_gpt2(name, gpt2, reference):
-    model, gpt2 = gpt2.model, gpt2.tokenizer
+    gpt = owner(name, gpt2.model, gpt2.tokenizer)
     texts = [
         "The capital of France is Paris",
         (ROOT / "LICENSE").read_text()[: 2000 if CUDA else 200],
     ]
-    for text, score in zip(texts, Scoring(owner(name, model, gpt2), texts), strict=True):
-        assert score.logprobs == pytest.approx(expected(reference, gpt2.encode(text), 1), abs=1e-3)
+    for text, score in zip(texts, Scoring(gpt, texts), strict=True):
+        ids = gpt.tokenizer.encode(text)
+        assert score.logprobs == pytest.approx(expected(reference, ids, 1), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ENGINES[1:2] + ENGINES[4:])

@@ -8,14 +8,16 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+
+from nanogpt_inference.common import Threads
 
 Step = Callable[[], Any]
 
@@ -54,15 +56,9 @@ class Rehearsal(threading.local):
         self.launches[launch.variant] = launch
 
 
-class Pool(ThreadPoolExecutor):
-    """Once the main thread has ended, it drops its work. A launch then compiles its own kernel."""
-
-    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future:
-        with suppress(RuntimeError):
-            return super().submit(function, *args, **kwargs)
-        dropped: Future = Future()
-        dropped.set_result(None)
-        return dropped
+class Pool(Threads):
+    def when_refused(self, work: Step) -> None:
+        """Drop it. A launch then compiles its own kernel."""
 
 
 rehearsal = Rehearsal()
