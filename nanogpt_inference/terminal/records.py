@@ -131,7 +131,10 @@ class Header(NamedTuple):
 
 
 def find_header(text: str, field: str, delimiters: str) -> Header | None:
-    """The first row that has this column. One with several, over as many cells, is preferred."""
+    """The first row that has this column.
+
+    A row with several names, and as many cells below it, is preferred.
+    """
     found = []
     for delimiter in delimiters:
         reader = csv.reader(io.StringIO(text[:100_000]), delimiter=delimiter)
