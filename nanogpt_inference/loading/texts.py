@@ -17,6 +17,7 @@ from nanogpt_inference.model import GPT
 
 MAX_PROMPT_CHARACTERS = 1_000_000
 MAX_SPACES = 500_000  # in a row; the pattern that splits a text overflows on a million
+TOO_MANY_SPACES = re.compile(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}")
 FOR_EACH_ID = ("input_ids", "attention_mask", "position_ids", "labels")
 
 # A string, its token ids, or what a tokenizer of transformers makes of it.
@@ -135,7 +136,7 @@ def as_given(tokenizer: Tokenizer, texts: Mapping[str, Any]) -> dict[str, str | 
             given[name] = ids[name] = as_ids(name, text)
         elif needs_a_check(text) and text is not checked:
             check_text(name, text)
-            if re.search(rf"(?<!\s)\s{{{MAX_SPACES + 1}}}", text):
+            if TOO_MANY_SPACES.search(text):
                 raise ValueError(f"{name} has over {MAX_SPACES:,} spaces in a row: remove some")
             checked = text
     _check_range(ids, list(ids.values()), len(tokenizer.pieces))

@@ -19,13 +19,14 @@ def joined(tokenizer: Tokenizer, prompt: Any, endings: list, delimiter: str) -> 
 
     The prompt's last spaces move there too, as in lm-evaluation-harness.
     """
-    are_strings = all(isinstance(text, str) for text in (prompt, *endings))
-    words = prompt.rstrip(" ") if are_strings and tokenizer.has_spaced_words else prompt
-    spaces = prompt[len(words) :] or ""
-    if delimiter == " ":  # it never adds a second
-        endings = [text.removeprefix(" ") if isinstance(text, str) else text for text in endings]
-        delimiter = "" if prompt[-1:] == " " else " "
-    return words, [spaces + delimiter + text if isinstance(text, str) else text for text in endings]
+    ends_in_a_space = prompt[-1:] == " "
+    space = " " if delimiter == " " else ""  # that delimiter never adds a second one
+    gap = delimiter.removeprefix(space) if ends_in_a_space else delimiter
+    if ends_in_a_space and tokenizer.has_spaced_words and all(isinstance(t, str) for t in endings):
+        words = prompt.rstrip(" ")
+        gap = prompt[len(words) :] + gap
+        prompt = words
+    return prompt, [gap + t.removeprefix(space) if isinstance(t, str) else t for t in endings]
 
 
 def refuse_glued(tokenizer: Tokenizer, prompts: list, endings: list) -> None:

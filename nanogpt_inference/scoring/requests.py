@@ -4,7 +4,7 @@ import operator
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,41 +191,31 @@ def _requests(
         raise ValueError(f"continuations must be a list of strings, not {kind}")
     n = len(prompts)
     given = list(as_given(tokenizer, prompts).values())
-    alone = Pairs(list(prompts), list(range(n)), given, [None] * n, [None] * n)
     if continuations is None:
-        return alone
+        return Pairs(list(prompts), list(range(n)), given, [None] * n, [None] * n)
     continuations = list(continuations)
     if len(continuations) != n:
         raise ValueError(f"{n} prompts need as many continuations")
 
-    prompt_indices: list[int] = []
-    choice_indices: list[int | None] = []
-    texts: list[Any] = []
-    for index, continuation in enumerate(continuations):
-        for choice_index, text in _choices(continuation):
-            prompt_indices.append(index)
-            choice_indices.append(choice_index)
-            texts.append(text)
-    requests = alone.of(prompt_indices)._replace(continuation=texts, choice_index=choice_indices)
+    requests = Pairs([], [], [], [], [])
+    for index, (name, prompt) in enumerate(zip(prompts, given, strict=True)):
+        choice_indices, endings = _choices(continuations[index])
+        if delimiter or prompt[-1:] == " ":
+            prompt, endings = joins.joined(tokenizer, prompt, endings, delimiter or "")
+        requests.name.extend([name] * len(endings))
+        requests.prompt_index.extend([index] * len(endings))
+        requests.prompt.extend([prompt] * len(endings))
+        requests.continuation.extend(endings)
+        requests.choice_index.extend(choice_indices)
+
+    texts = requests.continuation
     to_check = [i for i, text in enumerate(texts) if needs_a_check(text)]  # naming all takes long
-    places, endings = _endings(requests.of(to_check))
-    for place, ending in zip(places, as_given(tokenizer, endings).values(), strict=True):
-        texts[to_check[place]] = ending
-    if delimiter or any(prompt[-1:] == " " for prompt in given):
-        continued = [i for i, text in enumerate(texts) if text is not None]
-        for _, numbers in groupby(continued, prompt_indices.__getitem__):
-            _join(tokenizer, requests, list(numbers), delimiter or "")
-    return requests
-
-
-def _join(tokenizer: Tokenizer, requests: Pairs, numbers: list[int], delimiter: str) -> None:
-    """These requests have one prompt."""
-    endings = [requests.continuation[i] for i in numbers]
-    prompt, endings = joins.joined(tokenizer, requests.prompt[numbers[0]], endings, delimiter)
-    for i, ending in zip(numbers, endings, strict=True):
+    places, named = _endings(requests.of(to_check))
+    for place, ending in zip(places, as_given(tokenizer, named).values(), strict=True):
         if delimiter and isinstance(ending, array):
             ending = _delimiter_ids(tokenizer, delimiter) + ending
-        requests.prompt[i], requests.continuation[i] = prompt, ending
+        texts[to_check[place]] = ending
+    return requests
 
 
 def _delimiter_ids(tokenizer: Tokenizer, delimiter: str) -> array:
@@ -237,14 +227,14 @@ def _delimiter_ids(tokenizer: Tokenizer, delimiter: str) -> array:
     return _spelling(tokenizer, "`delimiter`", delimiter, ids, "\n")
 
 
-def _choices(continuation: Any) -> Iterable[tuple[int | None, Any]]:
-    """Each with its choice_index, which is None if it is a plain continuation."""
+def _choices(continuation: Any) -> tuple[Iterable[int | None], list]:
+    """Their indices, and the choices. A plain continuation is one, with None for its index."""
     if not isinstance(continuation, str):
         if is_tokenised(continuation):
             continuation = without_padding(continuation)
         if is_list(continuation) and len(continuation) > 0 and not are_ids(continuation):
-            return enumerate(continuation)
-    return [(None, continuation)]
+            return range(len(continuation)), list(continuation)
+    return [None], [continuation]
 
 
 def _endings(requests: Pairs) -> tuple[list[int], dict[str, Any]]:
@@ -267,7 +257,7 @@ def _lengths(texts: Iterable[Any]) -> np.ndarray:
 def _characters(requests: Pairs) -> np.ndarray:
     """Or ids, for each request. A prompt that repeats the one before it is no more work."""
     prompts = requests.prompt
-    is_new = [True, *map(operator.ne, prompts[1:], prompts)]
+    is_new = np.fromiter(map(operator.ne, prompts, [None, *prompts]), bool)
     endings = [continuation or "" for continuation in requests.continuation]
     return _lengths(prompts) * is_new + _lengths(endings)
 
