@@ -91,8 +91,6 @@ class OutputProcessor:
         sample = sequence.sample
         count = self.count[seq_id]
         ids, *logprobs = [buffer[seq_id, :count].tolist() for buffer in self.buffers]
-        if sample.top_logprobs is not None:
-            sample.top_logprobs += logprobs.pop()  # `extend` drops any past the end
         self.count[seq_id] = 0
         broken = -1 in ids
         if broken:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nanogpt_inference.batching.request import Request
-from nanogpt_inference.json_rows import as_pairs, as_row, shortened
+from nanogpt_inference.json_rows import as_row, shortened
 from nanogpt_inference.loading.tokenizer import Tokenizer
 
 FIELDS = ("prompt_index", "sample_index", "prompt", "text", "tokens", "finish_reason")
@@ -49,8 +49,7 @@ class Sample:
         tokenizer: Tokenizer,
         request: Request,
         logprobs: Sequence[float] = (),
-        top_ids: Sequence[list[int]] = (),
-        top_logprobs: Sequence[list[float]] = (),
+        top_logprobs: Sequence[list[list]] = (),
     ) -> None:
         """Add tokens, and end the sample if they call for it. Any chunks give the same result."""
         ends = [ids.index(token) for token in request.end_tokens(tokenizer) if token in ids]
@@ -71,7 +70,7 @@ class Sample:
             self.logprobs += logprobs
             del self.logprobs[len(self.tokens) :]
         if self.top_logprobs is not None:
-            self.top_logprobs += as_pairs(top_ids, top_logprobs) if top_ids else ()
+            self.top_logprobs += top_logprobs
             del self.top_logprobs[len(self.tokens) :]
 
     def _add(self, ids: list[int], tokenizer: Tokenizer) -> None:

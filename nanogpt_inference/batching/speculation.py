@@ -32,6 +32,7 @@ from nanogpt_inference.batching.request import Request
 from nanogpt_inference.batching.runner import LEAST_ROWS, ModelRunner
 from nanogpt_inference.batching.scheduler import Scheduler
 from nanogpt_inference.batching.sequence import Sequence, fields_of
+from nanogpt_inference.json_rows import as_pairs
 
 if TYPE_CHECKING:
     from nanogpt_inference.api import LanguageModel
@@ -161,6 +162,9 @@ class Speculation:
         if drawn[kept] < 0:  # the logits overflowed, which the scheduler will report
             return self._hand_over(sequence)
         ids, *lists = [part[: kept + 1] for part in (drawn, *logprobs)]
+        if sequence.sample.top_logprobs is not None:
+            logprobs, top_ids, top_logprobs = lists
+            lists = [logprobs, as_pairs(top_ids, top_logprobs)]
         sequence.sample.extend(ids, self.tokenizer, sequence.request, *lists)
         self.row_steps += len(ids)
 
