@@ -4,8 +4,10 @@ import gc
 import random
 import threading
 import tracemalloc
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -388,26 +390,42 @@ def test_with_graphs_the_host_reads_a_chunk_only_after_it_has_queued_the_next(mo
     )
 
 
-def test_a_first_batch_has_the_first_token():
-    job = Job(owner("cuda_graphs", tiny_model(block_size=128)), [[1], [2]], Request(1, 90, GREEDY))
-    next(job.batches(range(2)))
-    assert [len(sample.tokens) for sample in job.running] == [1, 0]  # only the first is shown
-
-
-def test_no_result_and_no_decision_depends_on_how_long_the_host_waits(monkeypatch):
+@contextmanager
+def time_for_chores(most):
+    """As if the host could do so many in each wait for the device."""
     read_later = ModelRunner.read_later
-    gpt = owner("cuda_graphs", tiny_model(block_size=128))
-    request = Request(2, 70, Sampling(2.0), "7 7", batch_size=8, seed=1, top_logprobs=2)
     done = []
 
-    def with_time_for(most):
-        def waiting(runner, n, steps):
-            wait = read_later(runner, n, steps)
-            return lambda chores: done.extend(chore() for chore in islice(chores, most)) or wait()
+    def slowly(runner, n, steps):
+        wait = read_later(runner, n, steps)
 
-        monkeypatch.setattr(ModelRunner, "read_later", waiting)
+        def wait_with(chores):
+            done.extend(chore() for chore in islice(chores, most))
+            return wait()
+
+        return wait_with
+
+    with patch.object(ModelRunner, "read_later", slowly):
+        yield done
+
+
+def test_a_first_batch_has_the_first_token_and_an_idle_host_hands_later_ones_over_early():
+    job = Job(owner("cuda_graphs", tiny_model(block_size=128)), [[1], [2]], Request(1, 90, GREEDY))
+    with time_for_chores(100):
+        counts = [[len(sample.tokens) for sample in job.running] for _ in job.batches(range(2))]
+    assert counts[0] == [1, 0]  # only the first is shown
+    assert counts[-2][1] > 45
+
+
+def test_no_result_and_no_decision_depends_on_how_long_the_host_waits():
+    gpt = owner("cuda_graphs", tiny_model(block_size=128))
+    request = Request(2, 70, Sampling(2.0), "7 7", batch_size=8, seed=1, top_logprobs=2)
+
+    def with_time_for(most):
         job = Job(gpt, random_prompts(range(1, 13)), request)
-        return list(job.batches(range(job.total))), job.row_steps
+        with time_for_chores(most) as done:
+            batches = list(job.batches(range(job.total)))
+        assert done or not most
+        return batches, job.row_steps
 
     assert with_time_for(0) == with_time_for(1) == with_time_for(100)
-    assert done
