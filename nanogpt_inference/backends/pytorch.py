@@ -204,7 +204,7 @@ class TorchBackend:
 
 
 class PackedBackend(TorchBackend):
-    """One whose own `extend` runs packed texts as they are, and so is faster than `forward`."""
+    """A back end whose `extend` does not call the model's `forward`. Nor does its `recompute`."""
 
     def recompute(self, idx: Tensor) -> Tensor:
         tokens, last = rectangle(idx)

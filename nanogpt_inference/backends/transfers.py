@@ -35,7 +35,8 @@ def put_together(arrays: Sequence[Any], device: torch.device) -> Sequence[Tensor
 def fetch_later(tensors: Sequence[Tensor]) -> Wait:
     """Queue a copy of each tensor to the host. Call the result to wait for them.
 
-    That call may be given chores. It does as many as there is time for until the copies have come.
+    That call may be given chores, which are small functions. It runs them one by one while it
+    waits, and drops the rest once the copies have come.
     """
     device = tensors[0].device
     queued = device.type == "cuda"

@@ -105,7 +105,9 @@ class Results:
 
 def title(setup: dict[str, Any]) -> str:
     work, weights = setup["workload"], " (random weights)" if setup.get("random_weights") else ""
-    dtype = setup["dtype"] + " (fused reads float16 weights)" * bool(setup.get("half_weights"))
+    dtype = setup["dtype"]
+    if setup.get("half_weights"):
+        dtype += " (fused reads float16 weights)"
     return (
         f"{setup['model']}{weights}, {dtype}, {setup['device_name']}: "
         f"{work['prompt_length']}-token prompts, {work['max_new_tokens']} new tokens"

@@ -20,13 +20,15 @@ def joined(tokenizer: Tokenizer, prompt: Any, endings: list, delimiter: str) -> 
     The prompt's last spaces move there too, as in lm-evaluation-harness.
     """
     ends_in_a_space = prompt[-1:] == " "
-    space = " " if delimiter == " " else ""  # that delimiter never adds a second one
-    gap = delimiter.removeprefix(space) if ends_in_a_space else delimiter
+    gap = delimiter
+    if delimiter == " ":  # it never adds a second space
+        endings = [text.removeprefix(" ") if isinstance(text, str) else text for text in endings]
+        gap = "" if ends_in_a_space else " "
     if ends_in_a_space and tokenizer.has_spaced_words and all(isinstance(t, str) for t in endings):
         words = prompt.rstrip(" ")
         gap = prompt[len(words) :] + gap
         prompt = words
-    return prompt, [gap + t.removeprefix(space) if isinstance(t, str) else t for t in endings]
+    return prompt, [gap + text if isinstance(text, str) else text for text in endings]
 
 
 def refuse_glued(tokenizer: Tokenizer, prompts: list, endings: list) -> None:

@@ -207,15 +207,22 @@ def _requests(
         requests.prompt.extend([prompt] * len(endings))
         requests.continuation.extend(endings)
         requests.choice_index.extend(choice_indices)
+    _check_the_continuations(tokenizer, requests, delimiter)
+    return requests
 
+
+def _check_the_continuations(tokenizer: Tokenizer, requests: Pairs, delimiter: str | None) -> None:
+    """Any that are ids become arrays, and get the delimiter's ids in front.
+
+    A check needs a name for its message. Naming all would take long, so plain strings are skipped.
+    """
     texts = requests.continuation
-    to_check = [i for i, text in enumerate(texts) if needs_a_check(text)]  # naming all takes long
+    to_check = [i for i, text in enumerate(texts) if needs_a_check(text)]
     places, named = _endings(requests.of(to_check))
     for place, ending in zip(places, as_given(tokenizer, named).values(), strict=True):
         if delimiter and isinstance(ending, array):
             ending = _delimiter_ids(tokenizer, delimiter) + ending
         texts[to_check[place]] = ending
-    return requests
 
 
 def _delimiter_ids(tokenizer: Tokenizer, delimiter: str) -> array:

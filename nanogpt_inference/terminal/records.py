@@ -133,7 +133,7 @@ class Header(NamedTuple):
 def find_header(text: str, field: str, delimiters: str) -> Header | None:
     """The first row that has this column.
 
-    A row with several names, and as many cells below it, is preferred.
+    If several rows have it, we prefer one that names more columns, and is as wide as the next row.
     """
     found = []
     for delimiter in delimiters:
